@@ -1,0 +1,1 @@
+"""The CUDA sources, one family a file."""

@@ -1,0 +1,1 @@
+"""Run ONNX Loop and Scan fast on NVIDIA GPUs."""

@@ -1,0 +1,185 @@
+"""The device seam: allocate, copy, stream, event, load, launch.
+
+Everything above it is the same code for `cuda` and `emulator`. Addresses and streams are plain
+integers, and stream 0 is the default stream. Only `download` and the `synchronize` calls wait.
+"""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import tally
+
+Array = NDArray[Any]
+Argument = np.generic  # A NumPy scalar or a `numpy.void` struct. Pointers are `numpy.uint64`.
+
+
+class DeviceError(RuntimeError):
+    """A device is missing, or refused a call. Running out of memory is a `MemoryError`."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a schedule needs to know of a GPU."""
+
+    arch: str
+    multiprocessors: int
+    shared_bytes: int  # for one block, with the opt-in above 48 KiB
+
+
+class Buffer(Protocol):
+    """Device memory that is released when dropped, after the work queued on its stream."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Event(Protocol):
+    """A point in a stream."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Kernel(Protocol):
+    """One loaded entry point."""
+
+    def launch(
+        self,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: Sequence[Argument],
+        shared_bytes: int,
+        stream: int,
+        cooperative: bool,
+    ) -> None: ...
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """The largest grid that a cooperative launch may have."""
+
+
+def source_key(source: str, options: Sequence[str]) -> str:
+    """Names the machine code of a source, whatever the architecture."""
+    return hashlib.sha256("\0".join([source, *options]).encode()).hexdigest()
+
+
+class Gpu(ABC):
+    """A GPU, real or emulated. Every method works from any thread."""
+
+    name: str  # "cuda:0" or "emulator"
+    index: int
+    vendor_id: int
+    description: str
+    limits: Limits
+
+    def __init__(self) -> None:
+        self._kernels: dict[tuple[str, tuple[str, ...], str], Kernel] = {}
+        self._binaries: dict[str, bytes] = {}
+
+    def load(self, source: str, options: tuple[str, ...], entry: str) -> Kernel:
+        """Compile once, through the disk cache. `entry` is `extern "C"`."""
+        kernel = self._kernels.get((source, options, entry))
+        if kernel is None:
+            binary = self._binaries.get(source_key(source, options))
+            kernel = self._load(source, options, entry, binary)
+            self._kernels[source, options, entry] = kernel
+        return kernel
+
+    def preload(self, binaries: Mapping[str, bytes]) -> None:
+        """Offer machine code for this architecture, by `source_key`, in place of compiling."""
+        self._binaries.update(binaries)
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: Sequence[Argument],
+        shared_bytes: int = 0,
+        stream: int = 0,
+        cooperative: bool = False,
+    ) -> None:
+        """Queue a kernel. The arguments are copied, so the caller may reuse them at once."""
+        tally.add("launches")
+        kernel.launch(grid, block, args, shared_bytes, stream, cooperative)
+
+    def synchronize(self, stream: int) -> None:
+        tally.add("syncs")
+        self._synchronize(stream)
+
+    def download(self, to: Array, source: int, stream: int) -> None:
+        """Fill a contiguous host array, and wait for it."""
+        self.copy(to.ctypes.data, source, to.nbytes, stream)
+        self.synchronize(stream)
+
+    def upload(self, to: int, source: Array, stream: int) -> None:
+        """Copy from a host array, which the caller may reuse at once."""
+        source = np.ascontiguousarray(source)
+        self.copy(to, source.ctypes.data, source.nbytes, stream)
+
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: int) -> Buffer:
+        """Pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
+
+    @abstractmethod
+    def malloc(self, nbytes: int) -> int:
+        """Memory with no pool and no stream, for an allocator to manage."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Return what `malloc` gave. All work on it must be over."""
+
+    @abstractmethod
+    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        """Queue a copy. Either side may be pageable host memory, which is done with on return."""
+
+    @abstractmethod
+    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def create_stream(self) -> int:
+        """A stream that is not ordered with stream 0."""
+
+    @abstractmethod
+    def destroy_stream(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def record(self, stream: int) -> Event: ...
+
+    @abstractmethod
+    def wait(self, stream: int, event: Event) -> None:
+        """Make later work on `stream` follow `event`."""
+
+    @abstractmethod
+    def view(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: object) -> Any:
+        """A contiguous CuPy array (NumPy on the emulator) over memory that `owner` keeps alive."""
+
+    @abstractmethod
+    def using(self, stream: int) -> AbstractContextManager[object]:
+        """Order what is done with views, inside the block, with `stream`."""
+
+    @abstractmethod
+    def _load(
+        self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
+    ) -> Kernel: ...
+
+    @abstractmethod
+    def _synchronize(self, stream: int) -> None: ...
+
+
+class Cpu:
+    """Host memory and NumPy. It has no kernels and no streams."""
+
+    name = "cpu"
+    description = "NumPy and plain copies"
+
+
+Device = Gpu | Cpu

@@ -1,0 +1,1 @@
+"""The compiler that runs a whole Loop or Scan as one kernel."""

@@ -1,0 +1,1 @@
+"""ONNX in, ONNX out: symbolic shapes, rewrites and repairs."""

@@ -1,0 +1,43 @@
+"""The disk cache of compiled kernels. A damaged entry is rebuilt, never loaded."""
+
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+from . import tally
+
+
+def folder() -> Path:
+    chosen = os.environ.get("ORTGPU_HELPERS_CACHE")
+    return Path(chosen) if chosen else platformdirs.user_cache_path("ortgpu_helpers")
+
+
+def cached(key: object, build: Callable[[], bytes]) -> bytes:
+    """What `build` gave for the same `repr(key)` in any process, or else its result now."""
+    path = folder() / hashlib.sha256(repr(key).encode()).hexdigest()
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        entry = b""
+    if hashlib.sha256(entry[32:]).digest() == entry[:32]:
+        return entry[32:]
+    tally.add("compiles")
+    binary = build()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            staged = Path(scratch, "entry")
+            staged.write_bytes(hashlib.sha256(binary).digest() + binary)
+            staged.replace(path)
+    except OSError as error:
+        warnings.warn(
+            f"Kernels cannot be cached in {path.parent} ({error.strerror}). "
+            "Set ORTGPU_HELPERS_CACHE to a writable folder.",
+            stacklevel=2,
+        )
+    return binary

@@ -1,0 +1,211 @@
+"""The seam on a real GPU. This is the only file that imports CuPy, and it decides nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from math import prod
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import cupy
+import numpy as np
+from cupy.cuda import driver, runtime
+from cupy_backends.cuda.libs import nvrtc
+
+from .base import Argument, Buffer, DeviceError, Event, Gpu, Kernel, Limits
+
+P = ParamSpec("P")
+R = TypeVar("R")
+S = TypeVar("S", bound="Cuda | _Kernel")
+
+Array = cupy.ndarray
+_OUT_OF_MEMORY = 2  # in both the runtime's and the driver's codes
+
+
+def nvrtc_version() -> tuple[int, int]:
+    major, minor = nvrtc.getVersion()
+    return major, minor
+
+
+def nvrtc_architectures() -> list[int]:
+    return list(nvrtc.getSupportedArchs())
+
+
+def run_nvrtc(source: str, flags: list[str], *, ptx: bool) -> bytes:
+    program = nvrtc.createProgram(source, "kernel.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, flags)
+        return bytes(nvrtc.getPTX(program) if ptx else nvrtc.getCUBIN(program))
+    except nvrtc.NVRTCError as error:
+        raise DeviceError(f"NVRTC failed: {error}\n{nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def index_of(address: int) -> int:
+    """The GPU that holds an address, or a negative number for host memory."""
+    attributes = runtime.pointerGetAttributes(address)
+    return int(attributes.device) if attributes.devicePointer else -1
+
+
+def current_index() -> int:
+    return int(runtime.getDevice())
+
+
+class _Stream:
+    """A borrowed handle, in both forms that CuPy takes."""
+
+    __slots__ = ("ptr",)
+
+    def __init__(self, handle: int) -> None:
+        self.ptr = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.ptr
+
+
+def _on_device(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """Run with our GPU current, leave the thread's own choice alone, and translate errors."""
+
+    @wraps(method)
+    def call(self: S, /, *args: P.args, **keywords: P.kwargs) -> R:
+        try:
+            if runtime.getDevice() == self.index:
+                return method(self, *args, **keywords)
+            with cupy.cuda.Device(self.index):
+                return method(self, *args, **keywords)
+        except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+            kind = MemoryError if error.status == _OUT_OF_MEMORY else DeviceError
+            raise kind(f"cuda:{self.index}: {error}") from error
+
+    return call
+
+
+class _Kernel:
+    def __init__(self, gpu: "Cuda", function: Any) -> None:
+        self.index, self._function = gpu.index, function
+        self._multiprocessors = gpu.limits.multiprocessors
+        static = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function.ptr)
+        driver.funcSetAttribute(
+            function.ptr,
+            driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            gpu.limits.shared_bytes - static,
+        )
+
+    @_on_device
+    def launch(
+        self,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: Sequence[Argument],
+        shared_bytes: int,
+        stream: int,
+        cooperative: bool,
+    ) -> None:
+        self._function(grid, block, args, shared_bytes, _Stream(stream), cooperative)
+
+    @_on_device
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        runtime.memGetInfo()  # Gives a new thread the context that the driver call needs.
+        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(
+            self._function.ptr, threads, shared_bytes
+        )
+        return int(each) * self._multiprocessors
+
+
+class Cuda(Gpu):
+    vendor_id = 0x10DE
+
+    def __init__(self, index: int, compile: Callable[[str, Sequence[str], str], bytes]) -> None:
+        super().__init__()
+        self.name, self.index, self._compile = f"cuda:{index}", index, compile
+        try:
+            card = runtime.getDeviceProperties(index)
+        except runtime.CUDARuntimeError as error:
+            raise DeviceError(
+                f"CuPy cannot use {self.name} ({error}). Run: ortgpu-helpers doctor"
+            ) from error
+        arch = f"sm_{card['major']}{card['minor']}"
+        self.description = f"{card['name'].decode()}, {arch}"
+        self.limits = Limits(arch, card["multiProcessorCount"], card["sharedMemPerBlockOptin"])
+
+    @_on_device
+    def allocate(self, nbytes: int, stream: int) -> Buffer:
+        with self._wrap(stream):
+            buffer: Buffer = cupy.cuda.alloc(nbytes)
+        return buffer
+
+    @_on_device
+    def malloc(self, nbytes: int) -> int:
+        return int(runtime.malloc(nbytes))
+
+    @_on_device
+    def free(self, address: int) -> None:
+        runtime.free(address)
+
+    @_on_device
+    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            runtime.memcpyAsync(to, source, nbytes, runtime.memcpyDefault, stream)
+
+    @_on_device
+    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            runtime.memsetAsync(to, byte, nbytes, stream)
+
+    @_on_device
+    def create_stream(self) -> int:
+        return int(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
+
+    @_on_device
+    def destroy_stream(self, stream: int) -> None:
+        runtime.streamDestroy(stream)
+
+    @_on_device
+    def record(self, stream: int) -> Event:
+        event = cupy.cuda.Event(disable_timing=True)
+        runtime.eventRecord(event.ptr, stream)
+        recorded: Event = event
+        return recorded
+
+    @_on_device
+    def wait(self, stream: int, event: Any) -> None:
+        runtime.streamWaitEvent(stream, event.ptr, 0)
+
+    @_on_device
+    def view(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: object) -> Any:
+        nbytes = prod(shape) * dtype.itemsize
+        if not nbytes:
+            return cupy.ndarray(tuple(shape), dtype)
+        memory = cupy.cuda.UnownedMemory(address, nbytes, owner, self.index)
+        return cupy.ndarray(tuple(shape), dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    @contextmanager
+    def using(self, stream: int) -> Iterator[None]:
+        with cupy.cuda.Device(self.index), self._wrap(stream):
+            yield
+
+    @_on_device
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any], stream: int) -> Any:
+        """A CuPy array from CuPy's pool, which files it under `stream`."""
+        if stream == self.current_stream():
+            return cupy.ndarray(shape, dtype)
+        with self._wrap(stream):
+            return cupy.ndarray(shape, dtype)
+
+    def current_stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self.index).ptr)
+
+    def _wrap(self, stream: int) -> Any:
+        return cupy.cuda.Stream.from_external(_Stream(stream))
+
+    @_on_device
+    def _load(
+        self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
+    ) -> Kernel:
+        module = cupy.cuda.Module()
+        module.load(binary or self._compile(source, options, self.limits.arch))
+        return _Kernel(self, module.get_function(entry))
+
+    @_on_device
+    def _synchronize(self, stream: int) -> None:
+        runtime.streamSynchronize(stream)

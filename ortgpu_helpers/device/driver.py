@@ -1,0 +1,38 @@
+"""Asks NVIDIA's driver what is there, with no need for CuPy."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True)
+class Driver:
+    count: int = 0
+    cuda_version: int = 0  # 13000 for CUDA 13.0
+    absence: str = ""  # why there is no GPU to use
+
+    @property
+    def extra(self) -> str:
+        """Our extra that brings the CuPy for this driver."""
+        return "cuda12" if 0 < self.cuda_version < 13000 else "cuda13"
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def probe() -> Driver:
+    try:
+        cuda = library()
+    except OSError:
+        return Driver(absence="no NVIDIA driver is installed")
+    count, version, text = ctypes.c_int(), ctypes.c_int(), ctypes.c_char_p()
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    if status or not count.value:
+        cuda.cuGetErrorName(status, ctypes.byref(text))
+        cause = text.value.decode() if text.value else status
+        return Driver(0, version.value, f"the NVIDIA driver finds no GPU ({cause})")
+    return Driver(count.value, version.value)

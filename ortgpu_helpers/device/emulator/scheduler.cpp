@@ -1,0 +1,293 @@
+// Runs a launch on one host thread. CUDA threads are fibers that run in shuffled order, each until
+// it ends or must wait, so a missing barrier gives a wrong result instead of a lucky one.
+//
+// A kernel's static shared memory is its module's thread-local block. It is poisoned for each CUDA
+// block, and swapped out while another block of a cooperative launch runs.
+#undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
+#include <link.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "abi.h"
+
+emu::State emu_state;
+
+namespace {
+
+constexpr size_t STACK = 512 << 10, PAGE = 64 << 10, CANARY = 1024;
+constexpr unsigned char POISON = 0xA5;
+constexpr long IDLE_ROUNDS = 1000000;
+
+struct Fiber {
+  jmp_buf at;
+};
+
+struct Thread {
+  uint3 index;
+  unsigned number, mask;  // `mask` is that of the exchange it waits in, else 0
+  unsigned long long value;
+  Fiber* fiber;
+  emu::Exchange* result;
+};
+
+struct Block {
+  uint3 index;
+  std::vector<Thread> threads;
+  std::vector<Thread*> ready, at_barrier, asleep;
+  std::vector<unsigned> alive, waiting;  // lanes, by warp
+  std::vector<unsigned char> saved;
+  unsigned running;
+  int yes, line;
+  emu::Votes votes;
+};
+
+struct Span {
+  unsigned char* start;
+  size_t size;
+};
+
+void (*kernel)(void**);
+void** arguments;
+Span statics, dynamic;
+std::vector<Fiber*> idle;
+std::vector<Block> blocks;
+std::minstd_rand dice(1);
+Block* block;
+Thread* thread;
+Fiber* born;
+jmp_buf scheduler, abandon;
+long progress;
+char message[512];
+
+void enter(Thread* next) {
+  thread = next;
+  emu_state.thread = next->index;
+  emu_state.lane = next->number % 32;
+}
+
+__attribute__((noinline)) void jump(jmp_buf from, jmp_buf to) {
+  if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+void wake(std::vector<Thread*>& threads) {
+  std::shuffle(threads.begin(), threads.end(), dice);
+  block->ready.insert(block->ready.end(), threads.begin(), threads.end());
+  threads.clear();
+}
+
+// Ends each exchange of a warp whose lanes have all come or exited.
+void settle(unsigned warp) {
+  Thread* lanes = &block->threads[warp * 32];
+  for (unsigned left = block->waiting[warp]; left;) {
+    unsigned mask = lanes[__builtin_ctz(left)].mask, members = mask & block->alive[warp];
+    left &= ~members;
+    if (members & ~block->waiting[warp]) continue;
+    emu::Exchange outcome;
+    memset(&outcome, POISON, sizeof outcome);
+    outcome.lanes = members;
+    bool agreed = true;
+    for (unsigned lane = 0; lane < 32; lane++)
+      if (members >> lane & 1) outcome.values[lane] = lanes[lane].value, agreed &= lanes[lane].mask == mask;
+    if (!agreed) continue;
+    for (unsigned turn = dice(), i = 0; i < 32; i++)
+      if (unsigned lane = (i ^ turn) % 32; members >> lane & 1)
+        *lanes[lane].result = outcome, block->ready.push_back(&lanes[lane]);
+    block->waiting[warp] &= ~members;
+  }
+}
+
+// A fiber runs one thread after another, and is held only by a thread that waits.
+void fiber_main() {
+  Fiber* self = born;
+  for (;;) {
+    jump(self->at, scheduler);
+    for (;;) {
+      thread->fiber = self;
+      kernel(arguments);
+      unsigned warp = thread->number / 32;
+      block->running--, progress++;
+      block->alive[warp] &= ~(1u << emu_state.lane);
+      if (block->waiting[warp]) settle(warp);
+      if (block->ready.empty() || block->ready.back()->fiber) break;
+      enter(block->ready.back());
+      block->ready.pop_back();
+    }
+    idle.push_back(self);
+  }
+}
+
+Fiber* take_fiber() {
+  if (idle.empty()) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    char* stack = (char*)mmap(nullptr, STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (stack == MAP_FAILED) emu_fault("no memory for a thread's stack");
+    mprotect(stack, PAGE, PROT_NONE);
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = STACK};
+    makecontext(&context, fiber_main, 0);
+    born = new Fiber;
+    if (!_setjmp(scheduler)) setcontext(&context);
+    return born;
+  }
+  Fiber* fiber = idle.back();
+  idle.pop_back();
+  return fiber;
+}
+
+void start(Block& fresh, unsigned long long number) {
+  uint3 size = emu_state.block_size, grid = emu_state.grid_size;
+  unsigned count = size.x * size.y * size.z;
+  block = &fresh;
+  fresh.index = {unsigned(number % grid.x), unsigned(number / grid.x % grid.y), unsigned(number / grid.x / grid.y)};
+  fresh.threads.resize(count);
+  fresh.ready.clear(), fresh.at_barrier.clear(), fresh.asleep.clear();
+  fresh.alive.assign((count + 31) / 32, ~0u), fresh.waiting.assign((count + 31) / 32, 0);
+  if (count % 32) fresh.alive.back() >>= 32 - count % 32;
+  fresh.running = count, fresh.yes = 0;
+  for (unsigned z = 0, i = 0; z < size.z; z++)
+    for (unsigned y = 0; y < size.y; y++)
+      for (unsigned x = 0; x < size.x; x++, i++) {
+        fresh.threads[i] = {{x, y, z}, i};
+        fresh.ready.push_back(&fresh.threads[i]);
+      }
+  std::shuffle(fresh.ready.begin(), fresh.ready.end(), dice);
+  memset(statics.start, POISON, statics.size);
+  memset(dynamic.start, POISON, dynamic.size + CANARY);
+}
+
+// Runs the current block until it ends, or all that is left of it waits for another block.
+void advance() {
+  emu_state.block = block->index;
+  wake(block->asleep);
+  while (block->running) {
+    if (block->ready.empty()) {
+      if (!block->asleep.empty()) break;
+      if (block->at_barrier.size() != block->running) emu_fault("deadlock: threads wait at different barriers or shuffles");
+      block->votes = {int(block->running), block->yes};
+      block->yes = 0, progress++;
+      wake(block->at_barrier);
+    }
+    Thread* next = block->ready.back();
+    block->ready.pop_back();
+    Fiber* fiber = next->fiber ? next->fiber : take_fiber();
+    enter(next);
+    jump(scheduler, fiber->at);
+  }
+  unsigned char* end = dynamic.start + dynamic.size;
+  if (std::count(end, end + CANARY, POISON) != CANARY) emu_fault("a write past the end of dynamic shared memory");
+}
+
+void save_shared() {
+  block->saved.assign(statics.start, statics.start + statics.size);
+  block->saved.insert(block->saved.end(), dynamic.start, dynamic.start + dynamic.size);
+}
+
+void restore_shared() {
+  memcpy(statics.start, block->saved.data(), statics.size);
+  memcpy(dynamic.start, block->saved.data() + statics.size, dynamic.size);
+}
+
+// Takes turns among blocks that are alive together.
+void finish(size_t count) {
+  for (long idle_rounds = 0, left = count; left;) {
+    long before = progress;
+    size_t first = dice();
+    for (size_t i = 0; i < count; i++) {
+      block = &blocks[(first + i) % count];
+      if (!block->running) continue;
+      if (count > 1) restore_shared();
+      advance();
+      if (count > 1) save_shared();
+      left -= !block->running;
+    }
+    idle_rounds = progress == before ? idle_rounds + 1 : 0;
+    if (idle_rounds > IDLE_ROUNDS) emu_fault("deadlock: every thread spins. Is the launch cooperative?");
+  }
+}
+
+int find_statics(dl_phdr_info* module, size_t, void* anchor) {
+  for (int i = 0; i < module->dlpi_phnum && module->dlpi_tls_data; i++) {
+    Span span = {(unsigned char*)module->dlpi_tls_data, module->dlpi_phdr[i].p_memsz};
+    if (module->dlpi_phdr[i].p_type == PT_TLS && size_t((unsigned char*)anchor - span.start) < span.size)
+      return statics = span, 1;
+  }
+  return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+emu::Votes emu_barrier(int vote, int line) {
+  if (!block->at_barrier.empty() && block->line != line) emu_fault("threads of a block are at different __syncthreads");
+  block->line = line, block->yes += vote != 0;
+  block->at_barrier.push_back(thread);
+  jump(thread->fiber->at, scheduler);
+  return block->votes;
+}
+
+const emu::Exchange* emu_exchange(unsigned mask, unsigned long long value) {
+  static emu::Exchange latest;
+  emu::Exchange result;
+  if (!(mask >> emu_state.lane & 1)) emu_fault("a thread is missing from its own shuffle mask");
+  unsigned warp = thread->number / 32;
+  thread->mask = mask, thread->value = value, thread->result = &result;
+  block->waiting[warp] |= 1u << emu_state.lane;
+  if (!(mask & block->alive[warp] & ~block->waiting[warp])) settle(warp);
+  jump(thread->fiber->at, scheduler);
+  return &(latest = result);
+}
+
+void emu_sleep() {
+  block->asleep.push_back(thread);
+  jump(thread->fiber->at, scheduler);
+}
+
+void emu_fault(const char* what) {
+  uint3 b = emu_state.block, t = emu_state.thread;
+  snprintf(message, sizeof message, "%s, in block (%u, %u, %u), thread (%u, %u, %u)", what, b.x, b.y, b.z, t.x, t.y, t.z);
+  _longjmp(abandon, 1);
+}
+
+// The compiler's alignment check calls this.
+void __ubsan_handle_type_mismatch_v1(void*, void*) { emu_fault("misaligned address"); }
+
+// The size of a kernel's static shared memory, given its module's `emu_anchor`.
+size_t emu_static_shared(void* (*anchor)()) {
+  dl_iterate_phdr(find_statics, anchor());
+  return statics.size;
+}
+
+// Returns null, or what went wrong.
+const char* emu_launch(void (*entry)(void**), void* (*anchor)(), void** args, const unsigned* sizes, int cooperative) {
+  alignas(1024) static unsigned char shared[(256 << 10) + CANARY];
+  kernel = entry, arguments = args;
+  emu_state.grid_size = {sizes[0], sizes[1], sizes[2]};
+  emu_state.block_size = {sizes[3], sizes[4], sizes[5]};
+  emu_state.dynamic_shared = shared;
+  dynamic = {shared, sizes[6]};
+  emu_static_shared(anchor);
+  if (_setjmp(abandon)) return message;  // Fibers in the middle of a thread are given up.
+  unsigned long long count = 1ull * sizes[0] * sizes[1] * sizes[2], together = cooperative ? count : 1;
+  blocks.resize(std::max<size_t>(blocks.size(), together));
+  unsigned long long number = dice() % count, step = dice();
+  while (std::gcd(step, count) != 1) step++;
+  for (unsigned long long done = 0; done < count; done += together) {
+    for (size_t i = 0; i < together; i++) {
+      start(blocks[i], number = (number + step) % count);
+      if (together > 1) save_shared();
+    }
+    finish(together);
+  }
+  return nullptr;
+}
+}

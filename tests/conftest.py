@@ -1,0 +1,79 @@
+"""Devices and markers for all tests. With --gpu, a test that needs a GPU cannot skip."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from ortgpu_helpers import device as devices
+from ortgpu_helpers.device import nvrtc
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="fail, and do not skip, tests that need a GPU"
+    )
+
+
+@cache
+def lack_of(need):
+    """Why tests with that marker cannot run here, or nothing."""
+    try:
+        if need == "nvrtc":
+            nvrtc.version()
+        else:
+            devices.get("cuda")
+    except devices.DeviceError as error:
+        return str(error)
+    if need == "guest":
+        import onnxruntime
+
+        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            return "onnxruntime-gpu is not installed"
+    return ""
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("guest") or item.get_closest_marker("hardware"):
+            item.add_marker("gpu")
+
+
+def pytest_runtest_setup(item):
+    for need in ("gpu", "guest", "nvrtc"):
+        if item.get_closest_marker(need) and lack_of(need):
+            pytest.skip(lack_of(need))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--gpu") and item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"--gpu was given, but: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", params=["cpu", "emulator", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["emulator", CUDA])
+def gpu(request):
+    return devices.get(request.param)

@@ -16,7 +16,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 MAX_SIZE = 2**56
@@ -34,7 +34,7 @@ class Symbol:
     name: str
     lo: int = 0
     hi: int = MAX_SIZE
-    below: Int | None = field(default=None, compare=False)
+    below: Int | None = None
 
     def __str__(self) -> str:
         return self.name

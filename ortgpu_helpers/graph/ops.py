@@ -1,0 +1,183 @@
+"""Reading nodes the same way in every opset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ortgpu_helpers.graph.facts import Fact, Shape
+
+REDUCTIONS = frozenset(
+    f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
+)
+
+# Arguments that were attributes in early opsets and are inputs now, in input order from 1.
+_LATER_INPUTS = {
+    "Clip": ("min", "max"),
+    "Pad": ("pads", "value", "axes"),
+    "Reshape": ("shape",),
+    "Slice": ("starts", "ends", "axes", "steps"),
+    "Split": ("split",),
+    "Squeeze": ("axes",),
+    "TopK": ("k",),
+    "Unsqueeze": ("axes",),
+    **dict.fromkeys(REDUCTIONS, ("axes",)),
+}
+
+
+class Unknown(Exception):
+    """Something that a rule needs is not known until the model runs."""
+
+
+def op(node: ir.Node | None) -> str:
+    """The operator's name if it is one of ONNX's own, else an empty string."""
+    return node.op_type if node is not None and node.domain == "" else ""
+
+
+def is_loop(node: ir.Node) -> bool:
+    """Whether this is a Loop or a Scan."""
+    return op(node) in ("Loop", "Scan")
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute's value."""
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def position(node: ir.Node, name: str) -> int | None:
+    """Which input holds the argument `name` (`axes`, `starts`, `pads`, `min`...), if one does."""
+    index = _LATER_INPUTS[node.op_type].index(name) + 1
+    return index if index < len(node.inputs) and node.inputs[index] is not None else None
+
+
+def integers(node: ir.Node, name: str, inputs: Sequence[Fact | None]) -> Shape | None:
+    """An argument given as an attribute or as an input; `None` if absent. Raises `Unknown`."""
+    index = position(node, name)
+    if index is None:
+        given = attribute(node, name)
+        return None if given is None else (given,) if isinstance(given, int) else tuple(given)
+    fact = inputs[index]
+    if fact is None or fact.values is None:
+        raise Unknown(f"{node.op_type}'s {name} depends on the data")
+    return fact.values
+
+
+def constants(node: ir.Node, name: str, inputs: Sequence[Fact | None]) -> tuple[int, ...] | None:
+    """`integers`, which must be plain numbers."""
+    given = integers(node, name, inputs)
+    numbers = tuple(x for x in given or () if isinstance(x, int))
+    if given is not None and given != numbers:
+        raise Unknown(f"{node.op_type}'s {name} is not constant")
+    return None if given is None else numbers
+
+
+def axes(node: ir.Node, inputs: Sequence[Fact | None], rank: int) -> tuple[int, ...] | None:
+    """The `axes` argument, counted from the front; `None` if absent."""
+    given = constants(node, "axes", inputs)
+    return None if given is None else tuple(axis(a, rank) for a in given)
+
+
+def axis(given: int, rank: int) -> int:
+    """An axis counted from the front. Raises `Unknown` if there is no such axis."""
+    if not -rank <= given < rank:
+        raise Unknown(f"axis {given} is out of range for rank {rank}")
+    return given % rank
+
+
+def reduced_axes(node: ir.Node, inputs: Sequence[Fact | None], rank: int) -> tuple[int, ...]:
+    """The axes that a Reduce node, ArgMax or ArgMin folds."""
+    if node.op_type not in REDUCTIONS:
+        return (axis(attribute(node, "axis", 0), rank),)
+    every = () if attribute(node, "noop_with_empty_axes", 0) else tuple(range(rank))
+    return axes(node, inputs, rank) or every
+
+
+def einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """A label for each axis of each operand, and of the result. `...` becomes `.2 .1`."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+
+    def spell(term: str, hidden: int) -> list[str]:
+        before, dots, after = term.partition("...")
+        return [*before, *(f".{k}" for k in range(hidden if dots else 0, 0, -1)), *after]
+
+    terms = list(zip(left.split(","), ranks, strict=True))
+    hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in terms]
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    operands = [spell(term, count) for (term, _), count in zip(terms, hidden, strict=True)]
+    return operands, spell(right, max(hidden))
+
+
+def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    """A Constant node's value, whichever attribute holds it; `None` for a sparse one."""
+    if "sparse_value" in node.attributes:
+        return None
+    return ir.convenience.get_const_tensor(node.outputs[0])
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    """The graphs in a node's attributes."""
+    for found in node.attributes.values():
+        if found.is_ref():
+            continue
+        if found.type == ir.AttributeType.GRAPH:
+            yield found.as_graph()
+        elif found.type == ir.AttributeType.GRAPHS:
+            yield from found.as_graphs()
+
+
+def body(node: ir.Node) -> ir.Graph:
+    """A Loop's or a Scan's body."""
+    return node.attributes["body"].as_graph()
+
+
+def captures(node: ir.Node) -> list[ir.Value]:
+    """The outer values that a node's subgraphs read, in order of first use."""
+    found: dict[ir.Value, None] = {}
+    for graph in subgraphs(node):
+        read = [value for inner in graph for value in reads(inner)] + list(graph.outputs)
+        own = {*graph.inputs, *graph.initializers.values()}
+        own.update(value for inner in graph for value in inner.outputs)
+        found.update(dict.fromkeys(value for value in read if value not in own))
+    return list(found)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs and its captures."""
+    return [value for value in node.inputs if value is not None] + captures(node)
+
+
+def source(value: ir.Value) -> ir.Value:
+    """The value behind any chain of Identity nodes."""
+    while (node := value.producer()) is not None and op(node) == "Identity" and node.inputs[0]:
+        value = node.inputs[0]
+    return value
+
+
+@dataclass(frozen=True)
+class ScanLayout:
+    """A Scan's attributes from opset 9 on, with their defaults. Axes may be negative."""
+
+    states: int
+    input_axes: tuple[int, ...]
+    input_directions: tuple[int, ...]
+    output_axes: tuple[int, ...]
+    output_directions: tuple[int, ...]
+
+    @classmethod
+    def of(cls, node: ir.Node) -> ScanLayout:
+        inputs = attribute(node, "num_scan_inputs")
+        states = len(node.inputs) - inputs
+        outputs = len(body(node).outputs) - states
+        return cls(
+            states,
+            *(
+                tuple(attribute(node, f"scan_{side}_{what}") or [0] * count)
+                for side, count in (("input", inputs), ("output", outputs))
+                for what in ("axes", "directions")
+            ),
+        )

@@ -5,6 +5,7 @@ Every later release must open what this file has ever written.
 
 import hashlib
 import json
+import logging
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,11 @@ VERSION = 1
 _MAGIC = b"ORTGPUCX"
 _HEADER = struct.Struct("<8sIQ32s")  # magic, version, size of the index, SHA-256 of all the rest
 
+# A context is binary, as other providers' are. onnx-ir handles that, but would warn each time.
+logging.getLogger("onnx_ir.serde").addFilter(lambda r: "ep_cache_context" not in r.getMessage())
+
 Binaries = Mapping[str, Mapping[str, bytes]]  # by architecture, then by `source_key`
+Attributes = dict[str, int | str | bytes]
 
 
 class ContextError(ValueError):
@@ -78,14 +83,14 @@ def decode(data: bytes) -> Context:
     return Context(loop, binaries, force)
 
 
-def attributes(name: str, content: bytes, *, embedded: bool = True) -> dict[str, int | bytes]:
+def attributes(name: str, content: bytes, *, embedded: bool = True) -> Attributes:
     """Those of a node whose `content` is an encoded context, or else the name of its file."""
     return {
         "ep_cache_context": content,
         "embed_mode": int(embedded),
         "main_context": 1,
-        "source": SOURCE.encode(),
-        "partition_name": name.encode(),
+        "source": SOURCE,
+        "partition_name": name,
     }
 
 
@@ -104,4 +109,4 @@ def make_node(name: str, inputs: Sequence[ir.Value], num_outputs: int, context: 
 def is_ours(node: ir.Node) -> bool:
     source = node.attributes.get("source")
     is_context = (node.domain, node.op_type) == ("com.microsoft", "EPContext")
-    return is_context and source is not None and source.value in (SOURCE, SOURCE.encode())
+    return is_context and source is not None and source.value == SOURCE

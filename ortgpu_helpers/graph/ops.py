@@ -42,6 +42,42 @@ def is_loop(node: ir.Node) -> bool:
     return op(node) in ("Loop", "Scan")
 
 
+def has_plain_body(node: ir.Node) -> bool:
+    """Whether this is a Loop, or a Scan from opset 9 on, whose body fits its inputs."""
+    if not is_loop(node) or "body" not in node.attributes:
+        return False
+    inputs, outputs = len(body(node).inputs), len(body(node).outputs)
+    if node.op_type == "Loop":
+        return inputs == max(len(node.inputs), 2) and outputs >= inputs - 1 and all(node.inputs[2:])
+    # Opset 8 has one more input than its body.
+    if inputs != len(node.inputs) or not 1 <= attribute(node, "num_scan_inputs", 0) <= inputs:
+        return False
+    layout = ScanLayout.of(node)
+    return (
+        outputs >= layout.states
+        and len(layout.input_axes) == len(layout.input_directions) == inputs - layout.states
+        and len(layout.output_axes) == len(layout.output_directions) == outputs - layout.states
+    )
+
+
+def element_type(value: ir.Value) -> ir.DataType | None:
+    """The declared type of a tensor's elements, or of those of a sequence's pieces."""
+    return value.dtype if isinstance(value.type, ir.TensorType | ir.SequenceType) else None
+
+
+def initializer(value: ir.Value) -> ir.TensorProtocol | None:
+    """An initializer's tensor, unless it is only the default of an input."""
+    return value.const_value if value.is_initializer() and not value.is_graph_input() else None
+
+
+def is_constant(value: ir.Value) -> bool:
+    """Whether a value is a fixed initializer or comes from a dense Constant node."""
+    node = value.producer()
+    if node is None:
+        return initializer(value) is not None
+    return op(node) == "Constant" and "sparse_value" not in node.attributes
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value."""
     found = node.attributes.get(name)
@@ -133,6 +169,23 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 def body(node: ir.Node) -> ir.Graph:
     """A Loop's or a Scan's body."""
     return node.attributes["body"].as_graph()
+
+
+def nodes_within(node: ir.Node) -> Iterator[ir.Node]:
+    """A node, then those of its subgraphs at every depth."""
+    yield node
+    for graph in subgraphs(node):
+        for inner in graph:
+            yield from nodes_within(inner)
+
+
+def values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The inputs and node outputs of a graph and of its subgraphs."""
+    yield from graph.inputs
+    for node in graph:
+        yield from node.outputs
+        for inner in subgraphs(node):
+            yield from values(inner)
 
 
 def captures(node: ir.Node) -> list[ir.Value]:

@@ -1,0 +1,119 @@
+"""Chooses a box: tries a few dozen shapes, and keeps the one that a simple model finds cheapest."""
+
+from collections.abc import Iterator, Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+from ..axes import Axis, ceil_div
+from ..tuning import Tuning, by_width
+from .sides import Edge, Side, in_memory_order, run_of, splits
+
+Extents = tuple[int, ...]
+
+_MOST_BYTES = 36 * 1024
+_ENOUGH_BLOCKS = 264  # two for each multiprocessor of an H100
+_SOURCE_RUNS = (128, 256, 512, 1024)
+
+# The model counts in bytes of memory traffic. These are estimates, not measurements.
+_INSTRUCTION = 2.5  # one instruction of one warp
+_RUN = 40  # starting a new run in DRAM
+_SETUP_INSTRUCTIONS = 200  # of each warp
+
+
+class Box(NamedTuple):
+    cost: float
+    extents: Extents
+    edges: list[Edge]  # in the source's order
+    loads: Side
+    stores: Side
+    run_bytes: tuple[int, int]
+
+
+def choose(axes: Sequence[Axis], width: int, alignments: tuple[int, int], tuning: Tuning) -> Box:
+    total = width * prod(axis.extent for axis in axes)
+    budget = min(tuning.box_bytes[by_width(width)], max(4096, total // _ENOUGH_BLOCKS))
+    slots = tuning.box_slots[by_width(width)]
+    tried: set[Extents] = set()
+    boxes: list[Box] = []
+    # Half the budget is always tried. Any less only if threads and slots could hold no box yet.
+    while not boxes or budget * 4 > tuning.box_bytes[by_width(width)]:
+        for extents in sorted(set(_candidates(axes, width, budget)) - tried):
+            tried.add(extents)
+            if box := _weigh(axes, extents, width, alignments, slots):
+                boxes.append(box)
+        budget //= 2
+    return min(boxes, key=lambda box: box.cost)
+
+
+def grid(axes: Sequence[Axis], extents: Extents) -> Iterator[tuple[Axis, Axis]]:
+    """Each axis that has several boxes: the step between them, and how far the last steps back."""
+    for axis, extent in zip(axes, extents, strict=True):
+        if (count := ceil_div(axis.extent, extent)) > 1:
+            back = count * extent - axis.extent
+            yield (
+                Axis(count, extent * axis.src, extent * axis.dst),
+                Axis(back, back * axis.src, back * axis.dst),
+            )
+
+
+def _candidates(axes: Sequence[Axis], width: int, budget: int) -> Iterator[Extents]:
+    """Grow along the source to a run of some length, then along the output to the budget."""
+    by_source = in_memory_order([Edge(i, a.extent, a.src) for i, a in enumerate(axes)])
+    by_output = in_memory_order([Edge(i, a.extent, a.dst) for i, a in enumerate(axes)])
+    for run in _SOURCE_RUNS:
+        for start in _grown((1,) * len(axes), by_source, min(run, budget) // width):
+            yield from _grown(start, by_output, budget // width)
+
+
+def _grown(start: Extents, edges: Sequence[Edge], items: int) -> Iterator[Extents]:
+    extents = list(start)
+    for axis, whole, stride in edges:
+        wanted = max(items // (prod(extents) // extents[axis]), extents[axis])
+        if wanted >= whole:
+            extents[axis] = whole
+            continue
+        power, even = 1 << wanted.bit_length() - 1, ceil_div(whole, ceil_div(whole, wanted))
+        units = 1, 4, 32 // gcd(32, stride), max(1, power // 8)
+        sizes = {power, *(unit * ceil_div(even, unit) for unit in units), whole}
+        for size in sizes:
+            if size <= min(whole, 1.5 * wanted):
+                yield (*extents[:axis], size, *extents[axis + 1 :])
+        return
+    yield tuple(extents)
+
+
+def _weigh(
+    axes: Sequence[Axis], extents: Extents, width: int, alignments: tuple[int, int], slots: int
+) -> Box | None:
+    size = width * prod(extents)
+    if size > _MOST_BYTES:
+        return None
+    steps = [axis for pair in grid(axes, extents) for axis in pair]
+    cost, found = 0.0, []
+    for side in (1, 2):  # the fields of an Axis that hold the source's stride and the output's
+        edges = in_memory_order([Edge(i, extents[i], a[side]) for i, a in enumerate(axes)])
+        alignment = gcd(alignments[side - 1], *(step[side] for step in steps))
+        gathered = max(1, 4 // width) if side == 2 else 0
+        ways = splits(edges, width, alignment, slots)
+        costs = [(_side_cost(way, width, gathered), way) for way in ways]
+        if not costs:
+            return None
+        work, best = min(costs, key=lambda pair: pair[0])
+        count, run = run_of(edges, width)
+        sector = gcd(32, alignment, run, *(edge.stride for edge in edges[count:]))
+        # A part of a sector costs more to write than to read.
+        cost += work + size + size / run * (_RUN + side * (32 - sector))
+        found.append((edges, best, run))
+    (edges, loads, read), (_, stores, written) = found
+    cost += _INSTRUCTION * _SETUP_INSTRUCTIONS * max(loads.threads, stores.threads) / 32
+    boxes = prod(ceil_div(a.extent, e) for a, e in zip(axes, extents, strict=True))
+    return Box(cost * boxes, extents, edges, loads, stores, (read, written))
+
+
+def _side_cost(side: Side, width: int, gathered: int) -> float:
+    """Instructions, and a charge for the runs that each request is broken into."""
+    word_warps, warps = side.first_loose // 32, side.threads // 32
+    instructions = side.slot_count * (word_warps * (5 + 2.5 * gathered) + (warps - word_warps) * 8)
+    items = prod(digit.extent for digit in side.digits)
+    runs = items * width / run_of(side.digits, width)[1] * side.slot_count
+    return _INSTRUCTION * (instructions + 2 * runs + 20 * warps)

@@ -234,3 +234,20 @@ class ScanLayout:
                 for what in ("axes", "directions")
             ),
         )
+
+
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """Give a new value of the same graph the old one's uses, name and declaration."""
+    new.name, new.type, new.shape = old.name, old.type or new.type, old.shape
+    new.doc_string = old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def discard(node: ir.Node) -> None:
+    """Take a node out of its graph, so that nothing counts as read by it or its subgraphs."""
+    for inner in nodes_within(node):
+        for index in range(len(inner.inputs)):
+            inner.replace_input_with(index, None)
+    if node.graph is not None:
+        node.graph.remove(node)

@@ -50,6 +50,20 @@ template <class T> T shuffle(unsigned mask, T value, int lane) {
   return bits<T>(emu_exchange(mask, bits<unsigned long long>(value))->values[lane]);
 }
 
+// What `cvt` does for float16: to the nearest, ties to even.
+inline unsigned short to_half(float x) {
+  unsigned word = bits<unsigned>(x), sign = word >> 16 & 0x8000, size = word & 0x7fffffff;
+  if (size > 0x7f800000) return 0x7fff;
+  if (size >= 0x477ff000) return sign | 0x7c00;
+  if (size < 0x38800000) return sign | unsigned(__builtin_rintf(bits<float>(size) * 0x1p24f));
+  return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+}
+inline float from_half(unsigned short half) {
+  unsigned size = (half & 0x7fffu) << 13;
+  float x = size >= 0x0f800000 ? bits<float>(size | 0x7f800000) : bits<float>(size) * 0x1p112f;
+  return half & 0x8000 ? -x : x;
+}
+
 // Calls a kernel with the driver's array of pointers to its arguments.
 template <class F> struct Entry;
 template <class... P> struct Entry<void(P...)> {

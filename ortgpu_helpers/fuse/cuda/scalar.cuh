@@ -1,0 +1,60 @@
+// ONNX's arithmetic, where C++'s differs. Integers wrap round, and no division traps.
+using i8 = signed char; using i16 = short; using i32 = int; using i64 = long long;
+using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned; using u64 = unsigned long long;
+#define FUNCTION __device__ __forceinline__
+#define GENERIC template <class T> FUNCTION
+
+GENERIC T add(T a, T b) { return T(u64(a) + u64(b)); }
+GENERIC T sub(T a, T b) { return T(u64(a) - u64(b)); }
+GENERIC T mul(T a, T b) { return T(u64(a) * u64(b)); }
+GENERIC T neg(T a) { return T(0 - u64(a)); }
+GENERIC T magnitude(T a) { return a < T(1) ? neg(a) : a; }
+GENERIC bool minus_one(T a) { return T(-1) < T(1) && a == T(-1); }
+GENERIC T quotient(T a, T b) { return b == 0 ? T(0) : minus_one(b) ? neg(a) : T(a / b); }
+GENERIC T rest(T a, T b) { return b == 0 || minus_one(b) ? T(0) : T(a % b); }
+GENERIC T toward(T r, T b) { return r != 0 && (r < T(0)) != (b < T(0)) ? T(r + b) : r; }
+GENERIC T modulo(T a, T b) { return toward(rest(a, b), b); }
+GENERIC T floor_modulo(T a, T b) { return a = toward(fmod(a, b), b), a == 0 ? copysign(a, b) : a; }
+FUNCTION i64 floor_quotient(i64 a, i64 b) { return quotient(a - modulo(a, b), b); }
+GENERIC T shift_left(T a, T n) { return u64(n) < 8 * sizeof(T) ? T(u64(a) << n) : T(0); }
+GENERIC T shift_right(T a, T n) { return u64(n) < 8 * sizeof(T) ? T(a >> n) : T(a < T(1) && a ? -1 : 0); }
+GENERIC T power(T a, T n) {
+  if (n < 0) return a == 1 || a == -1 ? (n & 1 ? a : 1) : 0;
+  T result = 1;
+  for (; n; n >>= 1, a = mul(a, a)) result = n & 1 ? mul(result, a) : result;
+  return result;
+}
+
+// A NaN on either side gives NaN.
+GENERIC T least(T a, T b) { return a < b || a != a ? a : b; }
+GENERIC T most(T a, T b) { return a > b || a != a ? a : b; }
+GENERIC T sigmoid(T a) { return T(1) / (T(1) + exp(-a)); }
+
+// An array stays in registers only while every index into it is a constant.
+template <class T, int N> FUNCTION T pick(const T (&array)[N], i64 at) {
+  T found = array[0];
+#pragma unroll
+  for (int k = 1; k < N; ++k) {
+    const T other = array[k];
+    found = k == at ? other : found;
+  }
+  return found;
+}
+template <class T, int N> FUNCTION void put(T (&array)[N], i64 at, T value) {
+#pragma unroll
+  for (int k = 0; k < N; ++k) {
+    const T old = array[k];
+    array[k] = k == at ? value : old;
+  }
+}
+template <class T, int M, int N> FUNCTION void hand_over(T (&to)[M][N], const T (&from)[M][N]) {
+#pragma unroll
+  for (int k = 0; k < M * N; ++k) to[k / N][k % N] = from[k / N][k % N];
+}
+GENERIC T* aligned(T* pointer) { return (T*)__builtin_assume_aligned(pointer, 16); }
+
+// What a launch tells the host. Only the first fault is kept.
+struct Status { i64 steps, go, starved, value; u64 fault, arrivals; };
+FUNCTION void fail(Status* status, u64 fault, i64 value) {
+  if (atomicCAS(&status->fault, 0ull, fault) == 0) status->value = value;
+}

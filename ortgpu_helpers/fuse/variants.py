@@ -1,0 +1,149 @@
+"""The few kernels of one program, and which to use for given sizes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from ..graph import ops, sym
+from ..graph.sym import Int
+from . import program, rows, schedule, staging
+from .expr import Buffer
+from .lower import lower
+from .program import Axes, Block, If, Loop, Program, Unfit
+from .render import Source, render
+from .schedule import Schedule
+from .simplify import simplify
+from .sizes import TYPICAL, Shapes, Values, value
+
+SPAN = 1 << 14
+"""How many steps the first launch takes on."""
+EARLY_BYTES = 1 << 30
+"""The most scratch that `SPAN` steps of early products may take."""
+
+# A rough model of a large GPU, from data sheets. The same figures serve on every device, so that
+# a model's path and kernels do not depend on where it is prepared.
+_MULTIPROCESSORS = 132
+_BARRIERS = 1 << 17  # the operations that a block gets through in a step's worth of grid barriers
+_ON_CHIP, _OFF_CHIP, _LIBRARY = 3e12, 7.5e11, 1e13  # multiply-adds a second
+_NODE, _ITERATION = 5e-6, 15e-6  # seconds for ORT to launch a node, and to end an iteration
+_CHIP_BYTES = 200 << 10
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel, perhaps with one that runs before it and passes it some buffers."""
+
+    main: Source
+    early: Source | None = None
+    passed: tuple[Buffer, ...] = ()
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.main] if self.early is None else [self.main, self.early]
+
+
+def operations(block: Block, products_only: bool = False) -> Int:
+    """The work of one pass through a block. An inner loop of unknown length counts once."""
+    total: Int = 0
+    for statement in block:
+        if isinstance(statement, If):
+            total += operations(statement.then + statement.otherwise, products_only)
+        elif isinstance(statement, Loop):
+            times = statement.counter.extent
+            sized = times != 2**63 - 1 and all(s.below is None for s in sym.symbols(times))
+            total += operations(statement.body, products_only) * (times if sized else 1)
+        elif statement.is_product or not products_only:
+            total += statement.work * (1 if products_only else max(statement.value.operations, 1))
+    return total
+
+
+class Compiled:
+    """A stored loop, lowered for all input shapes that match its signature."""
+
+    def __init__(self, model: ir.Model, shapes: Shapes | None, shared_bytes: int = 0) -> None:
+        try:
+            lowered, self.signature = lower(model, shapes)
+            self.program = simplify(lowered)
+        except RecursionError:
+            raise Unfit("its chains of operators are too long") from None
+        except ops.Unknown as error:
+            raise Unfit(str(error)) from None
+        self._shared_bytes = shared_bytes
+        self._nodes = len(ops.body(model.graph[-1]))
+
+    @cached_property
+    def _resumable(self) -> Program:
+        return staging.resumable(self.program)
+
+    @cached_property
+    def _thread(self) -> Schedule | None:
+        return schedule.for_thread(*rows.split(self._resumable, leading_only=False))
+
+    @cached_property
+    def _block_rows(self) -> tuple[Axes, Program]:
+        return rows.split(self._resumable, leading_only=True)
+
+    @cached_property
+    def narrow(self) -> Variant | None:
+        """Each row on a thread or a block; `None` if the rows are not independent."""
+        if self._thread is not None:
+            return Variant(render(self._thread))
+        axes, row = self._block_rows
+        if axes or schedule.stateless(row) or isinstance(operations(row.loop.body), int):
+            return Variant(render(schedule.for_block(axes, row, self._shared_bytes)))
+        return None
+
+    @cached_property
+    def in_two(self) -> Variant | None:
+        """As `narrow`, with the products that need no state done first, for all steps at once."""
+        if self.narrow is None or self._thread is not None:
+            return None
+        axes, row = self._block_rows
+        parts = None if schedule.stateless(row) else staging.early_products(row, axes)
+        if parts is None:
+            return None
+        early, main = (render(schedule.for_block(axes, p, self._shared_bytes)) for p in parts[:2])
+        return Variant(main, early, tuple(parts[2]))
+
+    @cached_property
+    def grid(self) -> Variant:
+        return Variant(render(schedule.for_grid(self._resumable)))
+
+    def choose(self, values: Values) -> Variant:
+        """The choice never depends on the number of steps."""
+        if self.narrow is None:
+            return self.grid
+        values = {**values, "first": 0, "last": SPAN}
+        variant = self.narrow
+        if self.in_two and sum(value(b.nbytes, values) for b in self.in_two.passed) <= EARLY_BYTES:
+            variant = self.in_two
+        plan = variant.main.schedule
+        count = value(sym.product(program.extents(plan.rows)), values)
+        idle = max(1 - count / _MULTIPROCESSORS, 0)
+        if count == 0 or value(operations(plan.row.loop.body), values) * idle > _BARRIERS:
+            return self.grid
+        return variant
+
+    def usual(self, size: int = TYPICAL) -> Values:
+        """Values for a run in which every size that is not fixed is `size`."""
+        return dict.fromkeys(self.signature.symbols, size)
+
+    def refuse_if_slower(self, values: Values) -> None:
+        """Raises `Unfit` where cuBLAS would gain more on the products than launches would lose."""
+        body = self.program.loop.body
+        work = value(operations(body, products_only=True), values)
+        weights = {
+            buffer
+            for assign in program.assignments(body)
+            if assign.is_product
+            for buffer, at in assign.value.loads()
+            if buffer.kind == "input" and not any(assign.axes[0].symbol in i.symbols for i in at)
+        }
+        on_chip = sum(value(buffer.nbytes, values) for buffer in weights) <= _CHIP_BYTES
+        fused = work / (_ON_CHIP if on_chip else _OFF_CHIP)
+        if fused > _ITERATION + self._nodes * _NODE + work / _LIBRARY:
+            raise Unfit(
+                f"its matrix products are large ({work:,} multiply-adds a step), "
+                "so they should be faster step by step on cuBLAS"
+            )

@@ -1,0 +1,144 @@
+"""Builds small models, and runs their fused nodes on a device or in the interpreter."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from ortgpu_helpers.fuse import stored
+from ortgpu_helpers.fuse.runtime import FusedLoop, Tensor
+from ortgpu_helpers.fuse.variants import Compiled
+from ortgpu_helpers.fuse.wrap import wrap
+from ortgpu_helpers.graph import io
+from tests.fuse.interpreter import interpret
+
+GUARD = 256
+
+
+def parse(text, opset=21, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
+    for name, array in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return model
+
+
+def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(dtype)
+
+
+def wrapped(model, force=True):
+    """The model with its loops wrapped, their verdicts, and the stored ONNX of each fused node."""
+    loaded = io.load(model) if isinstance(model, onnx.ModelProto) else model
+    verdicts = wrap(loaded, force)
+    nodes = filter(stored.is_ours, loaded.graph.all_nodes())
+    return loaded, verdicts, [stored.read_node(node, None).loop for node in nodes]
+
+
+def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
+    """Runs a `FusedLoop` on a stream of its own, and checks the bytes round each output."""
+    stream, held, outputs = gpu.create_stream(), [], {}
+
+    def allocate(nbytes):
+        held.append(gpu.allocate(nbytes + 2 * GUARD + offset, stream))
+        gpu.fill(held[-1].ptr, 0x5A, nbytes + 2 * GUARD + offset, stream)
+        return held[-1].ptr + GUARD + offset
+
+    def output(k, shape):
+        assert k not in outputs
+        array = np.empty(shape, dtypes[k])
+        outputs[k] = array, allocate(array.nbytes)
+        return outputs[k][1]
+
+    try:
+        tensors = [Tensor(allocate(x.nbytes), x.shape) for x in arrays]
+        for tensor, x in zip(tensors, arrays, strict=True):
+            gpu.upload(tensor.address, x, stream)
+        loop.run(tensors, output, stream, should_stop)
+        results = []
+        for array, address in (outputs[k] for k in range(len(dtypes))):
+            raw = np.empty(array.nbytes + 2 * GUARD, np.uint8)
+            gpu.download(raw, address - GUARD, stream)
+            assert (raw[:GUARD] == 0x5A).all() and (raw[-GUARD:] == 0x5A).all()
+            results.append(raw[GUARD:-GUARD].view(array.dtype).reshape(array.shape))
+        return results
+    finally:
+        gpu.synchronize(stream)
+        held.clear()
+        gpu.destroy_stream(stream)
+
+
+class Fused:
+    """A model whose loops must all fuse. ONNX's reference runs the nodes round them.
+
+    With no `gpu`, the loops run in the interpreter.
+    """
+
+    def __init__(self, model, gpu=None, **options):
+        loaded, verdicts, self.stored = wrapped(model)
+        assert verdicts and all(verdict.fused for verdict in verdicts), verdicts
+        self.loops = {}
+
+        def run(loop, arrays):
+            inner = ir.from_proto(onnx.load_from_string(loop))
+            if gpu is None:
+                compiled = Compiled(inner, shapes := [x.shape for x in arrays])
+                return interpret(compiled.program, compiled.signature.match(shapes), arrays)
+            if loop not in self.loops:
+                self.loops[loop] = FusedLoop(loop, gpu, force=True)
+            dtypes = [value.dtype.numpy() for value in inner.graph.outputs]
+            return launch(self.loops[loop], gpu, dtypes, arrays, **options)
+
+        for node in filter(stored.is_ours, loaded.graph.all_nodes()):
+            number = self.stored.index(stored.read_node(node, None).loop)
+            node.attributes.clear()
+            node.attributes["number"] = ir.AttrInt64("number", number)
+        loops = self.stored
+
+        class EPContext(OpRun):
+            op_domain = "com.microsoft"
+
+            def _run(self, *arrays, number):
+                return tuple(run(loops[number], [np.asarray(x) for x in arrays]))
+
+        self._evaluator = ReferenceEvaluator(io.to_proto(loaded), new_ops=[EPContext])
+
+    def __call__(self, *inputs):
+        return evaluate(self._evaluator, inputs)
+
+    @property
+    def scopes(self):
+        return [loop.scope for loop in self.loops.values()]
+
+
+def evaluate(evaluator, inputs):
+    feeds = dict(zip(evaluator.input_names, map(np.asarray, inputs), strict=False))
+    with np.errstate(all="ignore"):
+        try:
+            return evaluator.run(None, feeds)
+        except TypeError as error:  # The reference wraps some errors of an operator's.
+            raise (error.__cause__ or error) from None
+
+
+def stock(model, *inputs):
+    """The answer of ORT's CPU provider."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    names = [value.name for value in session.get_inputs()]
+    return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
+
+
+def assert_same(results, expected, names=None, rtol=1e-4, atol=1e-5):
+    """Integers must be exact. Half precision may be out by a few units in the last place."""
+    names = names or range(len(expected))
+    for name, got, want in zip(names, results, map(np.asarray, expected), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), name
+        if got.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, want, err_msg=str(name))
+            continue
+        loose = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, 0)
+        got, want = got.astype(float), want.astype(float)
+        np.testing.assert_allclose(got, want, max(rtol, loose), max(atol, loose), err_msg=str(name))

@@ -19,7 +19,7 @@
 #define ASYNC_COPIES 1
 #endif
 
-constexpr int WORD = WIDTH < 4 ? 4 : WIDTH, PACK = WORD / WIDTH, SLOTS = 32;
+constexpr int WORD = WIDTH < 4 ? 4 : WIDTH, PACK = WORD / WIDTH, SLOTS = 64;
 
 // One axis of the threads' part of the box. Every 2^shift steps, shared memory skips `pad` bytes.
 struct alignas(16) Digit {
@@ -136,17 +136,19 @@ template <int Bytes> INLINE void fetch(u8* box, const Side& side, const Share<1>
 #endif
   {
     constexpr u32 BATCH = Bytes < 4 ? 16 : 64 / Bytes;
-#pragma unroll
-    for (u32 first = 0; first < SLOTS; first += BATCH) {
-      if (first >= my.slots) break;
+    u8* mine = box + my.shared[0];
+    u32 first = 0;
+#pragma unroll 1
+    for (; first + BATCH <= my.slots; first += BATCH) {
       Bits<Bytes> held[BATCH];
 #pragma unroll
-      for (u32 k = 0; k < BATCH; ++k)
-        if (first + k < my.slots) held[k] = load<Bytes>(my.global + side.global[first + k]);
+      for (u32 k = 0; k < BATCH; ++k) held[k] = load<Bytes>(my.global + side.global[first + k]);
 #pragma unroll
-      for (u32 k = 0; k < BATCH; ++k)
-        if (first + k < my.slots) at<Bytes>(box + my.shared[0], side.shared[first + k]) = held[k];
+      for (u32 k = 0; k < BATCH; ++k) at<Bytes>(mine, side.shared[first + k]) = held[k];
     }
+#pragma unroll 4
+    for (; first < my.slots; ++first)
+      at<Bytes>(mine, side.shared[first]) = load<Bytes>(my.global + side.global[first]);
   }
 }
 
@@ -187,12 +189,13 @@ extern "C" __global__ void __launch_bounds__(512)
 #endif
   __syncthreads();
 
-  if (out.loose)
-    each_slot(out.slots, [&](u32 k) {
+  if (out.loose) {
+#pragma unroll 8
+    for (u32 k = 0; k < out.slots; ++k)
       store<WIDTH>(out.global + g.out.global[k], at<WIDTH>(box + out.shared[0], g.out.shared[k]));
-    });
-  else
+  } else {
     each_slot(out.slots, [&](u32 k) {
       store<WORD>(out.global + g.out.global[k], gather(box + g.out.shared[k], out.shared));
     });
+  }
 }

@@ -50,7 +50,7 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Columns<
         for (int k = 0; k < BATCH; ++k) parked[first + k][place] = held[k];
       }
     } else {
-#pragma unroll 4
+#pragma unroll 8
       for (int k = 0; row < rows; ++k, row += height, src += step)
         parked[k][place] = load<WIDTH>(src);
     }
@@ -66,7 +66,7 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Columns<
 #pragma unroll
     for (int k = 0; k < PASSES; ++k, dst += step) store<WIDTH>(dst, parked[k][place]);
   } else {
-#pragma unroll 1
+#pragma unroll 4
     for (int k = 0; row < rows; ++k, row += height, dst += step)
       store<WIDTH>(dst, parked[k][place]);
   }

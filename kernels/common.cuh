@@ -17,18 +17,20 @@ template <> struct BitsOf<8> { typedef uint2 type; };
 template <> struct BitsOf<16> { typedef uint4 type; };
 template <int Bytes> using Bits = typename BitsOf<Bytes>::type;
 
-// Addresses are integers until the access. No source overlaps the output, so loads may take the
-// read-only path.
-template <int Bytes> INLINE Bits<Bytes> load(u64 address) {
-  return __ldg(reinterpret_cast<const Bits<Bytes>*>(address));
+// Addresses are integers until the access. A plain cast would give a generic pointer, and no load
+// from shared memory may overtake a generic store.
+template <int Bytes> INLINE Bits<Bytes>* pointer(u64 address) {
+#ifdef ORTGPU_EMULATOR
+  return reinterpret_cast<Bits<Bytes>*>(address);
+#else
+  return static_cast<Bits<Bytes>*>(__cvta_global_to_generic(address));
+#endif
 }
 
+template <int Bytes> INLINE Bits<Bytes> load(u64 address) { return *pointer<Bytes>(address); }
+
 template <int Bytes> INLINE void store(u64 address, Bits<Bytes> value) {
-  Bits<Bytes>* to = reinterpret_cast<Bits<Bytes>*>(address);
-#ifndef ORTGPU_EMULATOR
-  __builtin_assume(__isGlobal(to));
-#endif
-  *to = value;
+  *pointer<Bytes>(address) = value;
 }
 
 // Division by a multiply and a shift that the host prepared. Exact for every n below 2^31.
@@ -43,6 +45,13 @@ struct Divisor {
     n = rest;
     return digit;
   }
+};
+
+constexpr int RANK = 16;  // of a walk over axes
+
+struct alignas(16) Axis {
+  Divisor extent;
+  i64 src, dst;  // strides in bytes
 };
 
 // The inputs' addresses travel in the launch's parameters: nothing is uploaded, and a captured

@@ -1,8 +1,9 @@
-// Stack and concatenate of long pieces. A piece is one input's part of one output row. Pieces are
-// cut into chunks of equal size and a warp takes one chunk, so the work is shared by bytes however
-// skewed the inputs are. Each warp looks at its own piece's alignment: one odd pointer slows no
-// other input. Stores are always aligned 16-byte vectors, each built from the two aligned source
-// vectors that it straddles. Single bytes finish the ends, so nothing outside a piece is touched.
+// Copies long pieces: the inputs of a stack, their parts of each row of a concatenate, or the rows
+// of a transpose that keeps its inner axis. Pieces are cut into chunks of equal size and a warp
+// takes one chunk, so the work is shared by bytes however skewed the inputs are. Each warp looks at
+// its own piece's alignment: one odd pointer slows no other piece. Stores are always aligned
+// 16-byte vectors, each built from the two aligned source vectors that it straddles. Single bytes
+// finish the ends, so nothing outside a piece is touched.
 //
 // Constants: THREADS; UNROLL, the vectors that a thread moves; RAGGED, for pieces of many sizes.
 
@@ -84,16 +85,25 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Pieces<N
 #else
 
 template <int Capacity> struct Pieces {
-  Divisor input_chunks;
+  Divisor piece_chunks;
   u32 chunks;
-  i64 bytes;
+  i64 bytes, step;  // of a piece, and from one input's place in the output to the next
+  u32 rank;
+  Axis axes[RANK];  // along which each input has more pieces, innermost first
 };
 
 template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Pieces<N>& g) {
-  u32 i = warp_number();
-  if (i >= g.chunks) return;
-  const u32 chunk = g.input_chunks.split(i);
-  copy_chunk(inputs.at[i], out + i * g.bytes, g.bytes, chunk);
+  u32 rest = warp_number();
+  if (rest >= g.chunks) return;
+  const u32 chunk = g.piece_chunks.split(rest);
+  i64 offset = 0;
+#pragma unroll 1
+  for (u32 a = 0; a < g.rank; ++a) {
+    const Axis axis = g.axes[a];
+    const u32 digit = axis.extent.split(rest);
+    offset += digit * axis.src, out += digit * axis.dst;
+  }
+  copy_chunk(inputs.at[rest] + offset, out + rest * g.step, g.bytes, chunk);
 }
 
 #endif

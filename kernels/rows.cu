@@ -7,28 +7,24 @@
 
 #include "common.cuh"
 
-struct alignas(16) Axis {
-  Divisor extent;
-  i64 src, dst;  // strides in bytes
-};
-
 struct Walk {
   u32 units, rank;
-  i64 input_step;  // from one input's place in the output to the next
-  Axis axes[16];   // innermost first
+  i64 step;       // of the outermost digit: in the output if it picks an input, else in the source
+  Axis axes[RANK];  // the other digits, innermost first
 };
 
 template <int Capacity> INLINE void walk(const Table<Capacity>& inputs, u64 out, const Walk& g) {
+  constexpr bool single = Capacity == 1;  // then the output must be contiguous
   const u32 first = blockIdx.x * (THREADS * UNROLL) + threadIdx.x;
-  u32 rest[UNROLL];
+  if (first >= g.units) return;
+  u32 unit[UNROLL], rest[UNROLL];
   u64 src[UNROLL], dst[UNROLL];
 #pragma unroll
   for (int k = 0; k < UNROLL; ++k) {
-    // Past the end, load the last unit again: that is cheaper than a branch round each load.
-    rest[k] = min(first + k * THREADS, g.units - 1);
+    // Past the end, a thread moves its first unit again. With no branch, the loads stay together.
+    rest[k] = unit[k] = first + k * THREADS < g.units ? first + k * THREADS : first;
     const u32 digit = g.axes[0].extent.split(rest[k]);
-    src[k] = digit * g.axes[0].src;
-    dst[k] = out + digit * g.axes[0].dst;
+    src[k] = digit * g.axes[0].src, dst[k] = out + digit * g.axes[0].dst;
   }
 #pragma unroll 1
   for (u32 a = 1; a < g.rank; ++a) {
@@ -36,20 +32,16 @@ template <int Capacity> INLINE void walk(const Table<Capacity>& inputs, u64 out,
 #pragma unroll
     for (int k = 0; k < UNROLL; ++k) {
       const u32 digit = axis.extent.split(rest[k]);
-      src[k] += digit * axis.src;
-      dst[k] += digit * axis.dst;
+      src[k] += digit * axis.src, dst[k] += digit * axis.dst;
     }
   }
   Bits<WIDTH> held[UNROLL];
 #pragma unroll
-  for (int k = 0; k < UNROLL; ++k) {
-    const u32 input = Capacity > 1 ? rest[k] : 0;
-    held[k] = load<WIDTH>(inputs.at[input] + src[k]);
-    dst[k] += input * g.input_step;
-  }
+  for (int k = 0; k < UNROLL; ++k)
+    held[k] = load<WIDTH>(src[k] + (single ? inputs.at[0] + rest[k] * g.step : inputs.at[rest[k]]));
 #pragma unroll
   for (int k = 0; k < UNROLL; ++k)
-    if (first + k * THREADS < g.units) store<WIDTH>(dst[k], held[k]);
+    store<WIDTH>(single ? out + u64(unit[k]) * WIDTH : dst[k] + rest[k] * g.step, held[k]);
 }
 
 #define ENTRY(N)                                                                       \

@@ -6,6 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 INDEX_LIMIT = 1 << 31  # what a kernel's Divisor can divide
+WALK_RANK = 16
 
 
 class Axis(NamedTuple):
@@ -57,6 +58,21 @@ def divisor(value: int) -> bytes:
 def filled(records: Iterable[bytes], size: int) -> bytes:
     """A C array of `size` bytes that starts with these records."""
     return b"".join(records).ljust(size, b"\0")
+
+
+def c_array(code: str, values: Sequence[int], length: int) -> bytes:
+    return filled([struct.pack(f"{len(values)}{code}", *values)], length * struct.calcsize(code))
+
+
+def walk(axes: Iterable[Axis]) -> bytes:
+    """The kernels' array of Axis."""
+    records = (divisor(axis.extent) + struct.pack("=4x2q", axis.src, axis.dst) for axis in axes)
+    return filled(records, 32 * WALK_RANK)
+
+
+def kept_run(axes: Sequence[Axis], width: int) -> int:
+    """The bytes that stay together, after `simplify`. Zero if the inner axis moves."""
+    return width * axes[0].extent if axes[0].src == axes[0].dst == width else 0
 
 
 def nearest_first(axis: Axis) -> tuple[int, int]:

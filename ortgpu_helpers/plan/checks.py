@@ -1,4 +1,4 @@
-"""Checks a call's arguments. What follows from shapes is cached; addresses are checked each time."""
+"""Checks a call's arguments. What follows from shapes is cached, but addresses never are."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from operator import index
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .axes import contiguous_strides
 from .launch import Pointers
@@ -25,6 +25,11 @@ _FEW = 24  # up to this many addresses, a Python loop is quicker than NumPy
 class Source(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+
+# Where sources' bytes lie, from their addresses: the lowest start, the highest end, and each
+# one's own start and end.
+Bounds: TypeAlias = tuple[int, int, ArrayLike]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +51,7 @@ class Concatenation:
     inputs: int
     kept: list[int]  # the inputs that are not empty
     sources: list[Source]  # their layouts
-    bounds: NDArray[np.int64]  # and their bounds, [low or high, input]
+    bounds: Bounds
 
 
 def transpose(
@@ -72,15 +77,19 @@ def concatenate(
     srcs: Addresses, dst: int, shapes: Any, axis: int, itemsize: int, src_strides: Any
 ) -> tuple[Concatenation, Pointers, int, int]:
     """The checked job, its sources that are not empty, its output, and the sources' alignment."""
-    strides = None if src_strides is None else _tuples("src_strides", src_strides)
-    axis, itemsize = _integer("axis", axis), _integer("itemsize", itemsize)
-    job = _concatenation(_tuples("shapes", shapes), axis, itemsize, strides)
+    try:
+        strides = None if src_strides is None else tuple(src_strides)
+        job = _concatenation(tuple(shapes), axis, itemsize, strides)
+    except TypeError:  # as in `transpose`
+        strides = None if src_strides is None else _tuples("src_strides", src_strides)
+        axis, itemsize = _integer("axis", axis), _integer("itemsize", itemsize)
+        job = _concatenation(_tuples("shapes", shapes), axis, itemsize, strides)
     pointers, dst = _pointers(srcs), _output(dst, job.nbytes)
     if len(pointers) != job.inputs:
         raise ValueError(f"srcs has {len(pointers)} addresses, but shapes has {job.inputs} shapes")
     if len(job.kept) < job.inputs:
         pointers = np.asarray(pointers)[job.kept]
-    return job, pointers, dst, _all_apart(pointers, job.kept, *job.bounds, dst, job.nbytes)
+    return job, pointers, dst, _all_apart(pointers, job.kept, job.bounds, dst, job.nbytes)
 
 
 def stack(srcs: Addresses, dst: int, nbytes: int) -> tuple[Pointers, int, int, int]:
@@ -92,13 +101,13 @@ def stack(srcs: Addresses, dst: int, nbytes: int) -> tuple[Pointers, int, int, i
     dst = _output(dst, total)
     if not total:
         return pointers, dst, 0, 1
-    least = _all_apart(pointers, range(len(pointers)), 0, nbytes, dst, total)
+    least = _all_apart(pointers, range(len(pointers)), (0, nbytes, (0, nbytes)), dst, total)
     return pointers, dst, nbytes, alignment(least | dst)
 
 
 def alignment(address: int) -> int:
     """As far as any plan cares: up to a sector."""
-    return (address | 32) & -(address | 32)
+    return address & -address & 31 or 32
 
 
 @lru_cache(maxsize=1024)
@@ -120,7 +129,7 @@ def _transposition(shape: Any, axes: Any, itemsize: Any, strides: Any) -> Transp
 def _concatenation(
     shapes: tuple[Any, ...], axis: int, itemsize: int, strides: tuple[Any, ...] | None
 ) -> Concatenation:
-    itemsize = _itemsize(itemsize)
+    itemsize, axis = _itemsize(itemsize), _integer("axis", axis)
     if not shapes:
         raise ValueError("shapes is empty: there must be at least one input to concatenate")
     if strides is not None and len(strides) != len(shapes):
@@ -149,8 +158,9 @@ def _concatenation(
     kept = [i for i, source in enumerate(sources) if nbytes and source.shape[axis]]
     sources = [sources[i] for i in kept]
     bounds = {source: _bounds(source, itemsize) for source in set(sources)}
-    table = np.array([bounds[source] for source in sources], np.int64).reshape(-1, 2).T
-    return Concatenation(shape, axis, itemsize, nbytes, len(shapes), kept, sources, table)
+    lows, highs = zip((0, 0), *bounds.values(), strict=True)
+    every = min(lows), max(highs), np.array([bounds[source] for source in sources], np.int64)
+    return Concatenation(shape, axis, itemsize, nbytes, len(shapes), kept, sources, every)
 
 
 def _source(name: str, shape: Any, strides_name: str, strides: Any, itemsize: int) -> Source:
@@ -208,12 +218,7 @@ def _tuples(name: str, values: Any) -> tuple[Any, ...]:
     """As a key. None stands for the strides of a contiguous input."""
     if not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a sequence with an entry for each input, not {values!r}")
-    key = tuple(values)
-    try:
-        hash(key)
-    except TypeError:
-        return tuple(v if v is None else _integers(f"{name}[{i}]", v) for i, v in enumerate(key))
-    return key
+    return tuple(v if v is None else _integers(f"{name}[{i}]", v) for i, v in enumerate(values))
 
 
 def _address(name: str, value: Any) -> int:
@@ -224,6 +229,8 @@ def _address(name: str, value: Any) -> int:
 
 
 def _output(dst: Any, nbytes: int) -> int:
+    if type(dst) is int and 0 < dst < _ADDRESS_LIMIT:
+        return dst
     address = _address("dst", dst)
     if nbytes and not address:
         raise ValueError(f"dst is a null pointer, but {nbytes:,} bytes are to be written")
@@ -235,7 +242,7 @@ def _pointers(srcs: Any) -> Pointers:
         if srcs.ndim != 1 or srcs.dtype.kind not in "iu":
             raise TypeError(f"srcs must be a vector of addresses, not {srcs.dtype} {srcs.shape}")
         return np.ascontiguousarray(srcs, np.uint64)
-    if isinstance(srcs, str | bytes | bytearray) or not hasattr(srcs, "__len__"):
+    if isinstance(srcs, (str, bytes, bytearray, set, dict)) or not hasattr(srcs, "__len__"):
         raise TypeError(f"srcs must be a sequence of addresses, not {srcs!r}")
     try:
         return array("Q", srcs)
@@ -246,7 +253,7 @@ def _pointers(srcs: Any) -> Pointers:
 def _apart(name: str, src: int, low: int, high: int, dst: int, nbytes: int) -> None:
     if not src:
         raise ValueError(f"{name} is a null pointer, but that input is not empty")
-    if src + low <= 0 or src + high > _ADDRESS_LIMIT:
+    if src + low <= 0 or src >= _ADDRESS_LIMIT:
         raise ValueError(f"{name} is {src:#x}, so its bytes {low:,} to {high:,} have no address")
     if src + low < dst + nbytes and dst < src + high:
         raise ValueError(
@@ -256,24 +263,27 @@ def _apart(name: str, src: int, low: int, high: int, dst: int, nbytes: int) -> N
 
 
 def _all_apart(
-    pointers: Pointers, numbers: Sequence[int], low: Any, high: Any, dst: int, nbytes: int
+    pointers: Pointers, numbers: Sequence[int], bounds: Bounds, dst: int, nbytes: int
 ) -> int:
-    """Check each source, and give their least alignment. The bounds are scalars or vectors."""
-    end, bits, suspect = dst + nbytes, 0, False
+    """Check each source, and give their least alignment."""
+    # A first pass takes every source to be as large as the largest.
+    low, high, each = bounds
+    first, last = dst - high + 1, dst + nbytes - low - 1  # the addresses that would overlap
     if len(pointers) <= _FEW:
-        count = len(pointers)
-        bounds = (
-            ([low] * count, [high] * count) if type(low) is int else (low.tolist(), high.tolist())
-        )
-        for src, start, stop in zip(pointers.tolist(), *bounds, strict=True):
+        bits, suspect = 0, False
+        for src in pointers.tolist():
             bits |= src
-            suspect |= src + start <= 0 or (src + start < end and dst < src + stop)
+            if first <= src <= last or src <= -low:
+                suspect = True
     else:
-        signed = np.frombuffer(pointers, np.int64)
-        bits, starts = int(np.bitwise_or.reduce(signed)), signed + low
-        suspect = starts.min() <= 0 or bool(((starts < end) & (signed + high > dst)).any())
-    if suspect or not 0 <= bits < _ADDRESS_LIMIT:
-        lows, highs = (np.broadcast_to(bound, len(pointers)).tolist() for bound in (low, high))
-        for i, *source in zip(numbers, pointers.tolist(), lows, highs, strict=True):
-            _apart(f"srcs[{i}]", source[0], source[1], source[2], dst, nbytes)
+        vector, first = np.frombuffer(pointers, np.uint64), max(first, 0)
+        bits = int(np.bitwise_or.reduce(vector))
+        above = vector - first  # This wraps round, so one comparison tests both ends.
+        suspect = above.item(above.argmin()) <= last - first or vector.item(vector.argmin()) <= -low
+    if suspect or bits >= _ADDRESS_LIMIT:
+        own = np.broadcast_to(each, (len(pointers), 2))
+        starts, ends = np.frombuffer(pointers, np.int64) + own.T
+        for i in np.flatnonzero((starts <= 0) | (starts < dst + nbytes) & (ends > dst)).tolist():
+            low, high = own[i].tolist()
+            _apart(f"srcs[{numbers[i]}]", int(pointers[i]), low, high, dst, nbytes)
     return alignment(bits)

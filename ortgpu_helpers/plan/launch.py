@@ -44,6 +44,8 @@ class Step(NamedTuple):
     offset: int = 0  # where it starts in the output
 
     def args(self, srcs: Pointers, dst: int) -> tuple[np.generic, ...]:
+        if self.table == 1:
+            return np.uint64(srcs[self.first]), np.uint64(dst + self.offset), self.geometry
         inputs = srcs[self.first : self.first + self.count].tobytes().ljust(8 * self.table, b"\0")
         return np.void(inputs), np.uint64(dst + self.offset), self.geometry
 

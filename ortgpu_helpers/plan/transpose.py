@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from math import gcd, prod
 
-from . import box, rows, stack, tile
-from .axes import Axis, contiguous_strides, simplify
+from . import box, pieces, rows, stack, tile
+from .axes import Axis, contiguous_strides, kept_run, simplify
 from .checks import Transposition
 from .launch import Step
 from .tuning import DEFAULT, Tuning
@@ -31,10 +31,13 @@ def move(
     alignment = gcd(*alignments)
     axes, width = simplify(given, itemsize, alignment)
     nbytes = width * prod(axis.extent for axis in axes)
-    run = width * axes[0].extent if axes[0].src == axes[0].dst == width else 0
+    run = kept_run(axes, width)
     if run == nbytes:
         copy = stack.steps(1, nbytes, alignment, tuning)
         return [step._replace(why="no axis moves, so this is a plain copy") for step in copy]
+    if pieces.suits(axes, width, tuning):
+        why = f"the inner axis stays, in runs of {run:,} bytes, a warp to a chunk"
+        return pieces.uniform(axes, width, why, tuning)
     if rows.fits(axes):
         if width == 16 and run >= (tuning.long_run_bytes if nbytes > _CACHED_BYTES else 32):
             return rows.plan(axes, width, f"the inner axis stays, in runs of {run:,} bytes", tuning)

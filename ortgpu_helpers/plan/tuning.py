@@ -1,4 +1,4 @@
-"""The planner's table. `python -m bench.kernels sweep` times other values on a GPU."""
+"""The planner's table. `python -m bench.kernels --sweep` times other values on a GPU."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,11 @@ class Tuning:
     # Items along the source's inner axis and the output's.
     tile_shape: tuple[tuple[int, int], ...] = ((128, 128), (128, 128), (64, 64), (32, 64), (32, 32))
     box_bytes: tuple[int, ...] = (32768, 32768, 16384, 16384, 16384)
-    box_slots: tuple[int, ...] = (32, 32, 32, 16, 8)
+    box_slots: tuple[int, ...] = (64, 64, 48, 32, 16)
     pieces_threads: int = 256
     pieces_unroll: int = 4
     columns_threads: int = 256
-    columns_passes: tuple[int, ...] = (64, 32, 16, 8, 4)
+    columns_passes: tuple[int, ...] = (64, 64, 16, 8, 4)
     # A kept inner axis of this many bytes needs no help from shared memory.
     long_run_bytes: int = 512
     # An array up to this size costs a launch, whatever the kernel. It gets the cheapest plan.

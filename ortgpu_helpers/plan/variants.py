@@ -10,7 +10,7 @@ from .tuning import DEFAULT, WIDTHS, Tuning, by_width
 
 # The sizes of pointer table that each source has an entry for.
 ROWS_TABLES = (1, 128, 4000)
-STACK_TABLES = (128, 4000)
+UNIFORM_TABLES = (128, 4000)
 RAGGED_TABLES = (32, 1160)
 
 
@@ -67,12 +67,12 @@ def columns(width: int, table: int, tuning: Tuning) -> Variant:
 def for_stack() -> list[Variant]:
     """All that a stack can launch, whatever its count, size and alignment."""
     small = [rows(width, table, DEFAULT) for width in WIDTHS for table in ROWS_TABLES]
-    return small + [pieces(table, DEFAULT, ragged=False) for table in STACK_TABLES]
+    return small + [pieces(table, DEFAULT, ragged=False) for table in UNIFORM_TABLES]
 
 
 def for_scan_transpose(itemsize: int) -> list[Variant]:
     """All that an aligned, contiguous [A, B, C] -> [B, A, C] can launch, whatever its sizes."""
-    found = [pieces(STACK_TABLES[0], DEFAULT, ragged=False)]  # for an identity
+    found = [pieces(UNIFORM_TABLES[0], DEFAULT, ragged=False)]
     for width in WIDTHS[by_width(min(itemsize & -itemsize, 16)) :]:
         found += [rows(width, 1, DEFAULT), tile(width, DEFAULT), box(width)]
     return found

@@ -13,7 +13,7 @@ from ..tuning import Tuning
 from . import banks, shapes
 from .sides import MOST_THREADS, Side
 
-_DIGITS, _SLOTS, _STEPS = 12, 32, 33
+_DIGITS, _SLOTS, _STEPS = 12, 64, 33
 
 
 def plan(

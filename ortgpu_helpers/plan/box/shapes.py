@@ -31,8 +31,8 @@ class Box(NamedTuple):
 
 def choose(axes: Sequence[Axis], width: int, alignments: tuple[int, int], tuning: Tuning) -> Box:
     total = width * prod(axis.extent for axis in axes)
-    budget = min(tuning.box_bytes[by_width(width)], max(4096, total // _ENOUGH_BLOCKS))
-    slots = tuning.box_slots[by_width(width)]
+    budget = min(tuning.box_bytes[by_width(width)], max(8192, total // _ENOUGH_BLOCKS))
+    slots = min(tuning.box_slots[by_width(width)], budget // (64 * max(width, 4)))  # two warps
     tried: set[Extents] = set()
     boxes: list[Box] = []
     # Half the budget is always tried. Any less only if threads and slots could hold no box yet.

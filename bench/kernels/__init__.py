@@ -1,0 +1,1 @@
+"""Times transpose, concatenate and stack beside a plain copy and other libraries."""

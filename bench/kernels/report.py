@@ -1,0 +1,168 @@
+"""Tables and the plot, from a saved run. A figure that was not measured shows as a dash."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+Record = dict[str, Any]
+
+PEERS = ("CuPy", "PyTorch", "torch.compile", "ORT (rebuilt)")
+# The fraction of a copy's speed that each group's geometric mean aims for.
+TARGETS = {"tile": 0.95, "skinny": 0.88, "ragged": 0.88, "odd": 0.85, "nd": 0.85}
+TARGETS |= dict.fromkeys(("scan", "hptt", "packed", "stack"), 0.92)
+
+
+def microseconds(case: Record, name: str = "ours", kind: str = "us") -> float | None:
+    times = case.get("times", {})
+    names = ("memcpy", "copy kernel") if name == "copy" else (name,)
+    return min((times[n][kind] for n in names if n in times), default=None) or None
+
+
+def ratio(a: float | None, b: float | None) -> float | None:
+    return a / b if a and b else None
+
+
+def fraction(case: Record, name: str = "ours") -> float | None:
+    return ratio(microseconds(case, "copy"), microseconds(case, name))
+
+
+def lead(case: Record, peers: Iterable[str] = PEERS) -> float | None:
+    """How many times faster we are than the best of these peers."""
+    best = min(filter(None, (microseconds(case, peer) for peer in peers)), default=None)
+    return ratio(best, microseconds(case))
+
+
+def host_table(cases: list[Record]) -> Table:
+    table = _table(
+        "Host time, short of the launch", "case", "kernel", "launches", "new plan us", "call us"
+    )
+    for case in cases:
+        figures = case["launches"], case["plan_us"], case["call_us"]
+        table.add_row(Text(case["name"]), case["kernel"], *map(_cell, figures))
+    return table
+
+
+def gpu_tables(cases: list[Record]) -> Iterator[Table]:
+    columns = "case", "kernel", "us", "GB/s", "host us", "noise", "ours", *PEERS
+    table = _table("Our time, then each one's speed as a fraction of a copy's", *columns)
+    for case in cases:
+        us, noise = microseconds(case), ratio(microseconds(case, "ours again"), microseconds(case))
+        figures = us, ratio(2e-3 * case["bytes"], us), microseconds(case, kind="host_us"), noise
+        shares = (_cell(fraction(case, name)) + _mark(case, name) for name in ("ours", *PEERS))
+        kernel = Text(case.get("error") or case["kernel"])
+        table.add_row(Text(case["name"]), kernel, *map(_cell, figures), *shares)
+    table.caption = "GB/s counts reads and writes. * replayed from a graph, with a warm cache."
+    yield table
+
+    table = _table("By group", "group", "target", "mean", "worst", "mean lead", "worst lead")
+    for group, members in _groups(cases).items():
+        figures = *_mean_and_least(members, fraction), *_mean_and_least(members, lead)
+        table.add_row(Text(group), *map(_cell, (TARGETS.get(group), *figures)))
+    table.caption = "Geometric means. Lead: the best peer's time over ours."
+    yield table
+
+    table = _table("Headlines", "times faster", "target", "mean", "worst")
+    turned = [case for case in cases if case["moves_inner_axis"]]
+    many = [case for case in cases if case["op"] == "stack" and case["inputs"] >= 10_000]
+    for title, target, members, figure in [
+        ("than CuPy, when the inner axis moves", 2, turned, _lead_over_cupy),
+        ("than a copy per input, from 10,000 inputs", 50, many, _lead_over_copies),
+    ]:
+        table.add_row(title, *map(_cell, (target, *_mean_and_least(members, figure))))
+    yield table
+
+
+def sweep_table(rows: list[Record]) -> Table:
+    title = "Constants of ortgpu_helpers/plan/tuning.py"
+    table = _table(title, "constant", "width", "now", "best", "gain")
+    for row in rows:
+        best = min(row["us"], key=row["us"].get)
+        gain = ratio(row["us"][row["now"]], row["us"][best])
+        width = str(row["width"] or "any")
+        table.add_row(row["constant"], width, row["now"], best if gain else "-", _cell(gain))
+    return table
+
+
+def comparison(old: Record, new: Record) -> Table:
+    before = {case["name"]: case for case in old["cases"]}
+    pairs = [(before[case["name"]], case) for case in new["cases"] if case["name"] in before]
+    title = f"{old['commit']} ({old['card']}) to {new['commit']} ({new['card']})"
+    columns = "old us", "new us", "speed-up", "old fraction", "new fraction", "host speed-up"
+    table = _table(title, "case", *columns)
+    one_card = old["card"] == new["card"]
+    for a, b in pairs:
+        times = microseconds(a), microseconds(b)
+        gain = ratio(*times) if one_card else None
+        figures = *times, gain, fraction(a), fraction(b), ratio(a["call_us"], b["call_us"])
+        table.add_row(Text(b["name"]), *map(_cell, figures))
+    if not one_card:
+        table.caption = "The cards differ, so only the fractions compare."
+    return table
+
+
+def plot(run: Record, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    cases = run["cases"]
+    figure = Figure(figsize=(9, 1.5 + 0.17 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    if any("times" in case for case in cases):
+        series = {name: [fraction(case, name) for case in cases] for name in ("ours", *PEERS)}
+        axes.set(xlabel="speed as a fraction of a device copy", title=run["card"])
+        axes.axvline(1, color="grey", linewidth=0.5)
+    else:
+        names = {"repeated call": "call_us", "new plan": "plan_us"}
+        series = {name: [case[key] for case in cases] for name, key in names.items()}
+        axes.set(xlabel="host microseconds, with no GPU", xscale="log", title=run["host"])
+    for marker, (name, values) in zip("os^v+", series.items(), strict=False):
+        points = [value or float("nan") for value in values]
+        axes.plot(points, range(len(cases)), marker, label=name, markersize=4)
+    axes.set_yticks(range(len(cases)), [case["name"] for case in cases], fontsize=7)
+    axes.set_ylim(len(cases), -1)
+    axes.grid(alpha=0.2)
+    figure.legend(loc="outside lower center", ncols=len(series))
+    figure.savefig(path, dpi=130)
+
+
+def _lead_over_cupy(case: Record) -> float | None:
+    return lead(case, ["CuPy"])
+
+
+def _lead_over_copies(case: Record) -> float | None:
+    return ratio(*(microseconds(case, name, "wall_us") for name in ("ORT (rebuilt)", "ours")))
+
+
+def _groups(cases: list[Record]) -> dict[str, list[Record]]:
+    groups = defaultdict(list)
+    for case in cases:
+        small = case["group"] == "stack" and case["bytes"] < 16384 * case["inputs"]
+        groups["stack, inputs under 16 KiB" if small else case["group"]].append(case)
+    return groups
+
+
+def _mean_and_least(
+    cases: list[Record], figure: Callable[[Record], float | None]
+) -> tuple[float | None, float | None]:
+    values = list(filter(None, map(figure, cases)))
+    return (geometric_mean(values), min(values)) if values else (None, None)
+
+
+def _mark(case: Record, name: str) -> str:
+    return "*" if case.get("times", {}).get(name, {}).get("method") == "graph" else ""
+
+
+def _cell(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.2f}"
+
+
+def _table(title: str, first: str, *others: str) -> Table:
+    columns = (Column(name, justify="right") for name in others)
+    return Table(Column(first, overflow="fold"), *columns, title=Text(title), box=box.SIMPLE_HEAD)

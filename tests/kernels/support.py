@@ -1,0 +1,116 @@
+"""Runs a move on a device, between guard bytes, and compares every byte with NumPy's."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import strategies as st
+
+from ortgpu_helpers.device import Gpu, moves
+from ortgpu_helpers.plan import checks, concatenate, transpose
+from ortgpu_helpers.plan.tuning import DEFAULT
+
+GUARD, POISON = 64, 0xCD
+# Sends small arrays to the kernels that large ones get.
+AS_IF_LARGE = replace(DEFAULT, small_bytes=0)
+
+itemsizes = st.sampled_from([1, 2, 4, 8, 16]) | st.integers(1, 16)
+offsets = st.just(0) | st.sampled_from([16, 8, 4, 2]) | st.integers(0, 31)
+
+
+class Pool:
+    """Random bytes to cut inputs from, and a place for the output, on the host and on a device."""
+
+    def __init__(self, device, nbytes):
+        self.device, self.used = device, 0
+        room = np.empty(nbytes + 2048, np.uint8)
+        self.host = room[-room.ctypes.data % 256 :][: nbytes + 1792]
+        self.host[:] = np.frombuffer(np.random.default_rng(0).bytes(self.host.size), np.uint8)
+        self.base = self.host.ctypes.data
+        if isinstance(device, Gpu):
+            self.buffer = device.allocate(self.host.size, 0)
+            self.base = self.buffer.ptr
+
+    def take(self, shape, itemsize, offset=0):
+        start = (self.used + GUARD + 31) // 32 * 32 + offset
+        self.used = start + int(np.prod(shape)) * itemsize
+        return np.ndarray(shape, f"V{itemsize}", self.host, start)
+
+    def address(self, view):
+        return self.base + view.ctypes.data - self.host.ctypes.data
+
+    def check(self, want, offset, run):
+        """`run(dst)` must write `want` and no other byte."""
+        out = self.take((want.nbytes,), 1, offset).view(np.uint8)
+        out[:] = POISON
+        start, after = self.used - want.nbytes, self.host.copy()
+        after[start : self.used] = np.frombuffer(want.tobytes(), np.uint8)
+        on_gpu = isinstance(self.device, Gpu)
+        if on_gpu:
+            self.device.upload(self.base, self.host, 0)
+        result = run(self.base + start)
+        if on_gpu:
+            self.device.download(self.host, self.base, 0)
+        wrong = np.flatnonzero(self.host != after) - start
+        assert not wrong.size, f"{wrong.size} wrong bytes of {want.nbytes}, first at {wrong[:5]}"
+        return result
+
+
+def room(shapes, itemsize, steps):
+    """Bytes enough for these inputs, spread by `steps`, and for the output."""
+    sizes = [np.prod(spread(shape, step)) + np.prod(shape) for shape, step in zip(shapes, steps)]
+    return int(sum(sizes)) * itemsize + (GUARD + 64) * len(shapes)
+
+
+def spread(shape, steps):
+    return (
+        [n * abs(s) if s and s != "pad" else n + 1 for n, s in zip(shape, steps)]
+        if steps
+        else shape
+    )
+
+
+def cut(pool, shape, itemsize, steps, offset):
+    """A view with a step along each axis: 0 broadcasts, and "pad" leaves one item out."""
+    whole = pool.take(spread(shape, steps), itemsize, offset)
+    if not steps:
+        return whole
+    index = [slice(-1) if s == "pad" else slice(None, None, s) if s else slice(1) for s in steps]
+    return np.broadcast_to(whole[tuple(index)], shape)
+
+
+def check_transpose(device, shape, axes, itemsize, steps=None, at=(0, 0), tuning=AS_IF_LARGE):
+    """Gives the families that ran."""
+    pool = Pool(device, room([shape], itemsize, [steps]))
+    view = cut(pool, shape, itemsize, steps, at[0])
+
+    def run(dst):
+        call = pool.address(view), dst, shape, axes, itemsize, view.strides
+        if not isinstance(device, Gpu):
+            return moves.transpose(device, *call, 0)
+        job, srcs, _ = checks.transpose(*call)
+        plan = transpose.steps(job, checks.alignment(srcs[0]), checks.alignment(dst), tuning)
+        moves.launch(device, plan, srcs, dst, 0)
+        return families(plan)
+
+    return pool.check(view.transpose(axes), at[1], run)
+
+
+def check_concatenate(device, shapes, axis, itemsize, steps=None, at=(0, 0)):
+    steps = steps or [None] * len(shapes)
+    pool = Pool(device, room(shapes, itemsize, steps))
+    views = [cut(pool, s, itemsize, step, at[0]) for s, step in zip(shapes, steps, strict=True)]
+
+    def run(dst):
+        srcs, strides = [pool.address(v) for v in views], [v.strides for v in views]
+        if not isinstance(device, Gpu):
+            return moves.concatenate(device, srcs, dst, shapes, axis, itemsize, strides, 0)
+        job, srcs, _, least = checks.concatenate(srcs, dst, shapes, axis, itemsize, strides)
+        plan = concatenate.steps(job, least, checks.alignment(dst), AS_IF_LARGE)
+        moves.launch(device, plan, srcs, dst, 0)
+        return families(plan)
+
+    return pool.check(np.concatenate(views, axis), at[1], run)
+
+
+def families(steps):
+    return {step.variant.entry.partition("_")[0] for step in steps}

@@ -23,15 +23,19 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from ortgpu_helpers.graph import facts, ops, schema, sym
-from ortgpu_helpers.graph.facts import RAGGED, Fact, Shape
+from ortgpu_helpers.graph.facts import RAGGED, Fact
 from ortgpu_helpers.graph.infer import RULES, infer
 from ortgpu_helpers.graph.infer_math import value_range
 from ortgpu_helpers.graph.site import Assume, agreed
+from ortgpu_helpers.graph.state import State, join
 from ortgpu_helpers.graph.sym import Expr, Int, Symbol
 
 _NAMED_ELEMENTS = 8  # Unknown integers get a symbol each in tensors up to this size.
+_NAMED_TYPES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 _ROUNDS = 4  # Passes over a body in which its state's sizes may settle.
-_VISITS = 200  # Past this many visits to one loop, its state is given up in a single pass.
+# Passes multiply with nesting. Past this many visits a node, states are given up in a single pass.
+_VISITS = 30
+_SPARE_VISITS = 5000
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,15 @@ class Analysis:
         self._names: dict[object, str] = {}
         self._homes: dict[str, ir.Graph | None] = {}
         self._owners: dict[ir.Graph, ir.Node] = {}
-        self._visits: dict[ir.Node, int] = {}
+        self._captures: dict[ir.Node, list[ir.Value]] = {}
+        self._budget = 0
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Analysis:
+        """The facts of a whole model."""
+        known = cls(model.opset_imports)
+        known.run(model.graph)
+        return known
 
     def __getitem__(self, value: ir.Value | None) -> Fact:
         if value is None:
@@ -72,11 +84,30 @@ class Analysis:
         """The facts of a node's inputs, as `infer` and `ops` take them."""
         return [None if value is None else self[value] for value in node.inputs]
 
+    def reads(self, node: ir.Node) -> list[ir.Value]:
+        """A node's inputs, and what its subgraphs captured when first asked."""
+        if node not in self._captures:
+            self._captures[node] = ops.captures(node)
+        return [value for value in node.inputs if value is not None] + self._captures[node]
+
     def enclosing(self, graph: ir.Graph | None) -> Iterator[ir.Graph]:
         """A graph and those round it, from the inside out."""
         while graph is not None:
             yield graph
             graph = self._owners[graph].graph if graph in self._owners else None
+
+    def loop_round(self, graph: ir.Graph | None) -> ir.Node | None:
+        """The innermost Loop or Scan whose body is `graph` or holds it."""
+        owners = (self._owners.get(outer) for outer in self.enclosing(graph))
+        return next((owner for owner in owners if owner in self.loops), None)
+
+    def adopt(self, node: ir.Node) -> None:
+        """Note that a node's subgraphs are its own, without evaluating them."""
+        self._owners.update(dict.fromkeys(ops.subgraphs(node), node))
+
+    def owner(self, graph: ir.Graph) -> ir.Node | None:
+        """The node that has `graph` as an attribute."""
+        return self._owners.get(graph)
 
     def varies(self, x: Int, graph: ir.Graph) -> bool:
         """Whether `x` holds a symbol that has a meaning only within one run of `graph`."""
@@ -100,22 +131,29 @@ class Analysis:
         for value, fact in zip(graph.inputs, inputs or (), strict=False):
             self._record(value, fact)
         for node in graph:
-            self.visit(node)
+            (self._visit if graph in self._owners else self.visit)(node)
         return [self[value] for value in graph.outputs]
 
     def visit(self, node: ir.Node) -> None:
         """Evaluate a node, and all within it, from the facts of what it reads."""
-        ordinals = itertools.count()
+        self._budget = _SPARE_VISITS + _VISITS * sum(1 for _ in ops.nodes_within(node))
+        self._visit(node)
 
-        def fresh() -> Int:
-            return self._symbol(node.graph, (node, next(ordinals)))
+    def namer(self, home: ir.Graph | None, key: object) -> Callable[[], Int]:
+        """A source of new sizes that have their meaning in `home`."""
+        ordinals = itertools.count()
+        return lambda: self._symbol(home, (key, next(ordinals)))
+
+    def _visit(self, node: ir.Node) -> None:
+        self._budget -= 1
+        fresh = self.namer(node.graph, node)
 
         def opaque() -> Int:
             size = fresh()
             self.opaque |= sym.symbols(size)
             return size
 
-        self._owners.update(dict.fromkeys(ops.subgraphs(node), node))
+        self.adopt(node)
         if ops.op(node) == "If":
             found = self._if(node, fresh)
         elif ops.has_plain_body(node):
@@ -126,10 +164,12 @@ class Analysis:
             for graph in ops.subgraphs(node):
                 self.run(graph, [Fact()] * len(graph.inputs))
             found = schema.infer(node, self.inputs(node), self.opsets, opaque)
-        for value, fact in zip(
-            node.outputs, itertools.chain(found, itertools.repeat(Fact())), strict=False
-        ):
-            self._record(value, fact)
+        unsteady = any(self[value].unsteady for value in node.inputs)
+        for k, value in enumerate(node.outputs):
+            fact = found[k] if k < len(found) else Fact()
+            self._record(
+                value, replace(fact, unsteady=True) if unsteady and fact.shape is None else fact
+            )
 
     def _symbol(
         self,
@@ -147,7 +187,7 @@ class Analysis:
         if fact.dtype is None:
             fact = replace(fact, dtype=ops.element_type(value))
         dtype, shape = fact.dtype, facts.small_sizes(fact.shape, _NAMED_ELEMENTS)
-        indices = dtype in (ir.DataType.INT32, ir.DataType.INT64) and not fact.sequence
+        indices = dtype in _NAMED_TYPES and not fact.sequence
         if dtype and indices and shape is not None and fact.values is None:
             named = (
                 self._symbol(value.graph, (value, "at", k), value_range(dtype)) if x is None else x
@@ -172,23 +212,30 @@ class Analysis:
         return fact
 
     def _if(self, node: ir.Node, fresh: Callable[[], Int]) -> list[Fact]:
-        otherwise, then = (
+        then, otherwise = (
             [self._leave(fact, graph, fresh) for fact in self.run(graph, [])]
-            for graph in (ops.attribute(node, name) for name in ("else_branch", "then_branch"))
+            for graph in ops.branches(node)
         )
         condition = self[node.inputs[0]].scalar
         if isinstance(condition, int):
             return then if condition else otherwise
-        return [_join(a, b, lambda *_: fresh()) for a, b in zip(then, otherwise, strict=False)]
+
+        def either(a: Fact, b: Fact) -> Fact:
+            if condition is None or a.scalar is None or b.scalar is None or a.shape != b.shape:
+                return join(a, b, lambda *_: fresh())
+            return facts.of_values(
+                a.dtype, a.shape or (), [sym.select(condition, a.scalar, b.scalar)]
+            )
+
+        return list(map(either, then, otherwise))
 
     def _loop(self, node: ir.Node, fresh: Callable[[], Int]) -> list[Fact]:
         body = ops.body(node)
-        limit, go, *initial = (*self.inputs(node), *[None] * (2 - len(node.inputs)))
-        states = [fact or Fact() for fact in initial]
+        limit, go = (*self.inputs(node), None, None)[:2]
         most = None if limit is None else limit.scalar
         starts = 1 if go is None else go.scalar
 
-        def evaluate(bound: Int | None) -> tuple[Expr, list[Fact], list[Int | None]]:
+        def evaluate(bound: Int | None) -> tuple[Expr, list[State]]:
             counter = self._symbol(body, "counter", below=bound)
             # ORT feeds these two as scalars, or with shape [1] if the body declares a rank above 0.
             lead = [
@@ -197,29 +244,32 @@ class Analysis:
                     body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), (counter, 1), strict=False
                 )
             ]
-            return counter, *self._settle(node, counter, states, lambda s: [*lead, *s], 1)
+            return counter, self._settle(
+                node, counter, [self[v] for v in node.inputs[2:]], lead, []
+            )
 
-        counter, results, steps = evaluate(most)
-        goes_on = results[0].scalar
-        end = None if goes_on is None else self._end(goes_on, counter, body)
-        if goes_on is not None and end is not None:
-            exact = goes_on == sym.less(counter + 1, end)
-            if starts is not None and sym.less(0, end) == starts:
+        counter, states = evaluate(most)
+        goes_on = self[body.outputs[0]].scalar
+        end = None if goes_on is None or self._budget < 0 else self._end(goes_on, counter, body)
+        if end is not None:
+            exact = goes_on == sym.less(counter + 1, end) and (limit is None or most is not None)
+            if sym.less(0, end) == starts:
                 starts = 1
             else:
                 end = sym.maximum(end, 1)
             most = end if most is None else sym.minimum(most, end)
-            exact = exact and (limit is None or limit.scalar is not None)
-            counter, results, steps = evaluate(most)
+            counter, states = evaluate(most)
             goes_on = 1 if exact else None
         if most is not None and starts == 1 and goes_on == 1:
             trips = sym.maximum(most, 0)
         else:
-            least = int(starts == 1 and (limit is None or sym.le(1, limit.scalar or 0)))
+            least = int(starts == 1 and (sym.le(1, most) if most is not None else limit is None))
+            least = least if limit is None or limit.scalar is not None else 0
             below = None if most is None else sym.maximum(most, 0) + 1
             trips = self._symbol(node.graph, (node, "trips"), (least, sym.MAX_SIZE), below)
-        self.loops[node] = LoopFacts(counter, trips, tuple(steps))
-        return self._outputs(node, states, results[1:], itertools.repeat(0), fresh)
+        self.loops[node] = LoopFacts(counter, trips, tuple(state.step for state in states))
+        results = [self[value] for value in body.outputs[1:]]
+        return self._outputs(node, states, results, itertools.repeat(0), fresh)
 
     def _end(self, goes_on: Int, counter: Expr, body: ir.Graph) -> Int | None:
         """`n`, for a body whose condition is `counter + 1 < n`, perhaps among others."""
@@ -240,119 +290,100 @@ class Analysis:
             valid = -len(sizes) <= axis < len(sizes)
             lengths.append(sizes.pop(axis) if valid else fresh())
             pieces.append(Fact(fact.dtype, tuple(sizes) if valid else None))
-        trips, states = agreed(lengths), given[: layout.states]
-        counter = self._symbol(ops.body(node), "counter", below=trips)
-        results, steps = self._settle(node, counter, states, lambda s: [*s, *pieces], 0)
-        self.loops[node] = LoopFacts(counter, trips, tuple(steps))
+        body, trips = ops.body(node), agreed(lengths)
+        counter = self._symbol(body, "counter", below=trips)
+        states = self._settle(node, counter, given[: layout.states], [], pieces)
+        self.loops[node] = LoopFacts(counter, trips, tuple(state.step for state in states))
+        results = [self[value] for value in body.outputs]
         return self._outputs(node, states, results, layout.output_axes, fresh)
 
     def _outputs(
         self,
         node: ir.Node,
-        initial: list[Fact],
+        states: list[State],
         results: list[Fact],
         axes: Iterable[int],
         fresh: Callable[[], Int],
     ) -> list[Fact]:
-        loop, found = self.loops[node], []
-        results = [self._leave(fact, ops.body(node), fresh) for fact in results]
-        for first, last, step in zip(initial, results, loop.steps, strict=False):
-            if step is not None:
-                found.append(_advance(first, step * loop.trips))
-            else:
-                found.append(
-                    last if sym.le(1, loop.trips) else _join(first, last, lambda *_: fresh())
-                )
-        for piece, axis in zip(results[len(initial) :], axes, strict=False):
-            sizes = list(piece.shape or ())
-            sizes.insert(axis % (len(sizes) + 1), loop.trips)
-            found.append(Fact(piece.dtype, None if piece.shape is None else tuple(sizes)))
-        return found
+        trips, found = self.loops[node].trips, []
+        for state, result in zip(states, results, strict=False):
+            last = self._leave(result, ops.body(node), fresh)
+            if not sym.le(1, trips):
+                last = join(state.initial, last, lambda *_: fresh())
+            found.append(state.after(trips, last))
+        pieces = zip(results[len(states) :], axes, strict=False)
+        return found + [self.stacked(node, piece, axis, fresh) for piece, axis in pieces]
+
+    def stacked(self, node: ir.Node, piece: Fact, axis: int, fresh: Callable[[], Int]) -> Fact:
+        """The scan output that a loop makes of these pieces."""
+        shape = self._leave(piece, ops.body(node), fresh).shape
+        if shape is None:
+            return Fact(piece.dtype)
+        axis %= len(shape) + 1
+        return Fact(piece.dtype, (*shape[:axis], self.loops[node].trips, *shape[axis:]))
 
     def _settle(
-        self,
-        node: ir.Node,
-        counter: Expr,
-        initial: list[Fact],
-        feed: Callable[[list[Fact]], list[Fact]],
-        skip: int,
-    ) -> tuple[list[Fact], list[Int | None]]:
+        self, node: ir.Node, counter: Expr, initial: list[Fact], lead: list[Fact], rest: list[Fact]
+    ) -> list[State]:
         """Facts for a body: those of its first iteration, joined with those of all later ones."""
-        body = ops.body(node)
-        carried = body.inputs[2 * skip : 2 * skip + len(initial)]
-        steps: list[Int | None] = [
-            0 if ops.source(result) is value else None
-            for value, result in zip(carried, body.outputs[skip:], strict=False)
+        body, serial = ops.body(node), itertools.count()
+        carried = body.inputs[len(lead) : len(lead) + len(initial)]
+        results = body.outputs[len(lead) // 2 :][: len(initial)]
+        states = [
+            State(fact, fact, 0 if ops.source(result) is value else None)
+            for fact, value, result in zip(initial, carried, results, strict=True)
         ]
+        rows = list(zip(states, carried, results, strict=True))
 
-        def evaluate(shapes: Sequence[Fact]) -> list[Fact]:
-            states = [
-                Fact(fact.dtype, fact.shape, sequence=fact.sequence)
-                if step is None
-                else _advance(first, step * counter)
-                for fact, first, step in zip(shapes, initial, steps, strict=True)
-            ]
-            return self.run(body, feed(states))[skip : skip + len(initial)]
+        def varies(x: Int) -> bool:
+            return self.varies(x, body)
 
-        def holds(k: int, result: Fact) -> bool:
-            """Whether what state `k` was taken to be is true of the next iteration too."""
-            step, taken = steps[k], self[carried[k]]
-            if step is not None and step != 0:
-                if result.shape == taken.shape and result.scalar == step + (taken.scalar or 0):
-                    return True
-                steps[k] = None
-                return False
-            return step == 0 or _covers(taken, result, lambda size: self.varies(size, body))
+        def loose(*_: Int) -> Int:
+            return self._symbol(body, ("state", next(serial)))
 
-        self._visits[node] = self._visits.get(node, 0) + 1
-        blank = [Fact(fact.dtype) for fact in initial]
-        if self._visits[node] > _VISITS:
-            evaluate(blank)
-            return [self[value] for value in body.outputs], steps
+        def evaluate() -> None:
+            self.run(body, [*lead, *(state.after(counter, state.form) for state in states), *rest])
 
-        results = evaluate(initial)
-        for k, result in enumerate(results):
-            before, after = self[carried[k]].scalar, result.scalar
-            if steps[k] is None and before is not None and after is not None:
-                counts = initial[k].scalar is not None and result.shape == initial[k].shape
-                if counts and after != before and not self.varies(after - before, body):
-                    steps[k] = after - before
-        if any(steps):
-            results = evaluate(initial)
-        if [k for k, result in enumerate(results) if not holds(k, result)]:
-            first = {value: self[value] for value in ops.values(body)}
+        def unsettled() -> list[tuple[State, Fact]]:
+            return [(s, self[out]) for s, v, out in rows if not s.holds(self[v], self[out], varies)]
 
-            serial = itertools.count()
-
-            def loose(*_: Int) -> Int:
-                return self._symbol(body, ("state", next(serial)))
-
-            later = [self._leave(result, body, loose) for result in results]
-            for attempt in itertools.count(1):
-                results = evaluate(later)
-                failed = [k for k, result in enumerate(results) if not holds(k, result)]
-                if not failed:
-                    break
-                for k in failed:
-                    later[k] = _join(later[k], results[k], loose)
-                if attempt >= _ROUNDS:
-                    later = blank
-                    steps[:] = [0 if step == 0 else None for step in steps]
-            for value, fact in first.items():
-                either = functools.partial(self._either, value.graph)
-                self._record(value, _join(fact, self[value], either))
-            self._revisit_inner_loops(body)
-        return [self[value] for value in body.outputs], steps
+        if self._budget < 0:
+            for state in states:
+                state.give_up()
+            evaluate()
+            return states
+        evaluate()
+        if [s for s, v, out in rows if s.guess(self[v], self[out], varies)]:
+            evaluate()
+        if not unsettled():
+            return states
+        first = {value: self[value] for value in ops.values(body)}
+        for state, _, result in rows:
+            state.form = self._leave(self[result], body, loose)
+        for attempt in itertools.count(1):
+            evaluate()
+            if not (failed := unsettled()):
+                break
+            for state, fact in failed:
+                state.form = join(state.form, fact, loose)
+            if attempt >= _ROUNDS or self._budget < 0:
+                for state in states:
+                    state.give_up()
+        for value, fact in first.items():
+            either = functools.partial(self._either, value.graph)
+            self._record(value, join(fact, self[value], either))
+        self._revisit_inner_loops(body)
+        return states
 
     def _either(self, home: ir.Graph | None, a: Int, b: Int) -> Int:
         return self._symbol(home, ("either", a, b))
 
     def _revisit_inner_loops(self, body: ir.Graph) -> None:
-        """They were last evaluated for the later iterations alone: redo them on the joined facts."""
+        """Their trip counts are those of the later iterations alone, until they are redone."""
         for node in body:
             if any(ops.is_loop(inner) for inner in ops.nodes_within(node)):
                 joined = {value: self[value] for value in node.outputs}
-                self.visit(node)
+                self._visit(node)
                 self.facts.update(joined)
 
 
@@ -363,39 +394,3 @@ def _operands(x: Int) -> Iterator[Int]:
                 for operand in (atom.a, atom.b):
                     yield operand
                     yield from _operands(operand)
-
-
-def _advance(state: Fact, by: Int) -> Fact:
-    if by == 0 or state.shape is None or state.scalar is None:
-        return state
-    return facts.of_values(state.dtype, state.shape, [state.scalar + by])
-
-
-def _covers(taken: Fact, result: Fact, is_free: Callable[[Int], bool]) -> bool:
-    if taken.shape is None or result.shape is None or taken.rank != result.rank:
-        return taken.shape is None
-    pairs = zip(taken.shape, result.shape, strict=True)
-    return all(a in (b, RAGGED) or is_free(a) for a, b in pairs)
-
-
-def _join(a: Fact, b: Fact, either: Callable[[Int, Int], Int]) -> Fact:
-    """What is true of a value that is one of two. `either` names a size on which they differ."""
-    dtype, first, second = a.dtype or b.dtype, a.shape, b.shape
-    if a is b:
-        return a
-    if first is None or second is None:
-        return Fact(dtype)
-    if a.sequence and 0 in (first[0], second[0]):  # An empty sequence agrees with any pieces.
-        pieces: Shape = second[1:] if first[0] == 0 else first[1:]
-        first, second = (first[0], *pieces), (second[0], *pieces)
-    if len(first) != len(second):
-        return Fact(dtype)
-    shape = tuple(
-        x if x == y else RAGGED if a.sequence and k else either(x, y)
-        for k, (x, y) in enumerate(zip(first, second, strict=True))
-    )
-    if first != second or a.formula is None or b.formula is None:
-        return Fact(dtype, shape, sequence=a.sequence)
-    return facts.of_formula(
-        dtype, shape, lambda i: x if (x := a.at(i)) == b.at(i) else None, (a, b)
-    )

@@ -41,6 +41,8 @@ class Fact:
     """A sequence's shape is its length followed by the shape of its pieces."""
     ratio: tuple[Int, int] | None = None
     """A lone float that is a quotient of integers, on its way to Ceil or Floor."""
+    unsteady: bool = False
+    """The rank is unknown because it changes as the model runs, so no declared one holds."""
     depth: int = 0
     """How many formulas one call of `formula` goes through."""
 
@@ -102,22 +104,21 @@ def of_values(dtype: ir.DataType | None, shape: Shape, values: Iterable[Int | No
 
 
 def _of_table(dtype: ir.DataType | None, table: np.ndarray) -> Fact:
-    @functools.cache
-    def strides() -> list[Int] | None:
-        """How the elements rise along each axis, if evenly: a Range folded to a constant."""
-        if table.size == 0 or any(x is None for x in table.flat):
-            return None
-        steps = [np.diff(table, axis=axis).ravel().tolist() or [0] for axis in range(table.ndim)]
-        return [step[0] for step in steps] if all(len({*step}) == 1 for step in steps) else None
-
     def look_up(index: Shape) -> Int | None:
-        found: Int | None = None
-        places = [i for i in index if isinstance(i, int)]
-        if len(places) == len(index):
-            if all(0 <= i < size for i, size in zip(places, table.shape, strict=True)):
-                found = table[tuple(places)]
-        elif (steps := strides()) is not None:
-            found = table.flat[0] + sum(i * step for i, step in zip(index, steps, strict=True))
+        if any(
+            isinstance(i, int) and not 0 <= i < n for i, n in zip(index, table.shape, strict=True)
+        ):
+            return None
+        part = table[(*(i if isinstance(i, int) else slice(None) for i in index), ...)]
+        if part.size == 0 or any(x is None for x in part.flat):
+            return None
+        found: Int = part.flat[0]
+        # A symbolic index can be followed where the elements rise evenly, as in a folded Range.
+        for axis, i in enumerate(i for i in index if not isinstance(i, int)):
+            step, *others = set(np.diff(part, axis=axis).flat) or {0}
+            if others:
+                return None
+            found += i * step
         return found
 
     return Fact(dtype, table.shape, look_up)

@@ -27,6 +27,11 @@ def from_front(index: Int, size: Int) -> Int:
     return index + sym.less(index, 0) * size
 
 
+def in_range(index: Int, size: Int) -> bool:
+    """Whether an index, which may count from the end, is proved valid."""
+    return sym.le(-size, index) and sym.lt(index, size)
+
+
 def slice_ranges(node: ir.Node, inputs: Sequence[Fact | None]) -> dict[int, SliceRange | None]:
     """What a Slice takes on each axis that it names; `None` where that depends on the data."""
     site = Site(node, inputs, sym.fresh, None)
@@ -173,7 +178,8 @@ def _tile(site: Site) -> Fact:
 def _concat(site: Site) -> Fact:
     parts = [site[k] for k in range(len(site.inputs))]
     shapes = [part.shape for part in parts if part.shape is not None]
-    sizes = [agreed(column) for column in zip(*shapes, strict=True)]
+    full = [shape for shape in shapes if 0 not in shape]  # ORT lets an empty part have any sizes.
+    sizes = [agreed(column) for column in zip(*(full or shapes), strict=True)]
     axis = ops.axis(site.attribute("axis"), len(sizes))
     if len(shapes) < len(parts):
         return site.result([*sizes[:axis], site.fresh(), *sizes[axis + 1 :]])
@@ -222,7 +228,9 @@ def _gather(site: Site) -> Fact:
 
     def place(index: Shape) -> Shape | None:
         i = site[1].at(index[axis:end])
-        return None if i is None else (*index[:axis], from_front(i, shape[axis]), *index[end:])
+        if i is None or not in_range(i, shape[axis]):
+            return None
+        return (*index[:axis], from_front(i, shape[axis]), *index[end:])
 
     return site.view(shape[:axis] + picks + shape[axis + 1 :], place)
 
@@ -290,11 +298,10 @@ def _concat_from_sequence(site: Site) -> Fact:
 def _split_to_sequence(site: Site) -> Fact:
     sizes, axis = list(site.shape()), site.axis()
     length, sizes[axis] = sizes[axis], 1
-    if any(site.inputs[1:]):
-        if site[1].shape != () or site[1].scalar != 1:
-            length, sizes[axis] = site.fresh(), RAGGED
+    if not ops.splits_singly(site.node, site.inputs):
         if not site.attribute("keepdims", 1):
             raise ops.Unknown("runtimes differ on keepdims=0 with a split")
+        length, sizes[axis] = site.fresh(), RAGGED
     elif not site.attribute("keepdims", 1):
         del sizes[axis]
     return _sequence(site, length, [tuple(sizes)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
@@ -26,6 +26,10 @@ _LATER_INPUTS = {
     "Unsqueeze": ("axes",),
     **dict.fromkeys(REDUCTIONS, ("axes",)),
 }
+
+
+Use: TypeAlias = tuple[ir.Node, int]
+"""A node, and the index of one of its inputs."""
 
 
 class Unknown(Exception):
@@ -132,6 +136,12 @@ def reduced_axes(node: ir.Node, inputs: Sequence[Fact | None], rank: int) -> tup
     return axes(node, inputs, rank) or every
 
 
+def splits_singly(node: ir.Node, inputs: Sequence[Fact | None]) -> bool:
+    """Whether a SplitToSequence makes a piece of each index. ORT then honours `keepdims`."""
+    split = inputs[1] if len(node.inputs) > 1 else None
+    return split is None or (split.shape == () and split.scalar == 1)
+
+
 def einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
     """A label for each axis of each operand, and of the result. `...` becomes `.2 .1`."""
     left, arrow, right = equation.replace(" ", "").partition("->")
@@ -166,9 +176,20 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from found.as_graphs()
 
 
+def home(node: ir.Node) -> ir.Graph:
+    """The graph that a node is in."""
+    assert node.graph is not None
+    return node.graph
+
+
 def body(node: ir.Node) -> ir.Graph:
     """A Loop's or a Scan's body."""
     return node.attributes["body"].as_graph()
+
+
+def branches(node: ir.Node) -> tuple[ir.Graph, ir.Graph]:
+    """An If's graphs: then, else."""
+    return node.attributes["then_branch"].as_graph(), node.attributes["else_branch"].as_graph()
 
 
 def nodes_within(node: ir.Node) -> Iterator[ir.Node]:

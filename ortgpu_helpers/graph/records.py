@@ -1,6 +1,7 @@
 """What the rewrites tell their caller."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,18 @@ class Rewrite:
 
 class ModelError(ValueError):
     """The model is damaged, incomplete or past a limit."""
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str | None: ...
+
+
+def note(node: _Named, rule: str, detail: str, *, made: bool = True) -> Rewrite:
+    """A record about this node."""
+    return Rewrite(node.name or "", rule, made, detail)
+
+
+def count(number: int, noun: str) -> str:
+    """`1 node`, `2 nodes`."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"

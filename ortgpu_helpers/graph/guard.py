@@ -1,0 +1,226 @@
+"""Keeping empty tensors away from ORT's Scan kernel.
+
+It fails on a length of zero, and divides by zero when it transposes an empty input or output.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgpu_helpers.graph import loop, ops, sym
+from ortgpu_helpers.graph.analysis import Analysis
+from ortgpu_helpers.graph.build import Builder, Size, new_value
+from ortgpu_helpers.graph.facts import Fact
+from ortgpu_helpers.graph.sym import Int
+
+GUARDED = "scan_not_empty"
+"""The name of the If branch that a guarded Scan runs in."""
+
+
+def _factors(size: Int) -> list[Int]:
+    """Expressions of which one is zero if `size` is."""
+    atom = sym.as_atom(size)
+    if isinstance(atom, sym.Call) and atom.op == "broadcast":
+        return _factors(atom.a) + _factors(atom.b)
+    return [] if sym.le(1, size) else [size]
+
+
+def _is_empty_if(fact: Fact, zero: Int) -> bool:
+    return any(zero in _factors(size) or size == 0 for size in fact.shape or ())
+
+
+def guard(known: Analysis, node: ir.Node) -> str | None:
+    """Put a Scan in an If that takes the empty cases, unless there are none."""
+    if ops.home(node).name == GUARDED:
+        return None
+    if known.opsets[""] < 9:
+        return _guard_batched(known, node)
+    layout, body = ops.ScanLayout.of(node), ops.body(node)
+    scanned = [value for value in node.inputs[layout.states :] if value is not None]
+    pieces = [known[value] for value in body.outputs[layout.states :]]
+    inputs = [known[value] for value in body.inputs[layout.states :]]
+    pairs = zip([*inputs, *pieces], [*layout.input_axes, *layout.output_axes], strict=True)
+    transposed = [fact for fact, axis in pairs if axis != 0]
+    risks = {zero: None for f in transposed for size in f.shape or () for zero in _factors(size)}
+    unranked = any(fact.shape is None for fact in transposed)
+    if (
+        not risks
+        and not unranked
+        and all(
+            sym.le(1, _length(known[v], a)) for v, a in zip(scanned, layout.input_axes, strict=True)
+        )
+    ):
+        return None
+
+    build = Builder.before(known, node)
+    changing = [s.result for s in loop.states(node) if ops.source(s.result) is not s.current]
+    nothing_to_do = all(
+        _is_empty_if(fact, zero)
+        for zero in risks
+        for fact in [*pieces, *(known[v] for v in changing)]
+    )
+    try:
+        if unranked or any(known.varies(zero, body) for zero in risks):
+            raise ops.Unknown("a piece's size is not known before the Scan runs")
+        sizes = [build.size(zero) for zero in risks]
+    except ops.Unknown:
+        return unfold(known, node)
+    if nothing_to_do:
+        _skip_if_empty(known, node, sizes)
+        return "an If gives the results for an empty axis or batch"
+    # The steps must still run, so a copy with Transpose nodes of its own takes these cases.
+    _lift_weights(node)
+    _, other = _branch(known, node, build, sizes)
+    graph = body.clone(allow_outer_scope_values=True)
+    attributes = {**node.attributes, "body": ir.AttrGraph("body", graph)}
+    outputs = [new_value() for _ in node.outputs]
+    twin = ir.node("Scan", node.inputs, attributes, outputs=outputs, name=f"{node.name} (empty)")
+    other.append(twin)
+    _finish(known, node, other, outputs)
+    for each in (node, twin):
+        known.visit(known.owner(other) or each)
+    for inner in loop.loops(graph):
+        if inner.op_type == "Scan" and ops.home(inner).name != GUARDED:
+            unfold(known, inner)
+    unfold(known, twin)
+    _skip_if_empty(known, node, [])
+    return "an If gives the results for an empty axis, and runs a copy for an empty batch"
+
+
+def _length(fact: Fact, axis: int) -> Int:
+    return fact.shape[axis] if fact.shape and -len(fact.shape) <= axis < len(fact.shape) else 0
+
+
+def _lift_weights(node: ir.Node) -> None:
+    body = ops.body(node)
+    for graph in (body, *body.subgraphs()):
+        for value in [*graph.initializers.values(), *(n.outputs[0] for n in graph)]:
+            if ops.is_constant(value):
+                loop.move_out(value, node)
+
+
+def unfold(known: Analysis, node: ir.Node) -> str:
+    """Do a Scan's transpositions with Transpose nodes, which take empty tensors."""
+    layout, build = ops.ScanLayout.of(node), Builder.before(known, node)
+    for side, axes in (("input", layout.input_axes), ("output", layout.output_axes)):
+        left = list(axes)
+        for k, axis in enumerate(axes):
+            value = (node.inputs if side == "input" else node.outputs)[layout.states + k]
+            shape = known[value].shape
+            if value is None or not shape or axis == 0:
+                continue
+            left[k] = 0
+            if side == "input":
+                node.replace_input_with(layout.states + k, build.move_axis(value, axis, 0))
+                continue
+            readers, sizes = value.uses(), list(shape)
+            known.facts[value] = Fact(known[value].dtype, (sizes.pop(axis), *sizes))
+            moved = Builder.after(known, node).move_axis(value, 0, axis)
+            if moved is not value:
+                moved.shape = value.shape
+                loop.wrap(known, value, readers, moved)
+                value.shape = None
+        if left:
+            node.attributes.add(ir.AttrInt64s(f"scan_{side}_axes", left))
+    _skip_if_empty(known, node, [])
+    return "an If gives the results for an empty axis, and Transpose nodes stand for its axes"
+
+
+def _branch(
+    known: Analysis, node: ir.Node, build: Builder, sizes: Sequence[ir.Value]
+) -> tuple[ir.Node, ir.Graph]:
+    """Move the node into an If that runs it when no size is zero. The other branch is blank."""
+    flags = [build.cast(size, ir.DataType.BOOL) for size in sizes]
+    usual, other = (ir.Graph([], [], nodes=[], name=name) for name in (GUARDED, "scan_empty"))
+    choice = ir.node(
+        "If",
+        [functools.reduce(functools.partial(build.op, "And"), flags)],
+        {"then_branch": usual, "else_branch": other},
+        outputs=[new_value() for _ in node.outputs],
+        name="",
+    )
+    build.add(choice)
+    for inner, outer in zip(node.outputs, choice.outputs, strict=True):
+        known.facts[outer] = known[inner]
+        ops.take_over(inner, outer)
+        inner.name = new_value().name
+    build.graph.remove(node)
+    usual.append(node)
+    usual.outputs.extend(node.outputs)
+    known.adopt(choice)
+    return choice, other
+
+
+def _finish(known: Analysis, node: ir.Node, graph: ir.Graph, values: Sequence[ir.Value]) -> None:
+    for value, usual in zip(values, node.outputs, strict=True):
+        value.type, value.shape = usual.type, None
+        usual.shape = None
+        graph.outputs.append(value)
+
+
+def _piece_sizes(known: Analysis, build: Builder, value: ir.Value, body: ir.Graph) -> list[Size]:
+    """A body output's sizes where the body never runs. One that only a run could tell is 0."""
+    declared = [size if isinstance(size, int) else 0 for size in value.shape or ()]
+    shape = known[value].shape
+    sizes: list[Size] = [
+        *(declared if shape is None or len(shape) == len(declared) else [0] * len(shape))
+    ]
+    for k, size in enumerate(shape or ()):
+        if not known.varies(size, body):
+            with contextlib.suppress(ops.Unknown):
+                sizes[k] = size if isinstance(size, int) else build.size(size)
+    return sizes
+
+
+def _empty(build: Builder, like: ir.Value, sizes: list[Size]) -> ir.Value:
+    dtype = build.known[like].dtype or ir.DataType.FLOAT
+    blank = ir.tensor(np.zeros([0] * len(sizes), np.float32))
+    if dtype == ir.DataType.STRING:
+        blank = ir.StringTensor([], shape=ir.Shape([0] * len(sizes)))
+    nothing = build.cast(build.op("Constant", value=blank), dtype)
+    return build.op("Reshape", nothing, build.sizes(sizes))  # A 0 keeps the old size, which is 0.
+
+
+def _skip_if_empty(known: Analysis, node: ir.Node, sizes: list[ir.Value]) -> None:
+    layout, body, build = ops.ScanLayout.of(node), ops.body(node), Builder.before(known, node)
+    scanned = zip(filter(None, node.inputs[layout.states :]), layout.input_axes, strict=True)
+    lengths = [build.length(value, axis) for value, axis in dict.fromkeys(scanned)]
+    # Unequal lengths go on to the Scan, which refuses them.
+    total = functools.reduce(functools.partial(build.op, "Add"), lengths)
+    if len(lengths) > 1 and sizes:
+        same = [build.op("Equal", lengths[0], other) for other in lengths[1:]]
+        differ = build.op("Not", functools.reduce(functools.partial(build.op, "And"), same))
+        sizes = [build.op("Add", size, build.cast(differ, ir.DataType.INT64)) for size in sizes]
+    _, other = _branch(known, node, build, [total, *sizes])
+    inside = Builder(known, other, None, node)
+    values = [inside.op("Identity", value) for value in node.inputs[: layout.states]]
+    for piece, axis in zip(body.outputs[layout.states :], layout.output_axes, strict=True):
+        shape = _piece_sizes(known, inside, piece, body)
+        shape.insert(axis % (len(shape) + 1), lengths[0])
+        values.append(_empty(inside, piece, shape))
+    _finish(known, node, other, values)
+
+
+def _guard_batched(known: Analysis, node: ir.Node) -> str:
+    """Opset 8's Scan has a batch axis, then the time axis. It leaves the state unset."""
+    body, build = ops.body(node), Builder.before(known, node)
+    given = [value for value in node.inputs[1:] if value is not None]
+    count = len(given) - ops.attribute(node, "num_scan_inputs")
+    pieces = [
+        Fact(known[v].dtype, (shape := known[v].shape) and shape[1 if k < count else 2 :])
+        for k, v in enumerate(given)
+    ]
+    known.run(body, pieces)
+    lead = [build.length(given[-1], axis) for axis in (0, 1)]
+    _, other = _branch(known, node, build, lead)
+    inside = Builder(known, other, None, node)
+    values = [inside.op("Identity", value) for value in given[:count]]
+    for piece in body.outputs[count:]:
+        values.append(_empty(inside, piece, [*lead, *_piece_sizes(known, inside, piece, body)]))
+    _finish(known, node, other, values)
+    return "an If gives the results for an empty axis or batch"

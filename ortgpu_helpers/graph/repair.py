@@ -1,0 +1,151 @@
+"""Changes that make ORT's own Loop and Scan kernels give the answers that ONNX specifies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ortgpu_helpers.graph import loop, names, ops, sym
+from ortgpu_helpers.graph.analysis import Analysis
+from ortgpu_helpers.graph.build import Builder, Size, new_value
+from ortgpu_helpers.graph.guard import guard
+from ortgpu_helpers.graph.records import Rewrite, count, note
+
+
+def repair(model: ir.Model) -> list[Rewrite]:
+    """Repair every Loop and Scan of a model from `io.load`, in place. Repeating it adds nothing."""
+    nodes = list(model.graph.all_nodes())
+    found = [node for node in nodes if ops.is_loop(node) and "body" in node.attributes]
+    if not found:
+        return []
+    records = []
+    for node in [*found, *(node for node in nodes if ops.op(node) == "If")]:
+        unnamed, copied = loop.complete(node), _separate_outputs(node)
+        if unnamed and ops.is_loop(node):
+            records.append(note(node, "unnamed-output", f"named {count(unnamed, 'output')}"))
+        if copied and ops.is_loop(node):
+            detail = f"copied {count(copied, 'body output')} that shared another value's memory"
+            records.append(note(node, "aliased-output", detail))
+    known = Analysis.of(model)
+    records += _correct_declarations(known, model, found)
+    # A guard may copy its Scan, so the Loops within come first, and then Scans from the outside in.
+    for node in found:
+        if node.op_type == "Loop" and ops.has_plain_body(node):
+            records += _restore_shapes(known, node)
+    for node in found:
+        if node.op_type == "Scan" and (ops.has_plain_body(node) or known.opsets[""] < 9):
+            if detail := guard(known, node):
+                records.append(note(node, "empty-scan", detail))
+    names.make_unique(model)
+    return records
+
+
+def _separate_outputs(node: ir.Node) -> int:
+    """ORT needs each output of a subgraph to come from a node of its own."""
+    copied = 0
+    for graph in ops.subgraphs(node):
+        seen = set()
+        for k, value in enumerate(list(graph.outputs)):
+            if value in seen or value.producer() is None:
+                copy = new_value()
+                copy.type, copy.shape = value.type, value.shape
+                graph.append(ir.node("Identity", [value], outputs=[copy], name=""))
+                graph.outputs[k] = copy
+                copied += 1
+            seen.add(value)
+    return copied
+
+
+def _correct_declarations(
+    known: Analysis, model: ir.Model, found: list[ir.Node]
+) -> Iterator[Rewrite]:
+    """ORT believes declared shapes. Keep those that are proved, in each loop and after it."""
+    cause: dict[ir.Value, ir.Node] = {}
+    loops, stale = set(found), dict.fromkeys(found, 0)
+
+    def walk(graph: ir.Graph, within: ir.Node | None) -> None:
+        for node in graph:
+            after = next((cause[v] for v in ops.reads(node) if v in cause), None)
+            reason = node if node in loops else within or after
+            for inner in ops.subgraphs(node):
+                if reason is not None:
+                    stale[reason] += sum(_redeclare(known, value) for value in inner.inputs)
+                walk(inner, reason)
+                reason = reason or next((cause[v] for v in inner.outputs if v in cause), None)
+            for value in node.outputs if reason is not None else ():
+                assert reason is not None
+                cause[value] = reason
+                stale[reason] += _redeclare(
+                    known, value, graph is model.graph and value.is_graph_output()
+                )
+
+    walk(model.graph, None)
+    for node, number in stale.items():
+        if number:
+            yield note(
+                node, "stale-shape", f"dropped {count(number, 'declared shape')} that need not hold"
+            )
+
+
+def _redeclare(known: Analysis, value: ir.Value, public: bool = False) -> bool:
+    """Declare what is proved. Returns whether a declared rank or size had to go."""
+    fact, old = known[value], value.shape
+    if public or fact.sequence or not isinstance(value.type, ir.TensorType | None):
+        if fact.sequence and not public:
+            value.shape = None
+        return False
+    if fact.shape is None:
+        if old is not None and fact.unsteady and not _is_piece(known, value):
+            value.shape = None
+            return True
+        return False
+    sizes = [size if isinstance(size, int) else None for size in fact.shape]
+    declared = [size if isinstance(size, int) else None for size in old or ()]
+    for k, size in enumerate(fact.shape):
+        if len(declared) == len(sizes) and sizes[k] is None and sym.symbols(size) <= known.opaque:
+            sizes[k] = declared[k]
+    if fact.dtype is not None:
+        value.type = value.type or ir.TensorType(fact.dtype)
+    value.shape = ir.Shape(sizes) if value.type is not None else None
+    return old is not None and (
+        len(declared) != len(sizes)
+        or any(a not in (None, b) for a, b in zip(declared, sizes, strict=True))
+    )
+
+
+def _is_piece(known: Analysis, value: ir.Value) -> bool:
+    """Whether a value is stacked, for which ORT needs a rank."""
+    owner = None if value.graph is None else known.owner(value.graph)
+    return owner in known.loops and value in loop.results(owner)[loop.state_count(owner) :]
+
+
+def _restore_shapes(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
+    """After no iterations, ORT gives a scan output 0 for each size that is not declared."""
+    if sym.le(1, known.loops[node].trips):
+        return
+    restored, build, first = 0, Builder.before(known, node), loop.state_count(node)
+    for output, piece in zip(node.outputs[first:], loop.results(node)[first:], strict=True):
+        readers = output.uses()
+        if [use.node.doc_string for use in readers] == [_RESTORES]:
+            continue
+        sizes: list[Size] = [0] * (1 + (known[piece].rank or 0))  # Reshape keeps a size given as 0.
+        for k, size in enumerate(known[piece].shape or (), 1):
+            if not isinstance(size, int) and not known.varies(size, ops.body(node)):
+                with contextlib.suppress(ops.Unknown):
+                    sizes[k] = build.size(size)
+        if any(sizes):
+            result = Builder.after(known, node).op("Reshape", output, build.sizes(sizes))
+            known.facts[result] = known[output]
+            if (reshape := result.producer()) is not None:
+                reshape.doc_string = _RESTORES
+            loop.wrap(known, output, readers, result)
+            loop.declare(output, known[output])
+            restored += 1
+    if restored:
+        detail = f"the piece's shape is restored to {count(restored, 'scan output')} if empty"
+        yield note(node, "zero-trip", detail)
+
+
+_RESTORES = "The shape of a scan output after no iterations."

@@ -1,0 +1,168 @@
+"""Small rewrites within a body that keep every value as it is."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from ortgpu_helpers.graph import loop, ops, sym
+from ortgpu_helpers.graph.analysis import Analysis
+from ortgpu_helpers.graph.build import Builder
+from ortgpu_helpers.graph.infer import slice_ranges
+from ortgpu_helpers.graph.records import Rewrite, count, note
+from ortgpu_helpers.graph.safety import cannot_fail
+
+
+def capture_invariant_state(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
+    """Read a state that passes through unchanged from outside the body."""
+    unchanged = [s for s in loop.states(node) if ops.source(s.result) is s.current]
+    # Optionals are unwrapped on the way through a body, so the two ends may differ in type.
+    unchanged = [s for s in unchanged if not isinstance(s.current.type, ir.OptionalType)]
+    for state in unchanged:
+        loop.replace(known, state.current, state.initial)
+        if len(unchanged) < len(node.outputs):
+            loop.replace(known, state.final, state.initial)
+    if unchanged:
+        detail = f"stopped carrying {count(len(unchanged), 'state')} that never changed"
+        yield note(node, "invariant-state", detail)
+
+
+def simplify(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
+    """Drop copies, fold shape arithmetic, and index a tensor in place of its pieces."""
+    done: collections.Counter[str | None] = collections.Counter()
+    _simplify_graph(known, ops.body(node), done)
+    for rule, before, noun, after in (
+        ("whole-slice", "removed", "Slice", "that kept everything"),
+        ("unbind", "turned", "SequenceAt", "into Gather"),
+        ("fold", "folded", "node", "that measured shapes or changed nothing"),
+    ):
+        if done[rule]:
+            yield note(node, rule, f"{before} {count(done[rule], noun)} {after}")
+
+
+def _simplify_graph(
+    known: Analysis, graph: ir.Graph, done: collections.Counter[str | None]
+) -> None:
+    for node in list(graph):
+        if ops.op(node) == "If":
+            for branch in ops.branches(node):
+                _simplify_graph(known, branch, done)
+            done[_inline_decided_if(known, node)] += 1
+        elif ops.op(node) not in ("", "Constant", "Loop", "Scan") and len(node.outputs) == 1:
+            with contextlib.suppress(ops.Unknown):
+                done[_simplify_node(known, node)] += 1
+
+
+def _simplify_node(known: Analysis, node: ir.Node) -> str | None:
+    (output,), operand = node.outputs, next(iter(node.inputs), None)
+    fact, name, build = known[output], node.op_type, Builder.before(known, node)
+    if operand is None or not (output.uses() or output.is_graph_output()):
+        return None
+    if name == "Identity":
+        for user, index in output.uses():
+            user.replace_input_with(index, operand)
+        return None
+    if _changes_nothing(known, node, operand):
+        loop.replace(known, output, operand)
+        return "whole-slice" if name == "Slice" else "fold"
+    if name == "SequenceAt":
+        return _unbind(known, ops.source(operand))
+    values, dtype = fact.values, fact.dtype
+    if not values or dtype is None or dtype.is_floating_point() or fact.sequence:
+        return None
+    if all(isinstance(x, int) for x in values):
+        array = np.array(values, dtype.numpy()).reshape(np.array(fact.shape, int))
+        loop.replace(known, output, build.constant(array, array.dtype))
+        return "fold"
+    home = known.loop_round(operand.graph)
+    if name in ("Shape", "Size", "SequenceLength") and home is not None:
+        # Measuring a value of the body would keep it alive: a buffer, a list, a slice of either.
+        counter = known.loops[home].counter
+        unknowns = {sym.of(symbol) for x in values for symbol in sym.symbols(x)} - {counter}
+        if not any(known.varies(x, ops.body(home)) for x in unknowns):
+            loop.replace(
+                known, output, build.sizes(values) if fact.shape else build.scalar(values[0])
+            )
+            return "fold"
+    return None
+
+
+def _changes_nothing(known: Analysis, node: ir.Node, operand: ir.Value) -> bool:
+    before, after = known[operand], known[node.outputs[0]]
+    match node.op_type:
+        case "Cast" | "CastLike":
+            return before.dtype is not None and before.dtype == after.dtype
+        case "Concat":
+            return len(node.inputs) == 1
+        case "Slice" if before.shape is None:
+            return _has_open_ends(known, node)
+        case "Slice" if before.shape == after.shape:
+            ranges = slice_ranges(node, known.inputs(node)).values()
+            return all(taken is not None and taken.step > 0 for taken in ranges)
+        case "Expand" | "Reshape" | "Tile" if before.shape == after.shape:
+            return cannot_fail(known, node)
+    return False
+
+
+def _has_open_ends(known: Analysis, node: ir.Node) -> bool:
+    starts, ends, steps = (
+        ops.integers(node, name, known.inputs(node)) or () for name in ("starts", "ends", "steps")
+    )
+    return {*starts} == {0} and {*steps} <= {1} and all(sym.le(sym.MAX_SIZE, end) for end in ends)
+
+
+def _inline_decided_if(known: Analysis, node: ir.Node) -> str | None:
+    condition, graph = known[node.inputs[0]].scalar, ops.home(node)
+    if not isinstance(condition, int) or any(
+        isinstance(v.type, ir.OptionalType) for v in node.outputs
+    ):
+        return None
+    taken = ops.branches(node)[not condition]
+    results, inner = list(taken.outputs), list(taken)
+    taken.outputs.clear()
+    for name in list(taken.initializers):
+        loop.adopt(graph, taken.initializers.pop(name))
+    taken.remove(inner)
+    graph.insert_before(node, inner)
+    for output, result in zip(node.outputs, results, strict=True):
+        loop.replace(known, output, result)
+    ops.discard(node)
+    return "fold"
+
+
+def _unbind(known: Analysis, pieces: ir.Value) -> str | None:
+    """Have every reader of a split tensor, or of a list of like tensors, index one tensor."""
+    maker, shape = pieces.producer(), known[pieces].shape
+    if maker is None or maker.inputs[:1] in ((), (None,)):
+        return None
+    parts = [value for value in maker.inputs if value is not None]
+    if ops.op(maker) == "SplitToSequence" and ops.splits_singly(maker, known.inputs(maker)):
+        whole, axis, keep = (
+            parts[0],
+            ops.attribute(maker, "axis", 0),
+            ops.attribute(maker, "keepdims", 1),
+        )
+    elif ops.op(maker) == "SequenceConstruct" and shape and -1 not in shape:
+        build = Builder.before(known, maker)
+        whole, axis, keep = build.concat([build.unsqueeze(part, 0) for part in parts], 0), 0, 0
+    else:
+        return None
+    for reader in pieces.consumers():
+        read(known, reader, whole, axis, keep=bool(keep))
+    return "unbind"
+
+
+def read(known: Analysis, reader: ir.Node, whole: ir.Value, axis: int, *, keep: bool) -> None:
+    """Replace a SequenceAt or SequenceLength of the slices of `whole`. Gather checks the index."""
+    build = Builder.before(known, reader)
+    if ops.op(reader) == "SequenceLength":
+        loop.replace(known, reader.outputs[0], build.scalar(build.length(whole, axis)))
+    elif ops.op(reader) == "SequenceAt":
+        index, wanted = reader.inputs[1], (1,) * keep
+        if known[index].shape != wanted:
+            index = build.op("Reshape", index, build.constant(wanted))
+        loop.replace(known, reader.outputs[0], build.op("Gather", whole, index, axis=axis))

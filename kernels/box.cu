@@ -40,7 +40,7 @@ struct alignas(16) Side {
   u32 slots, fewer_slots;
   u32 first_loose;              // the first thread that takes a single item
   u32 skew_mask;                // 3 if runs that hold words may start inside one
-  Divisor words, loose;         // threads of each kind in a run
+  Divisor words, loose;         // threads of each kind in a run; the last of words may idle
   u32 packed;                   // items of a run that go in words
   Digit digits[12];
   i64 global[SLOTS];
@@ -63,11 +63,12 @@ struct Boxes {
 // What one thread moves: `slots` words, or single items if `loose`.
 template <int Items> struct Share {
   u64 global;
-  u32 shared[Items], slots;
+  u8* shared[Items];
+  u32 slots;
   bool loose;
 };
 
-template <int Items> INLINE Share<Items> share(const Side& side, u64 global, u32 shared) {
+template <int Items> INLINE Share<Items> share(const Side& side, u64 global, u8* shared) {
   Share<Items> my;
   u32 run = threadIdx.x, item = 0;
   my.loose = PACK > 1 && run >= side.first_loose;
@@ -78,6 +79,7 @@ template <int Items> INLINE Share<Items> share(const Side& side, u64 global, u32
     item = side.words.split(run) * PACK;
   }
   my.slots = run < side.long_runs ? side.slots : run < side.runs ? side.fewer_slots : 0;
+  if (PACK > 1 && !my.loose && item >= side.packed) my.slots = 0;
 #pragma unroll 1
   for (u32 a = PACK > 1 ? side.inner : 0; a < side.rank; ++a) {
     const Digit axis = side.digits[a];
@@ -115,15 +117,15 @@ template <class Move> INLINE void each_slot(u32 count, Move move) {
   for (u32 k = count & ~3u; k < count; ++k) move(k);
 }
 
-template <int Bytes> INLINE Bits<Bytes>& at(u8* box, u32 offset) {
-  return *reinterpret_cast<Bits<Bytes>*>(box + offset);
+template <int Bytes> INLINE Bits<Bytes>& at(u8* shared, u32 slot) {
+  return *reinterpret_cast<Bits<Bytes>*>(shared + slot);
 }
 
-template <int Bytes> INLINE void fetch(u8* box, const Side& side, const Share<1>& my) {
+template <int Bytes> INLINE void fetch(const Side& side, const Share<1>& my) {
 #if ASYNC_COPIES
   // Asynchronous copies hold no registers, so the whole box is in flight at once.
   if constexpr (Bytes >= 4) {
-    const u32 to = u32(__cvta_generic_to_shared(box)) + my.shared[0];
+    const u32 to = u32(__cvta_generic_to_shared(my.shared[0]));
     each_slot(my.slots, [&](u32 k) {
       if constexpr (Bytes == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to + side.shared[k]),
@@ -136,7 +138,7 @@ template <int Bytes> INLINE void fetch(u8* box, const Side& side, const Share<1>
 #endif
   {
     constexpr u32 BATCH = Bytes < 4 ? 16 : 64 / Bytes;
-    u8* mine = box + my.shared[0];
+    u8* mine = my.shared[0];
     u32 first = 0;
 #pragma unroll 1
     for (; first + BATCH <= my.slots; first += BATCH) {
@@ -152,21 +154,20 @@ template <int Bytes> INLINE void fetch(u8* box, const Side& side, const Share<1>
   }
 }
 
-INLINE Bits<WORD> gather(u8* box, const u32 (&items)[PACK]) {
+INLINE Bits<WORD> gather(u8* const (&items)[PACK], u32 slot) {
 #if WIDTH == 1
-  return __byte_perm(__byte_perm(box[items[0]], box[items[1]], 0x40),
-                     __byte_perm(box[items[2]], box[items[3]], 0x40), 0x5410);
+  return __byte_perm(__byte_perm(items[0][slot], items[1][slot], 0x40),
+                     __byte_perm(items[2][slot], items[3][slot], 0x40), 0x5410);
 #elif WIDTH == 2
-  return __byte_perm(at<2>(box, items[0]), at<2>(box, items[1]), 0x5410);
+  return __byte_perm(at<2>(items[0], slot), at<2>(items[1], slot), 0x5410);
 #else
-  return at<WORD>(box, items[0]);
+  return at<WORD>(items[0], slot);
 #endif
 }
 
 extern "C" __global__ void __launch_bounds__(512)
     box_1(u64 src, u64 dst, const __grid_constant__ Boxes g) {
   extern __shared__ uint4 memory[];
-  u8* box = reinterpret_cast<u8*>(memory);
 
   u32 rest = blockIdx.x;
 #pragma unroll 1
@@ -176,14 +177,14 @@ extern "C" __global__ void __launch_bounds__(512)
     src += digit * step.src, dst += digit * step.dst;
     if (digit == step.last) src -= step.src_back, dst -= step.dst_back;
   }
-  const u32 skew = PACK > 1 ? src % 4 : 0;
+  u8* box = reinterpret_cast<u8*>(memory) + (PACK > 1 ? src % 4 : 0);
 
-  const Share<1> in = share<1>(g.in, src, skew);
+  const Share<1> in = share<1>(g.in, src, box);
   if (in.loose)
-    fetch<WIDTH>(box, g.in, in);
+    fetch<WIDTH>(g.in, in);
   else
-    fetch<WORD>(box, g.in, in);
-  const Share<PACK> out = share<PACK>(g.out, dst, skew);
+    fetch<WORD>(g.in, in);
+  const Share<PACK> out = share<PACK>(g.out, dst, box);
 #if ASYNC_COPIES
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
@@ -192,10 +193,10 @@ extern "C" __global__ void __launch_bounds__(512)
   if (out.loose) {
 #pragma unroll 8
     for (u32 k = 0; k < out.slots; ++k)
-      store<WIDTH>(out.global + g.out.global[k], at<WIDTH>(box + out.shared[0], g.out.shared[k]));
+      store<WIDTH>(out.global + g.out.global[k], at<WIDTH>(out.shared[0], g.out.shared[k]));
   } else {
     each_slot(out.slots, [&](u32 k) {
-      store<WORD>(out.global + g.out.global[k], gather(box + g.out.shared[k], out.shared));
+      store<WORD>(out.global + g.out.global[k], gather(out.shared, g.out.shared[k]));
     });
   }
 }

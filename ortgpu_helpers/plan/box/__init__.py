@@ -67,7 +67,7 @@ def _side(side: Side, strides: list[int], layout: banks.Layout, width: int) -> b
     )
     return b"".join(
         [
-            *(head, divisor(side.words or 1), divisor(side.loose or 1), packed),
+            *(head, divisor(side.word_threads or 1), divisor(side.loose or 1), packed),
             filled(digits, 32 * _DIGITS),
             (slots @ np.array(strides, np.int64)).tobytes(),
             layout.place(slots).astype(np.uint32).tobytes(),

@@ -90,10 +90,11 @@ def _layouts(box: Box, width: int, shifts: Ints, pads: Ints) -> Layout:
 def _requests(side: Side, rank: int, width: int, items: int) -> Ints:
     """The positions [request, lane, axis] that the first warps touch in their first slot."""
     pack = 4 // width if side.inner else 1
-    per_run = side.words or 1
+    per_run = side.word_threads or 1
     threads = side.runs * per_run
     lanes = np.arange(32 * min(_SAMPLED_WARPS, -(-threads // 32))).clip(max=threads - 1)
     run, word = np.divmod(lanes.reshape(-1, 32), per_run)
+    word = word.clip(max=max(side.words - 1, 0))
     run_items = side.words * pack + side.loose
     rest = np.concatenate([run * run_items + word * pack + i for i in range(min(items, pack))])
     steps = np.zeros((*rest.shape, rank), np.int64)

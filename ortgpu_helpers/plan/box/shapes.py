@@ -1,6 +1,7 @@
 """Chooses a box: tries a few dozen shapes, and keeps the one that a simple model finds cheapest."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -9,15 +10,15 @@ from ..tuning import Tuning, by_width
 from .sides import Edge, Side, in_memory_order, run_of, splits
 
 Extents = tuple[int, ...]
+_Way = tuple[float, int, Side]  # the instructions of all slots, and of a warp's setup
 
 _MOST_BYTES = 36 * 1024
 _ENOUGH_BLOCKS = 264  # two for each multiprocessor of an H100
 _SOURCE_RUNS = (128, 256, 512, 1024)
 
 # The model counts in bytes of memory traffic. These are estimates, not measurements.
-_INSTRUCTION = 2.5  # one instruction of one warp
+_INSTRUCTION = 3  # one instruction of one warp
 _RUN = 40  # starting a new run in DRAM
-_SETUP_INSTRUCTIONS = 200  # of each warp
 
 
 class Box(NamedTuple):
@@ -89,31 +90,39 @@ def _weigh(
     if size > _MOST_BYTES:
         return None
     steps = [axis for pair in grid(axes, extents) for axis in pair]
-    cost, found = 0.0, []
+    traffic, found = 0.0, []
     for side in (1, 2):  # the fields of an Axis that hold the source's stride and the output's
         edges = in_memory_order([Edge(i, extents[i], a[side]) for i, a in enumerate(axes)])
         alignment = gcd(alignments[side - 1], *(step[side] for step in steps))
         gathered = max(1, 4 // width) if side == 2 else 0
-        ways = splits(edges, width, alignment, slots)
-        costs = [(_side_cost(way, width, gathered), way) for way in ways]
-        if not costs:
+        ways = [
+            (_moving(way, width, gathered), 25 + len(way.digits) * (14 + 5 * gathered), way)
+            for way in splits(edges, width, alignment, slots)
+        ]
+        if not ways:
             return None
-        work, best = min(costs, key=lambda pair: pair[0])
         count, run = run_of(edges, width)
         sector = gcd(32, alignment, run, *(edge.stride for edge in edges[count:]))
-        # A part of a sector costs more to write than to read.
-        cost += work + size + size / run * (_RUN + side * (32 - sector))
-        found.append((edges, best, run))
-    (edges, loads, read), (_, stores, written) = found
-    cost += _INSTRUCTION * _SETUP_INSTRUCTIONS * max(loads.threads, stores.threads) / 32
+        # A short run, or a part of a sector, costs more to write than to read.
+        traffic += size + size / run * (_RUN + 32 - sector) * (1 + side) / 2
+        found.append((edges, ways, run))
+    (edges, ins, read), (_, outs, written) = found
+
+    def instructions(pair: tuple[_Way, _Way]) -> float:
+        """Every warp of the block finds its box, and its place on both sides."""
+        (load, load_setup, loads), (store, store_setup, stores) = pair
+        warps = max(loads.threads, stores.threads) // 32
+        return load + store + warps * (10 * len(steps) + load_setup + store_setup)
+
+    best = min(product(ins, outs), key=instructions)
     boxes = prod(ceil_div(a.extent, e) for a, e in zip(axes, extents, strict=True))
-    return Box(cost * boxes, extents, edges, loads, stores, (read, written))
+    cost = boxes * (traffic + _INSTRUCTION * instructions(best))
+    return Box(cost, extents, edges, best[0][2], best[1][2], (read, written))
 
 
-def _side_cost(side: Side, width: int, gathered: int) -> float:
-    """Instructions, and a charge for the runs that each request is broken into."""
+def _moving(side: Side, width: int, gathered: int) -> float:
+    """The instructions of a side's slots, and a charge for the runs that requests break into."""
     word_warps, warps = side.first_loose // 32, side.threads // 32
-    instructions = side.slot_count * (word_warps * (5 + 2.5 * gathered) + (warps - word_warps) * 8)
-    items = prod(digit.extent for digit in side.digits)
-    runs = items * width / run_of(side.digits, width)[1] * side.slot_count
-    return _INSTRUCTION * (instructions + 2 * runs + 20 * warps)
+    each = word_warps * (5 + 2.5 * gathered) + (warps - word_warps) * 8
+    runs = prod(digit.extent for digit in side.digits) * width / run_of(side.digits, width)[1]
+    return side.slot_count * (each + 2 * runs)

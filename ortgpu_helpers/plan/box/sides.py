@@ -45,10 +45,16 @@ class Side:
         return prod(slots.count for slots in self.slots)
 
     @property
-    def first_loose(self) -> int:
-        return whole_warps(self.runs * self.words)
+    def word_threads(self) -> int:
+        """For each run. A few more than words, if that keeps warps from straddling runs."""
+        spare = -self.words % 16
+        return self.words + (spare if 14 * spare <= self.words else 0)
 
-    @property
+    @cached_property
+    def first_loose(self) -> int:
+        return whole_warps(self.runs * self.word_threads)
+
+    @cached_property
     def threads(self) -> int:
         return self.first_loose + whole_warps(self.runs * self.loose)
 

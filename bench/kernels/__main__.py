@@ -137,7 +137,10 @@ def main(arguments: list[str] | None = None) -> int:
         parser().error(str(error))
 
     if isinstance(gpu, device.Gpu):
-        on_gpu(gpu, cases, run, options)
+        import cupy
+
+        with cupy.cuda.Device(gpu.index), cupy.cuda.Stream(non_blocking=True):
+            on_gpu(gpu, cases, run, options)
     else:
         console.print(report.host_table(records))
         console.print(f"No GPU is in use ({why}), so no kernel was timed.")

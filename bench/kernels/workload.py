@@ -20,13 +20,11 @@ _TYPES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 class Card:
-    """The GPU, and the one stream on which everything runs."""
+    """The GPU. Everything runs on the stream that is current when this is made."""
 
     def __init__(self, gpu: device.Gpu, *, flush: bool) -> None:
         self.gpu = gpu
-        cupy.cuda.Device(gpu.index).use()
-        self.stream = cupy.cuda.Stream(non_blocking=True)
-        self.stream.use()
+        self.stream = cupy.cuda.get_current_stream()
         cache = cupy.cuda.runtime.getDeviceProperties(gpu.index)["l2CacheSize"]
         self._scratch = cupy.zeros(4 * cache if flush else 4096, np.uint8)
         self._flag = cupy.zeros(1, np.int32)

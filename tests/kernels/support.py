@@ -1,11 +1,13 @@
 """Runs a move on a device, between guard bytes, and compares every byte with NumPy's."""
 
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 from hypothesis import strategies as st
 
-from ortgpu_helpers.device import Gpu, moves
+from ortgpu_helpers import raw
+from ortgpu_helpers.device import Gpu, moves, tally
 from ortgpu_helpers.plan import checks, concatenate, transpose
 from ortgpu_helpers.plan.tuning import DEFAULT
 
@@ -15,6 +17,22 @@ AS_IF_LARGE = replace(DEFAULT, small_bytes=0)
 
 itemsizes = st.sampled_from([1, 2, 4, 8, 16]) | st.integers(1, 16)
 offsets = st.just(0) | st.sampled_from([16, 8, 4, 2]) | st.integers(0, 31)
+extents = st.sampled_from([1, 2, 3, 4, 8, 16, 32, 64]) | st.integers(1, 70) | st.integers(1, 1100)
+
+
+@st.composite
+def shapes(draw, items, max_rank=6):
+    """With at most this many items."""
+    shape = []
+    for _ in range(draw(st.integers(1, max_rank))):
+        shape.append(min(draw(extents), max(1, items // prod(shape))))
+    return tuple(draw(st.permutations(shape)))
+
+
+def strided(rank):
+    """Steps for `cut`."""
+    step = st.just(1) | st.sampled_from([1, -1, 2, -3, 0, "pad"])
+    return st.none() | st.lists(step, min_size=rank, max_size=rank)
 
 
 class Pool:
@@ -32,7 +50,7 @@ class Pool:
 
     def take(self, shape, itemsize, offset=0):
         start = (self.used + GUARD + 31) // 32 * 32 + offset
-        self.used = start + int(np.prod(shape)) * itemsize
+        self.used = start + prod(shape) * itemsize
         return np.ndarray(shape, f"V{itemsize}", self.host, start)
 
     def address(self, view):
@@ -57,16 +75,13 @@ class Pool:
 
 def room(shapes, itemsize, steps):
     """Bytes enough for these inputs, spread by `steps`, and for the output."""
-    sizes = [np.prod(spread(shape, step)) + np.prod(shape) for shape, step in zip(shapes, steps)]
-    return int(sum(sizes)) * itemsize + (GUARD + 64) * len(shapes)
+    items = sum(map(prod, shapes)) + sum(map(prod, map(spread, shapes, steps)))
+    return items * itemsize + (GUARD + 64) * len(shapes)
 
 
 def spread(shape, steps):
-    return (
-        [n * abs(s) if s and s != "pad" else n + 1 for n, s in zip(shape, steps)]
-        if steps
-        else shape
-    )
+    pairs = zip(shape, steps or [1] * len(shape), strict=True)
+    return [n + 1 if step in (0, "pad") else n * abs(step) for n, step in pairs]
 
 
 def cut(pool, shape, itemsize, steps, offset):
@@ -110,6 +125,17 @@ def check_concatenate(device, shapes, axis, itemsize, steps=None, at=(0, 0)):
         return families(plan)
 
     return pool.check(np.concatenate(views, axis), at[1], run)
+
+
+def check_stack(device, nbytes, starts, at=0):
+    """One buffer for each different offset in `starts`, so that inputs repeat."""
+    pool = Pool(device, (len(set(starts)) + len(starts)) * nbytes + 128 * len(set(starts)))
+    buffers = {start: pool.take((nbytes,), 1, start % 32) for start in sorted(set(starts))}
+    srcs = np.array([pool.address(buffers[start]) for start in starts], np.uint64)
+    want = np.frombuffer(b"".join(buffers[start].tobytes() for start in starts), np.uint8)
+    with tally.counting() as counts:
+        pool.check(want, at, lambda dst: raw.stack(srcs, dst, nbytes, device=device.name))
+    return counts["launches"]
 
 
 def families(steps):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from ..graph import sym
 from . import cxx, expr, program
 from .cxx import bare, integer
-from .expr import FLOAT, HALVES, TRUE, TYPES, Expr
+from .expr import TRUE, TYPES, Expr
 from .phases import Barrier, Branch, Phase, Repeat, Steps
 from .program import Assign, Axes, Loop
 from .schedule import MOST_PASSES, Schedule
@@ -69,9 +69,7 @@ class Code:
         offset, constant = self._offset(load)
         if place == "registers" and not constant:
             return f"pick({name}, {offset})"
-        if load.buffer.kind == "table" and load.dtype in HALVES:
-            return f"{TYPES[load.dtype]}({name}[{offset}])"
-        return f"{name}[{offset}]"
+        return f"{name}({offset})" if load.buffer.kind == "table" else f"{name}[{offset}]"
 
     def store(self, assign: Assign, value: str) -> None:
         target, place = assign.target, self.schedule.places.get(assign.target)
@@ -252,8 +250,3 @@ class Code:
             self.line(f"{total} = across_lanes<{lanes}>({total}, {self._folder(assign)});")
             with self.provided(f"thread % {lanes} == 0", "wanted == e"):
                 self.store(assign, total)
-
-    def table(self, buffer: expr.Buffer) -> None:
-        dtype = FLOAT if buffer.dtype in HALVES else buffer.dtype
-        numbers = ", ".join(cxx.literal(number, dtype) for number in buffer.table)
-        self.line(f"__device__ constexpr {TYPES[dtype]} {buffer.name}[] = {{{numbers}}};")

@@ -8,7 +8,7 @@ from onnx_ir import DataType
 
 from ..graph import sym
 from ..graph.sym import Int
-from .expr import BOOL, DOUBLE, FLOAT, HALVES, INT64, TYPES, Expr, Number
+from .expr import BOOL, FLOAT, HALVES, INT64, TYPES, Buffer, Expr, Number
 
 _COMMON = {
     "lt": "({} < {})",
@@ -63,12 +63,26 @@ def literal(number: Number, dtype: DataType) -> str:
             return f"{TYPES[dtype]}({number}{'ULL' * (number >= 2**63)})"
         number = (int(number) + 2**63) % 2**64 - 2**63
         return f"{number}LL" if number > -(2**63) else f"({number + 1}LL - 1)"
-    suffix = "" if dtype == DOUBLE else "f"
-    if math.isnan(number):
-        return f'__builtin_nan{suffix}("")'
-    if math.isinf(number):
-        return f"{'-' * (number < 0)}__builtin_huge_val{suffix}()"
-    return str(np.array(number, dtype.numpy())[()]) + suffix
+    if not math.isfinite(number):
+        name = "not_a_number" if math.isnan(number) else "infinite"
+        return f"{TYPES[dtype]}({'-' * (number < 0)}{name}())"
+    return str(np.array(number, dtype.numpy())[()]) + "f" * (dtype == FLOAT)
+
+
+def table(buffer: Buffer) -> str:
+    """Defines a function from a position to the number there."""
+    kind, held, result = TYPES[buffer.dtype], buffer.dtype, "numbers[at]"
+    numbers = buffer.table
+    if not all(map(math.isfinite, numbers)):  # No constant expression gives these.
+        held, result = INT64, "__longlong_as_double(numbers[at])"
+        numbers = tuple(np.array(numbers, np.float64).view(np.int64).tolist())
+    held = FLOAT if held in HALVES else held
+    listed = ", ".join(literal(number, held) for number in numbers)
+    return (
+        f"FUNCTION {kind} {buffer.name}(i64 at) {{\n"
+        f"  static constexpr {TYPES[held]} numbers[] = {{{listed}}};\n"
+        f"  return {kind}({result});\n}}"
+    )
 
 
 def integer(x: Int) -> str:

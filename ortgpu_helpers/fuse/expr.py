@@ -244,9 +244,16 @@ def apply(op: str, first: Expr, *others: Operand) -> Expr:
         folded = _fold_logic(op, args)
     elif len(args) == 2 and args[1].known is not None and first.known is not None:
         folded = _fold_indices(op, first.known, args[1].known)
+    elif op == "add" and first.op == "cast" and _counts(first) and args[1].number is not None:
+        folded = cast(first.args[0] + int(args[1].number), dtype)
     elif first.dtype == INT64 and (op, args[-1].number) in (("add", 0), ("mul", 1), ("div", 1)):
         folded = first
     return Expr(op, dtype, args) if folded is None else folded
+
+
+def _counts(narrowed: Expr) -> bool:
+    """Whether a cast makes a narrow integer of an index, so that sums wrap round alike in both."""
+    return narrowed.dtype.is_integer() and narrowed.args[0].known is not None
 
 
 def _fold_logic(op: str, args: Sequence[Expr]) -> Expr | None:

@@ -289,8 +289,8 @@ class _Recurrence:
             self.scope[state] = Tensor.of(buffer, x.shape)
             finals.append(self.scope[state])
             if (stride := strides[state]) is not None:
-                now = x.item + cast(counter.index, x.dtype) * stride
-                self.scope[state] = Tensor.filled(x.shape, now)
+                now = cast(x.item, INT64) + counter.index * cast(stride, INT64)
+                self.scope[state] = Tensor.filled(x.shape, cast(now, x.dtype))
         return finals
 
     def _stride(self, state: ir.Value, initial: Tensor, returned: ir.Value) -> Expr | None:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.resources import files
 
 from ..graph import sym
-from . import program
+from . import cxx, program
 from .code import Code
 from .cxx import bare, integer
 from .expr import HALVES, TRUE, TYPES, Buffer
@@ -50,17 +50,14 @@ def render(schedule: Schedule) -> Source:
     )
     integers = [*sizes, *(name for name in ("first", "last", "keep", "fuel") if name in words)]
 
-    head = Code(schedule)
-    for buffer in used:
-        if buffer.kind == "table":
-            head.table(buffer)
-    head.line(f'extern "C" __global__ void __launch_bounds__({schedule.team.threads}) {ENTRY}(')
+    head = [cxx.table(buffer) for buffer in used if buffer.kind == "table"]
+    head.append(f'extern "C" __global__ void __launch_bounds__({schedule.team.threads}) {ENTRY}(')
     parameters = [f"{kind} {name}" for name, kind in pointers.items()]
     parameters += (f"const i64 {name}" for name in integers)
-    head.line("    " + ",\n    ".join(parameters) + ")")
+    head.append("    " + ",\n    ".join(parameters) + ")")
     halves = words & {TYPES[dtype] for dtype in HALVES} or any(b.dtype in HALVES for b in used)
     headers = ["scalar", *["half"] * bool(halves), *["team"] * (schedule.team.scope != "thread")]
-    text = "\n".join([*map(_header, headers), *head.lines, *body.lines, ""])
+    text = "\n".join([*map(_header, headers), *head, *body.lines, ""])
     return Source(schedule, text, tuple(pointers), tuple(integers))
 
 

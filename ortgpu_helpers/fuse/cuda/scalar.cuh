@@ -25,6 +25,9 @@ GENERIC T power(T a, T n) {
   return result;
 }
 
+FUNCTION float infinite() { return __int_as_float(0x7f800000); }
+FUNCTION float not_a_number() { return __int_as_float(0x7fc00000); }
+
 // A NaN on either side gives NaN.
 GENERIC T least(T a, T b) { return a < b || a != a ? a : b; }
 GENERIC T most(T a, T b) { return a > b || a != a ? a : b; }

@@ -155,24 +155,22 @@ def _pad(call: Call) -> Tensor:
     axes = ops.axes(call.node, call.facts, x.rank) or range(x.rank)
     given = call.optional(2)
     fill = given.item if given and given.size else expr.const(call.attribute("value", 0), x.dtype)
-    padded = {
-        axis: before
-        for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True)
-        if before != 0 or after != 0
-    }
-    if mode != "constant":
-        for amount in pads:
-            call.sizes.require(amount, 0, 2**63, f"it crops in {mode} mode")
-        for axis in padded:
-            call.sizes.require(x.shape[axis], 1, 2**63, "it extends an empty axis")
+    kept: dict[int, tuple[Int, Int, Int]] = {}  # how much is added, how much is cut, what is left
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if before != 0 or after != 0:
+            cut = sym.maximum(-before, 0)
+            left = x.shape[axis] - cut - sym.maximum(-after, 0)
+            kept[axis] = before + cut, cut, left
+            if mode != "constant":
+                call.sizes.require(left, 1, 2**63, "nothing is left to repeat")
 
     def element(at: Index) -> Expr:
         place, inside = list(at), expr.TRUE
-        for axis, before in padded.items():
-            i, size = at[axis] - index(before), index(x.shape[axis])
+        for axis, (added, cut, left) in kept.items():
+            i, size = at[axis] - index(added), index(left)
             if mode == "constant":
                 inside &= (i >= 0) & (i < size)
-            place[axis] = _fold_back(mode, i, size)
+            place[axis] = _fold_back(mode, i, size) + index(cut)
         return guard(inside, x.at(tuple(place)), fill)
 
     return Tensor(x.dtype, shape, element)

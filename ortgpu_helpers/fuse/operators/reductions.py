@@ -13,6 +13,7 @@ from ...graph.sym import Int
 from .. import expr
 from ..builder import Builder, Call, Element, Operator, Tensor, put, supported
 from ..expr import Expr, Index, apply, cast, const, index, where, widen
+from ..program import Unfit
 from .elementwise import real
 
 
@@ -199,6 +200,8 @@ def _matmul(call: Call) -> Tensor:
 
 
 def _gemm(call: Call) -> Tensor:
+    if (call[0].rank, call[1].rank) != (2, 2):
+        raise Unfit("its operands are not matrices")
     left, right = (
         "km" if call.attribute("transA") else "mk",
         "nk" if call.attribute("transB") else "kn",

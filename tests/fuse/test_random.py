@@ -1,0 +1,57 @@
+"""Random bodies give ORT's answers in the interpreter and under every schedule."""
+
+import pytest
+
+from ortgpu_helpers import device
+from ortgpu_helpers.fuse import launch, schedule
+from ortgpu_helpers.fuse.variants import Compiled
+from tests.fuse.bodies import random_loop
+from tests.fuse.support import Fused, assert_same, stock
+
+
+def check_every_schedule(seed, gpu, monkeypatch):
+    """Returns the scopes that ran. Launches are short, so that each kernel also resumes."""
+    model, feeds = random_loop(seed)
+    inputs = feeds(1 + seed * 7 % 40, 7)
+    expected, ran = stock(model, *inputs), []
+    monkeypatch.setattr(launch, "SPAN", 5)
+    monkeypatch.setattr(launch, "BLOCK_WORK", 1)
+    for variant, scope in (
+        ("narrow", "thread"),
+        ("narrow", "block"),
+        ("in_two", "block"),
+        ("grid",) * 2,
+    ):
+        with monkeypatch.context() as patch:
+            if scope != "thread":
+                patch.setattr(schedule, "THREAD_STEP", -1)
+
+            def choose(compiled, _values, variant=variant, scope=scope):
+                found = getattr(compiled, variant)
+                if found is None or found.main.schedule.team.scope != scope:
+                    raise NotImplementedError
+                return found
+
+            patch.setattr(Compiled, "choose", choose)
+            try:
+                assert_same(Fused(model, gpu)(*inputs), expected)
+            except NotImplementedError:
+                continue
+            ran.append(scope if variant != "in_two" else variant)
+    return ran
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_lowering_gives_stock_answers(seed):
+    model, feeds = random_loop(seed)
+    inputs = feeds(3, 5)
+    assert_same(Fused(model)(*inputs), stock(model, *inputs))
+
+
+@pytest.mark.parametrize("first", [100, 110, 120])
+def test_every_schedule_gives_stock_answers(first, monkeypatch):
+    gpu = device.get("emulator")
+    ran = {
+        s for seed in range(first, first + 10) for s in check_every_schedule(seed, gpu, monkeypatch)
+    }
+    assert ran >= {"thread", "block", "grid"}

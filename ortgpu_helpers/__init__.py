@@ -1,1 +1,69 @@
-"""Run ONNX Loop and Scan fast on NVIDIA GPUs."""
+"""Run ONNX Loop and Scan fast on NVIDIA GPUs.
+
+The names in `__all__` are the public interface; every other module is private. Each loads on first
+use, so importing the package needs neither CuPy nor ONNX Runtime.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from . import raw
+    from .arrays import concatenate, stack, transpose
+    from .compiling import compile_model
+    from .ort.custom import OpArg, custom_op
+    from .pipeline import optimize, prepare
+    from .plugin import (
+        LoopKernelHelper,
+        ScanKernelHelper,
+        get_ep_name,
+        get_ep_names,
+        get_library_path,
+        register,
+    )
+    from .session import InferenceSession
+
+__all__ = [
+    "InferenceSession",
+    "LoopKernelHelper",
+    "OpArg",
+    "ScanKernelHelper",
+    "compile_model",
+    "concatenate",
+    "custom_op",
+    "get_ep_name",
+    "get_ep_names",
+    "get_library_path",
+    "optimize",
+    "prepare",
+    "raw",
+    "register",
+    "stack",
+    "transpose",
+]
+
+_HOMES = {
+    "arrays": "concatenate stack transpose",
+    "compiling": "compile_model",
+    "ort.custom": "OpArg custom_op",
+    "pipeline": "optimize prepare",
+    "plugin": "LoopKernelHelper ScanKernelHelper get_ep_name get_ep_names "
+    "get_library_path register",
+    "session": "InferenceSession",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "raw":
+            return import_module(".raw", __name__)
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f".{home}", __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -77,3 +77,28 @@ def device(request):
 @pytest.fixture(scope="session", params=["emulator", CUDA])
 def gpu(request):
     return devices.get(request.param)
+
+
+def _places(*guest_marks):
+    return [
+        pytest.param({"device": "cpu"}, id="host"),
+        pytest.param({"device": "emulator"}, id="emulator"),
+        pytest.param(
+            {"device": "cuda", "providers": ["CPUExecutionProvider"]},
+            id="standalone",
+            marks=pytest.mark.gpu,
+        ),
+        pytest.param({"device": "cuda"}, id="guest", marks=[pytest.mark.guest, *guest_marks]),
+    ]
+
+
+@pytest.fixture(scope="session", params=_places(pytest.mark.hardware))
+def place(request):
+    """A session's keywords for each way into ORT."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=_places())
+def any_place(request):
+    """The same, for models that need none of the CUDA provider's own kernels."""
+    return request.param

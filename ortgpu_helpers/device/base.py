@@ -7,7 +7,7 @@ integers, and stream 0 is the default stream. Only `download` and the `synchroni
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -71,7 +71,13 @@ def source_key(source: str, options: Sequence[str]) -> str:
     return hashlib.sha256("\0".join([source, *options]).encode()).hexdigest()
 
 
-class Gpu(ABC):
+class _Traced:
+    def trace(self, name: str) -> AbstractContextManager[object]:
+        """Name the work inside the block for a profiler, where the device has one."""
+        return nullcontext()
+
+
+class Gpu(_Traced, ABC):
     """A GPU, real or emulated. Every method works from any thread."""
 
     name: str  # "cuda:0" or "emulator"
@@ -129,6 +135,9 @@ class Gpu(ABC):
     def allocate(self, nbytes: int, stream: int) -> Buffer:
         """Pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
 
+    def release_pooled(self, stream: int) -> None:
+        """Give back what `allocate` keeps for a stream that is going away."""
+
     @abstractmethod
     def malloc(self, nbytes: int) -> int:
         """Memory with no pool and no stream, for an allocator to manage."""
@@ -175,7 +184,7 @@ class Gpu(ABC):
     def _synchronize(self, stream: int) -> None: ...
 
 
-class Cpu:
+class Cpu(_Traced):
     """Host memory and NumPy. It has no kernels and no streams."""
 
     name = "cpu"

@@ -8,7 +8,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import cupy
 import numpy as np
-from cupy.cuda import driver, runtime
+from cuda.pathfinder import find_nvidia_header_directory
+from cupy.cuda import driver, nvtx, runtime
 from cupy_backends.cuda.libs import nvrtc
 
 from .base import Argument, Buffer, DeviceError, Event, Gpu, Kernel, Limits
@@ -17,7 +18,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound="Cuda | _Kernel")
 
-Array = cupy.ndarray
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's codes
 
 
@@ -41,14 +41,10 @@ def run_nvrtc(source: str, flags: list[str], *, ptx: bool) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def index_of(address: int) -> int:
-    """The GPU that holds an address, or a negative number for host memory."""
-    attributes = runtime.pointerGetAttributes(address)
-    return int(attributes.device) if attributes.devicePointer else -1
-
-
-def current_index() -> int:
-    return int(runtime.getDevice())
+def header_folder() -> str | None:
+    """Where CuPy finds the CUDA runtime's headers."""
+    folder: str | None = find_nvidia_header_directory("cudart")
+    return folder
 
 
 class _Stream:
@@ -135,6 +131,11 @@ class Cuda(Gpu):
         return buffer
 
     @_on_device
+    def release_pooled(self, stream: int) -> None:
+        if stream:  # The default stream's share of the pool is the user's.
+            cupy.get_default_memory_pool().free_all_blocks(_Stream(stream))
+
+    @_on_device
     def malloc(self, nbytes: int) -> int:
         return int(runtime.malloc(nbytes))
 
@@ -184,6 +185,14 @@ class Cuda(Gpu):
         with cupy.cuda.Device(self.index), self._wrap(stream):
             yield
 
+    @contextmanager
+    def trace(self, name: str) -> Iterator[None]:
+        nvtx.RangePush(name)
+        try:
+            yield
+        finally:
+            nvtx.RangePop()
+
     @_on_device
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any], stream: int) -> Any:
         """A CuPy array from CuPy's pool, which files it under `stream`."""
@@ -194,6 +203,15 @@ class Cuda(Gpu):
 
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.index).ptr)
+
+    def index_of(self, address: int) -> int:
+        """The GPU that holds an address; the current one for an empty array's null."""
+        if not address:
+            return int(runtime.getDevice())
+        attributes = runtime.pointerGetAttributes(address)
+        if not attributes.devicePointer:
+            raise ValueError(f"address {address:#x} is not in GPU memory")
+        return int(attributes.device)
 
     def _wrap(self, stream: int) -> Any:
         return cupy.cuda.Stream.from_external(_Stream(stream))

@@ -36,3 +36,14 @@ def probe() -> Driver:
         cause = text.value.decode() if text.value else status
         return Driver(0, version.value, f"the NVIDIA driver finds no GPU ({cause})")
     return Driver(count.value, version.value)
+
+
+@cache
+def primary_context(index: int) -> int:
+    """The context that CUDA's runtime, and so CuPy and ORT, use on a GPU."""
+    cuda, device, context = library(), ctypes.c_int(), ctypes.c_void_p()
+    status = cuda.cuDeviceGet(ctypes.byref(device), index)
+    status = status or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    if status or not context.value:
+        raise RuntimeError(f"cuda:{index} has no context (CUDA driver error {status})")
+    return context.value

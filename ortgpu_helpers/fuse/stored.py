@@ -3,17 +3,26 @@
 Every later release must open what this file has ever written.
 """
 
+import base64
 import hashlib
 import json
 import logging
+import os
+import re
 import struct
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 
+import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 
 SOURCE = "OrtGpuHelpersExecutionProvider"  # The `source` attribute that marks a node as ours.
 VERSION = 1
+# The model's metadata key for the kernels that its unfused loops and `ortgpu` ops need.
+KERNELS_KEY = "ortgpu_helpers.kernels"
 _MAGIC = b"ORTGPUCX"
 _HEADER = struct.Struct("<8sIQ32s")  # magic, version, size of the index, SHA-256 of all the rest
 
@@ -94,15 +103,108 @@ def attributes(name: str, content: bytes, *, embedded: bool = True) -> Attribute
     }
 
 
-def set_content(node: ir.Node, content: bytes, *, embedded: bool = True) -> None:
-    for key, value in attributes(node.name or "", content, embedded=embedded).items():
+@dataclass(frozen=True)
+class SideFiles:
+    """Where contexts go when they are not embedded."""
+
+    folder: Path
+    stem: str
+    prefix: str = ""  # the way from the model's folder to `folder`
+
+
+def _fingerprint(data: bytes) -> str:
+    return _HEADER.unpack_from(data)[3].hex()[:16]  # type: ignore[no-any-return]
+
+
+def store(name: str, context: Context, side: SideFiles | None) -> Attributes:
+    """A side file is named by its content, so that writing it harms no model that exists."""
+    data = encode(context)
+    if side is None:
+        return attributes(name, data)
+    file = f"{side.stem}_{_fingerprint(data)}.ortgpu"
+    with tempfile.TemporaryDirectory(dir=side.folder) as scratch:
+        Path(scratch, file).write_bytes(data)
+        Path(scratch, file).replace(side.folder / file)
+    return attributes(name, str(PurePosixPath(side.prefix, file)).encode(), embedded=False)
+
+
+def read(name: str, content: bytes, folder: Path | None, *, embedded: bool) -> Context:
+    """The context of the node `name`, from its `ep_cache_context`."""
+    try:
+        return decode(content) if embedded else _read_side_file(content, folder)
+    except ContextError as error:
+        raise ContextError(f"EPContext {name!r}: {error}") from None
+
+
+def _read_side_file(content: bytes, folder: Path | None) -> Context:
+    file = content[:4096].decode(errors="replace")
+    if folder is None:
+        raise ContextError(
+            f"its side file {file!r} cannot be found from bytes. Load the model by its path, or "
+            "set the session entry 'ep.context_file_path' to where the model would be"
+        )
+    relative, folder = PurePosixPath(file), folder.resolve()
+    stays = "\0" not in file and not relative.is_absolute() and ".." not in relative.parts
+    if not stays or not Path(os.path.realpath(folder / file)).is_relative_to(folder):
+        raise ContextError(f"its side file {file[:200]!r} leaves the model's folder")
+    if not os.path.isfile(folder / file):  # noqa: PTH113 (Path.is_file raises for a long name)
+        raise ContextError(f"its side file {file[:200]!r} is missing from {folder}")
+    context = decode(data := (folder / file).read_bytes())
+    named = re.search(r"_([0-9a-f]{16})\.ortgpu$", file)
+    if named and named[1] != _fingerprint(data):
+        raise ContextError(f"its side file {file!r} is altered: it holds another context")
+    return context
+
+
+def read_node(node: ir.Node, folder: Path | None) -> Context:
+    attribute = node.attributes.get("ep_cache_context")
+    value = attribute.value if attribute is not None else b""
+    content = value if isinstance(value, bytes) else str(value).encode()
+    embedded = bool(node.attributes.get_int("embed_mode", 1))
+    return read(name_of(node), content, folder, embedded=embedded)
+
+
+def store_kernels(model: ir.Model, binaries: Binaries, side: SideFiles | None) -> None:
+    """They belong to no node, so they go into the metadata, which takes only text."""
+    content = bytes(store("", Context(b"", binaries), side)["ep_cache_context"])  # type: ignore[arg-type]
+    text = f"file:{content.decode()}" if side else f"base64:{base64.b64encode(content).decode()}"
+    model.metadata_props[KERNELS_KEY] = text
+
+
+def read_kernels(model: ir.Model, folder: Path | None) -> Binaries:
+    if KERNELS_KEY not in model.metadata_props:
+        return {}
+    form, _, text = model.metadata_props[KERNELS_KEY].partition(":")
+    try:
+        content = text.encode() if form == "file" else base64.b64decode(text, validate=True)
+    except ValueError:
+        raise ContextError(f"the metadata {KERNELS_KEY!r} is truncated or altered") from None
+    return read(KERNELS_KEY, content, folder, embedded=form != "file").binaries
+
+
+def name_of(node: ir.Node) -> str:
+    """The loop's name, which ORT replaces on the node when it compiles."""
+    return str(node.attributes.get_string("partition_name", node.name or ""))
+
+
+def model_of(name: str, context: Context) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(context.loop)
+    except DecodeError:
+        raise ContextError(
+            f"EPContext {name!r}: the context is altered: it holds no ONNX"
+        ) from None
+
+
+def set_attributes(node: ir.Node, given: Attributes) -> None:
+    for key, value in given.items():
         kind = ir.AttributeType.INT if isinstance(value, int) else ir.AttributeType.STRING
         node.attributes[key] = ir.Attr(key, kind, value)
 
 
 def make_node(name: str, inputs: Sequence[ir.Value], num_outputs: int, context: Context) -> ir.Node:
     node = ir.Node("com.microsoft", "EPContext", inputs, num_outputs=num_outputs, name=name)
-    set_content(node, encode(context))
+    set_attributes(node, attributes(name, encode(context)))
     return node
 
 

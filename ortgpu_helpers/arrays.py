@@ -1,0 +1,207 @@
+"""Transpose, concatenate and stack on arrays, with NumPy's semantics.
+
+Inputs may be CuPy or NumPy arrays, or anything with DLPack or `__cuda_array_interface__`; none is
+copied. The result is `out`, or a new C-contiguous array: CuPy on a GPU, else NumPy. On a GPU the
+work is queued on `stream` (by default CuPy's current one), behind the work that made the inputs.
+"""
+
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from .device import Device, get, interop, moves, stream_handle
+from .device.base import Event
+from .device.interop import View
+
+# Inputs that another stream is still reading. Their own libraries would reuse them once dropped.
+_in_flight: deque[tuple[Event, list[View]]] = deque()
+
+
+class _Call:
+    """The arguments that the three calls share, checked."""
+
+    def __init__(self, arrays: list[Any], out: Any, stream: object, device: str | None) -> None:
+        if not arrays:
+            raise ValueError("arrays is empty: at least one array is needed")
+        index = interop.gpu_of(arrays[0])
+        others = arrays[1:] if out is None else [*arrays[1:], out]
+        for position, array in enumerate(others, 1):
+            if (found := interop.gpu_of(array)) != index:
+                what = f"input {position}" if position < len(arrays) else "out"
+                raise ValueError(f"{what} is on {_place(found)}, but input 0 is on {_place(index)}")
+        self._gpu = gpu = None if index is None else interop.cuda(index)
+        self.device: Device = gpu or get("cpu")
+        if device not in (None, "auto") and (device != "cuda" or gpu is None):
+            self.device = get(device or "")
+            if self.device is not gpu and (gpu or self.device.name.startswith("cuda")):
+                raise ValueError(
+                    f"device is {device!r}, but the input is on {_place(index)}. Arrays are never "
+                    "copied between devices: move it first, or leave `device` out."
+                )
+        self.stream = gpu.current_stream() if gpu and stream is None else stream_handle(stream)
+        self.inputs = [interop.view(array, gpu, self.stream) for array in arrays]
+        self.dtype = self.inputs[0].dtype
+        for position, view in enumerate(self.inputs):
+            if view.dtype != self.dtype:
+                raise TypeError(
+                    f"input {position} has type {view.dtype}, but input 0 has {self.dtype}. "
+                    "Convert them to one type first."
+                )
+        self.out = out
+
+    def target(self, shape: tuple[int, ...]) -> int:
+        """The address to write to, once the stream is behind every producer."""
+        gpu, views = self._gpu, self.inputs
+        if self.out is None:
+            if gpu:
+                self.out = gpu.empty(shape, self.dtype, self.stream)
+                address: int = self.out.data.ptr
+            else:
+                self.out = np.empty(shape, self.dtype)
+                address = self.out.ctypes.data
+        else:
+            given = self._check_out(shape)
+            address, views = given.address, [*views, given]
+        self._foreign = False
+        for producer in {view.producer for view in views} if gpu else ():
+            if producer is None:
+                self._foreign |= not interop.same_stream(self.stream, 0)
+            elif gpu and not interop.same_stream(producer, self.stream):
+                gpu.wait(self.stream, gpu.record(producer))
+                self._foreign = True
+        return address
+
+    def _check_out(self, shape: tuple[int, ...]) -> View:
+        if not (self._gpu or isinstance(self.out, np.ndarray) or hasattr(self.out, "__dlpack__")):
+            raise TypeError(f"out must be an array, not {type(self.out).__name__}")
+        given = interop.view(self.out, self._gpu, self.stream)
+        if given.dtype != self.dtype:
+            raise TypeError(f"out has type {given.dtype}, but the input has {self.dtype}")
+        if given.shape != shape:
+            raise ValueError(f"out has shape {given.shape}, but the result has {shape}")
+        if given.strides is not None:
+            raise ValueError(f"out must be C-contiguous, but has strides {given.strides}")
+        if not given.writable:
+            raise ValueError("out is read-only")
+        return given
+
+    def result(self) -> Any:
+        if self._gpu and self._foreign:
+            entry = self._gpu.record(self.stream), self.inputs
+            for _ in range(len(_in_flight)):
+                with suppress(IndexError):  # Another thread took the last.
+                    if not (earlier := _in_flight.popleft())[0].done:
+                        _in_flight.append(earlier)
+            _in_flight.append(entry)
+        return self.out
+
+    def join(self, views: list[View], axis: int) -> Any:
+        first = views[0].shape
+        for position, view in enumerate(views):
+            if len(view.shape) != len(first):
+                raise ValueError(
+                    f"input {position} has shape {view.shape}, but input 0 has {first}. "
+                    "All must have the same number of axes."
+                )
+        total = sum(view.shape[axis] for view in views)
+        to = self.target((*first[:axis], total, *first[axis + 1 :]))
+        addresses, shapes, strides, *_ = zip(*views, strict=True)
+        size = self.dtype.itemsize
+        moves.concatenate(self.device, addresses, to, shapes, axis, size, strides, self.stream)
+        return self.result()
+
+
+def _place(index: int | None) -> str:
+    return "the host" if index is None else f"cuda:{index}"
+
+
+def permutation(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    if axes is None:
+        return tuple(reversed(range(rank)))
+    try:
+        given = [operator.index(axis) for axis in axes]
+    except TypeError:
+        raise TypeError(f"axes must be a sequence of integers, not {axes!r}") from None
+    order = tuple([axis + rank if axis < 0 else axis for axis in given])
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"axes {tuple(given)} is not a permutation of the input's {rank} axes")
+    return order
+
+
+def transpose(
+    a: Any,
+    axes: Sequence[int] | None = None,
+    *,
+    out: Any = None,
+    stream: object = None,
+    device: str | None = None,
+) -> Any:
+    """`a` with its axes permuted (by default, reversed), as a real copy and never a view."""
+    call = _Call([a], out, stream, device)
+    source = call.inputs[0]
+    order = permutation(axes, len(source.shape))
+    to = call.target(tuple([source.shape[axis] for axis in order]))
+    size = call.dtype.itemsize
+    moves.transpose(
+        call.device, source.address, to, source.shape, order, size, source.strides, call.stream
+    )
+    return call.result()
+
+
+def concatenate(
+    arrays: Iterable[Any],
+    axis: int | None = 0,
+    *,
+    out: Any = None,
+    stream: object = None,
+    device: str | None = None,
+) -> Any:
+    """Join arrays of one type along an axis that they have, or flattened if `axis` is None."""
+    arrays = list(arrays)
+    call = _Call(arrays, out, stream, device)
+    if axis is not None:
+        return call.join(call.inputs, normalize_axis_index(axis, len(call.inputs[0].shape), "axis"))
+    if any(view.strides for view in call.inputs):
+        pairs = zip(arrays, call.inputs, strict=True)
+        dense = [
+            transpose(a, range(len(v.shape)), stream=stream, device=device) if v.strides else a
+            for a, v in pairs
+        ]
+        return concatenate(dense, None, out=out, stream=stream, device=device)
+    return call.join([view._replace(shape=(prod(view.shape),)) for view in call.inputs], 0)
+
+
+def stack(
+    arrays: Iterable[Any],
+    axis: int = 0,
+    *,
+    out: Any = None,
+    stream: object = None,
+    device: str | None = None,
+) -> Any:
+    """Join arrays of one type and shape along a new axis."""
+    call = _Call(list(arrays), out, stream, device)
+    views, shape = call.inputs, call.inputs[0].shape
+    axis = normalize_axis_index(axis, len(shape) + 1, "axis")
+    for position, view in enumerate(views):
+        if view.shape != shape:
+            raise ValueError(
+                f"input {position} has shape {view.shape}, but input 0 has {shape}. "
+                "To stack them, all must be the same."
+            )
+    if axis == 0 and not any(view.strides for view in views):
+        to, nbytes = call.target((len(views), *shape)), prod(shape) * call.dtype.itemsize
+        moves.stack(call.device, [view.address for view in views], to, nbytes, call.stream)
+        return call.result()
+
+    def widened(view: View) -> View:
+        strides = view.strides and (*view.strides[:axis], 0, *view.strides[axis:])
+        return view._replace(shape=(*shape[:axis], 1, *shape[axis:]), strides=strides)
+
+    return call.join([widened(view) for view in views], axis)

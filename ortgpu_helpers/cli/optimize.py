@@ -1,0 +1,17 @@
+"""`optimize`: saves the rewritten model."""
+
+from argparse import Namespace
+
+from .. import pipeline
+from ..graph import io
+from .output import busy, rewrites_table, show
+
+
+def main(args: Namespace) -> int:
+    with busy(f"Rewriting {args.model}"):
+        staged = pipeline.plain(args.model)
+        io.save(staged.model, args.output)
+    rewrites = staged.rewrites + staged.repairs
+    text = f"{rewrites_table(rewrites)}\n\nSaved to {args.output}"
+    show(args, {"output": str(args.output), "rewrites": rewrites}, text)
+    return 0

@@ -1,0 +1,38 @@
+"""`run`: a model on inputs from files."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from ..session import InferenceSession
+from ..tables import table
+from . import files
+from .output import busy, show
+
+
+def open_session(args: Namespace, model: Path) -> InferenceSession:
+    with busy(f"Loading {model}"):
+        return InferenceSession(model, device=args.device, loops=args.loops, optimize=args.optimize)
+
+
+def main(args: Namespace) -> int:
+    if args.output:
+        files.check_writable(args.output)
+    session = open_session(args, args.model)
+    feeds = files.read_inputs(session, args.inputs)
+    with busy("Running"):
+        results = session.run(None, feeds)
+    arrays = {}
+    for meta, result in zip(session.get_outputs(), results, strict=True):
+        arrays.update(files.flatten(meta.name, result))
+    if args.output:
+        files.write_npz(args.output, arrays)
+    header, report = ("output", "type", "shape"), session.report()
+    rows = [(name, str(array.dtype), array.shape) for name, array in arrays.items()]
+    saved = f"Saved to {args.output}" if args.output else "Not saved: pass --output OUT.npz."
+    outputs = [dict(zip(header, row, strict=True)) for row in rows]
+    show(
+        args,
+        {"outputs": outputs, "report": report},
+        f"{report}\n\n{table(header, rows)}\n\n{saved}",
+    )
+    return 0

@@ -1,0 +1,44 @@
+"""The custom ops of the domain `ortgpu`, which every session has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from . import arrays
+from .ort.custom import OpArg, OpContext, custom_op
+
+DOMAIN = "ortgpu"
+Shape = tuple[int, ...]
+
+
+def _transposed(shape: Shape, *, perm: Sequence[int] | None = None) -> Shape:
+    return tuple(shape[axis] for axis in arrays.permutation(perm, len(shape)))
+
+
+@custom_op(DOMAIN, "Transpose", inputs=["any"], outputs=["any"], shape=_transposed)
+def _transpose(x: Any, *, out: Any, context: OpContext, perm: Sequence[int] | None = None) -> None:
+    arrays.transpose(x, perm, out=out, stream=context.stream, device=context.device)
+
+
+def _joined(*shapes: Shape, axis: int = 0) -> Shape:
+    first = shapes[0]
+    axis = normalize_axis_index(axis, len(first), "axis")
+    total = sum(shape[axis] for shape in shapes if len(shape) == len(first))
+    return (*first[:axis], total, *first[axis + 1 :])
+
+
+def _concatenate(*pieces: Any, out: Any, context: OpContext, axis: int = 0) -> None:
+    arrays.concatenate(pieces, axis, out=out, stream=context.stream, device=context.device)
+
+
+BUILT_IN = (
+    _transpose,
+    # ONNX's name for it, and NumPy's.
+    *(
+        custom_op(
+            DOMAIN, name, inputs=[OpArg("any", variadic=True)], outputs=["any"], shape=_joined
+        )(_concatenate)
+        for name in ("Concat", "Concatenate")
+    ),
+)

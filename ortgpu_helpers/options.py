@@ -1,0 +1,144 @@
+"""Session options and provider lists: the caller's, with what our provider needs added."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import onnx_ir as ir
+
+from .ops import BUILT_IN
+from .ort import loader, native
+from .ort.custom import CustomOp
+
+Providers = dict[str, dict[str, str]]  # in order, each with its options
+
+_PROPERTIES = """enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse
+    enable_profiling execution_mode execution_order graph_optimization_level
+    inter_op_num_threads intra_op_num_threads log_severity_level
+    log_verbosity_level logid optimized_model_filepath profile_file_prefix
+    use_deterministic_compute use_per_session_threads""".split()
+_editing = threading.RLock()
+_ops_added: WeakKeyDictionary[Any, tuple[CustomOp, ...]] = WeakKeyDictionary()
+
+
+def providers_of(providers: Any, provider_options: Any) -> Providers:
+    """The caller's providers by ORT's own rules, less ours."""
+    from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
+
+    if isinstance(providers, str):
+        raise TypeError(f"providers must be a list, such as [{providers!r}]")
+    available = loader.runtime().get_available_providers()
+    named = [p[0] if isinstance(p, tuple) and p else p for p in providers or ()]
+    ours = [name for name in named if str(name).startswith("OrtGpuHelpers")]
+    names, options = check_and_normalize_provider_args(
+        providers, provider_options, available + ours
+    )
+    return {name: given for name, given in zip(names, options, strict=True) if name not in ours}
+
+
+def entry(options: Any, key: str) -> str:
+    try:
+        return str(options.get_session_config_entry(key)) if options is not None else ""
+    except RuntimeError:
+        return ""
+
+
+def checked_ops(custom_ops: Sequence[CustomOp]) -> tuple[CustomOp, ...]:
+    if isinstance(custom_ops, CustomOp):
+        raise TypeError("custom_ops must be a list of ops")
+    ops = tuple(dict.fromkeys(custom_ops))
+    for op in ops:
+        if not isinstance(op, CustomOp):
+            raise TypeError(f"custom_ops holds {op!r}, which was not made by `custom_op`")
+    return ops
+
+
+def ops_for(model: ir.Model, given: Sequence[CustomOp]) -> tuple[tuple[CustomOp, ...], bool]:
+    """The ops that the model uses, and whether it has any from another custom-op library."""
+    graphs = [model.graph, *model.functions.values()]
+    used = {(node.domain, node.op_type) for graph in graphs for node in graph.all_nodes()}
+    used -= {(function.domain, function.name) for function in model.functions.values()}
+    ops = [op for op in (*given, *BUILT_IN) if (op.domain, op.name) in used]
+    # ORT keeps one schema for a name, so of several versions it gets the one in use.
+    fitting = [
+        op
+        for op in ops
+        if op.versions[0] <= model.opset_imports.get(op.domain, 0) <= op.versions[1]
+    ]
+    served = {(op.domain, op.name) for op in fitting}
+    chosen = tuple(op for op in ops if op in fitting or (op.domain, op.name) not in served)
+    others = {domain for domain, _ in used - {(op.domain, op.name) for op in ops}}
+    return chosen, any(d and not d.startswith(("ai.onnx.ml", "com.microsoft")) for d in others)
+
+
+def _copy(options: Any) -> Any:
+    """ORT hands out a copy of a session's options, less their providers and custom-op libraries."""
+    from onnxruntime.capi import _pybind_state
+
+    profiling, options.enable_profiling = options.enable_profiling, False
+    try:
+        holder = _pybind_state.InferenceSession(options, loader.trivial_model(), False, False)
+    finally:
+        options.enable_profiling = profiling
+    copy = holder.session_options
+    copy.enable_profiling = profiling
+    return copy
+
+
+@contextmanager
+def extended(
+    options: Any, entries: Mapping[str, str], ops: tuple[CustomOp, ...], *, foreign_ops: bool
+) -> Iterator[Any]:
+    """Options with the entries and ops added: a copy, unless the copy would lose something."""
+    if not entries and not ops:
+        yield options
+        return
+    if options is None or not (foreign_ops or options.has_providers()):
+        with _editing:
+            options = loader.runtime().SessionOptions() if options is None else _copy(options)
+        add(options, entries, ops)
+        yield options
+        return
+    with _editing:
+        before = {key: entry(options, key) for key in entries}
+        try:
+            add(options, entries, ops)
+            yield options
+        finally:
+            add(options, before, ())
+
+
+def add(options: Any, entries: Mapping[str, str], ops: tuple[CustomOp, ...]) -> None:
+    for key, value in entries.items():
+        if entry(options, key) != value:
+            options.add_session_config_entry(key, value)
+    if not ops or _ops_added.get(options) == ops:
+        return
+    if options in _ops_added:
+        raise ValueError("these SessionOptions hold other custom ops of ours already: use new ones")
+    token = loader.pending_ops.set(ops)
+    try:
+        options.register_custom_ops_library(native.library_path())
+    finally:
+        loader.pending_ops.reset(token)
+    _ops_added[options] = ops
+
+
+def to_plain(options: Any, entries: Mapping[str, str]) -> dict[str, Any] | None:
+    """What can be read back of session options, for pickling."""
+    if options is None:
+        return None
+    own = {key: value for key in entries if (value := entry(options, key))}
+    return {"properties": {name: getattr(options, name) for name in _PROPERTIES}, "entries": own}
+
+
+def from_plain(plain: dict[str, Any] | None) -> Any:
+    if plain is None:
+        return None
+    options = loader.runtime().SessionOptions()
+    for name, value in plain["properties"].items():
+        setattr(options, name, value)
+    add(options, plain["entries"], ())
+    return options

@@ -1,0 +1,35 @@
+"""Which Loop and Scan nodes go through our helpers, and why the others do not."""
+
+from . import api, values
+from .state import Outcome, State, Target
+
+FIRST_OPSETS = {"Loop": 1, "Scan": 9}
+
+
+def judge(node: int, op_type: str, owner: str, target: Target, state: State) -> Outcome:
+    """`owner` is the provider that has the node already, if any."""
+    name = api.get_text("Node_GetName", node)
+    unfused = f"not fused: {state.unfused[name]}" if name in state.unfused else ""
+    if problem := _problem(node, op_type, owner, target, state):
+        return Outcome(name, op_type, "declined", "; ".join(filter(None, [problem, unfused])))
+    return Outcome(name, op_type, "helpers", unfused or "fusion was not asked for")
+
+
+def _problem(node: int, op_type: str, owner: str, target: Target, state: State) -> str:
+    if api.get_int("Node_GetSinceVersion", node) < FIRST_OPSETS[op_type]:
+        return "Scan of opset 8 has no helper slots"
+    roles = {"Inputs": "input", "Outputs": "output", "ImplicitInputs": "outer value"}
+    for function, role in roles.items():
+        for value in filter(None, api.get_list(f"Node_Get{function}", node)):
+            kind = values.read_type(api.get("GetValueInfoTypeInfo", value))
+            if problem := kind if isinstance(kind, str) else values.unfit_type(kind):
+                return f"{role} {api.get_text('GetValueInfoName', value)!r} is {problem}"
+    if owner:
+        return f"{owner} comes first in this session"
+    on_a_bus = target.mode == "standalone" and target.device.name != "emulator"
+    if on_a_bus and state.loops != "helpers":
+        return (
+            "with no CUDA provider its body runs on the CPU, so each iteration would cross the "
+            "bus (install onnxruntime-gpu, or pass loops='helpers')"
+        )
+    return ""

@@ -1,0 +1,93 @@
+"""Copies between host and device: ORT's data transfer, and the two copy nodes."""
+
+from ..device import Gpu, driver, tally
+from . import api, native, values
+from .native import Struct, slot
+from .streams import Streams, stream_in
+
+_CPU, _GPU = 0, 1  # OrtMemoryInfoDeviceType
+
+
+def _copy(
+    streams: Streams, source: values.Tensor, to: values.Tensor, handle: int, *, wait: bool
+) -> None:
+    if source.nbytes != to.nbytes or source.type == values.STRING_TYPE:
+        raise ValueError(f"{source} cannot be copied to {to} on {streams.gpu.name}")
+    if not source.nbytes:
+        return
+    if not handle:
+        for stream in streams.suspects():
+            stream.drain()
+    with streams.working(handle):
+        streams.gpu.copy(to.address, source.address, source.nbytes, handle)
+    if handle not in streams.by_handle:
+        streams.gpu.synchronize(handle)
+    elif wait:
+        streams.by_handle[handle].drain()
+
+
+class Transfer(Struct):
+    layout = "OrtDataTransferImpl"
+
+    def __init__(self, streams: Streams) -> None:
+        super().__init__()
+        self._streams = streams
+
+    def _kind(self, place: int) -> int | None:
+        """Host memory, our GPU's, or neither."""
+        kind, gpu = api.int32("MemoryDevice_GetDeviceType", place), self._streams.gpu
+        if kind == _CPU:
+            return kind
+        ids = (api.int32(f"MemoryDevice_Get{name}Id", place) for name in ("Vendor", "Device"))
+        return kind if (kind, *ids) == (_GPU, gpu.vendor_id, gpu.index) else None
+
+    @slot("CanCopy", native.PLAIN)
+    def can_copy(self, source: int, to: int) -> bool:
+        return {self._kind(source), self._kind(to)} in ({_GPU}, {_CPU, _GPU})
+
+    @slot("CopyTensors")
+    def copy_tensors(self, sources: int, targets: int, outers: int, count: int) -> None:
+        for index in range(count):
+            source, to = api.word_at(sources, index), api.word_at(targets, index)
+            outer = api.word_at(outers, index) if outers else 0
+            stream = stream_in(outer) if outer else None
+            place = api.value("Value_GetMemoryDevice", to)
+            wait = api.int32("MemoryDevice_GetDeviceType", place) == _CPU
+            tally.current.set(stream.counts if stream else None)
+            handle = stream.handle if stream else 0
+            _copy(self._streams, values.tensor(source), values.tensor(to), handle, wait=wait)
+
+    @slot("Release", native.PLAIN)
+    def release(self) -> None:
+        super().release()
+
+
+class _CopyNode(Struct):
+    layout = "OrtKernelImpl"
+
+    @slot("Release", native.PLAIN)
+    def release(self) -> None:
+        super().release()
+
+
+class StandaloneCopy(_CopyNode):
+    def __init__(self, streams: Streams, counts: tally.Counts, *, to_host: bool) -> None:
+        super().__init__()
+        self._streams, self.counts, self._to_host = streams, counts, to_host
+
+    @slot("Compute")
+    def compute(self, context: int) -> None:
+        source = values.input_of(context, 0)
+        if source and (to := values.output_of(context, 0, source.shape)):
+            _copy(self._streams, source, to, values.stream_of(context), wait=self._to_host)
+
+
+class GuestCopy(_CopyNode):
+    """It runs in the shim: a body with nodes on the CPU copies on every iteration."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        names = "cuMemcpyAsync", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"
+        functions = (native.symbol(name, driver.library()) for name in names)
+        self.set_tail(*functions, driver.primary_context(gpu.index))
+        self.fill("Compute", native.symbol("ortgpu_copy_node"))

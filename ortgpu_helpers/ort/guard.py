@@ -1,0 +1,91 @@
+"""Wraps a call into ONNX Runtime, so that errors, Ctrl-C and exit reach it and come back out."""
+
+import signal
+import threading
+import time
+from types import FrameType, TracebackType
+from typing import Any
+
+from . import api, native, runs
+from .runs import Run
+
+_under_way: set[Run] = set()
+_exiting = threading.Event()
+
+
+def stop_all() -> None:
+    """A daemon thread that is still inside ORT when Python ends aborts the process."""
+    _exiting.set()
+    for run in list(_under_way):
+        run.owns_options = run.options is not None
+        run.abandon()
+    deadline = time.monotonic() + 10
+    while _under_way and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+class Guard:
+    """On the main thread, Ctrl-C is held back until ORT returns.
+
+    Raised at any point of a callback, it could leave ORT with half a result. So it only stops the
+    run, and is raised afterwards.
+    """
+
+    def __init__(self, run: Run, peers: set[Run]) -> None:
+        self._run, self._peers = run, peers
+        self._main = threading.current_thread() is threading.main_thread()
+        self._handler: Any = signal.getsignal(signal.SIGINT) if self._main else None
+        self._interrupt: BaseException | None = None
+        self._was_terminated = run.options is not None and run.options.terminate
+        self._watched = self._handler is signal.default_int_handler and runs.current.get() is None
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._handler(number, frame)
+        except BaseException as error:
+            self._interrupt = error
+            self._run.abandon()
+            if self._run.in_user_code:
+                raise
+
+    def __enter__(self) -> Run:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._on_interrupt)
+        _under_way.add(self._run)
+        if _exiting.is_set() and not self._main:
+            _under_way.discard(self._run)
+            raise SystemExit
+        self._peers.add(self._run)
+        self._token = runs.current.set(self._run)
+        if self._watched:
+            api.put(native.symbol("ortgpu_watched_thread"), threading.get_ident())
+        return self._run
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        run = self._run
+        if self._watched:
+            native.shim().ortgpu_on_run_end(None, None)
+            api.put(native.symbol("ortgpu_watched_thread"), 0)
+        runs.current.reset(self._token)
+        self._peers.discard(run)
+        _under_way.discard(run)
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._handler)
+        # These are cleared because a traceback holds the frames that hold them.
+        cause, run.error, interrupt, self._interrupt = run.error, None, self._interrupt, None
+        if interrupt:
+            if run.options is not None:
+                run.options.terminate = self._was_terminated
+            raise interrupt from None
+        if _exiting.is_set() and not self._main:
+            raise SystemExit
+        if cause is None or not (error or run.abandoned or run.options is None):
+            return
+        # Making a session, or a slot with no status, leaves ORT nothing of its own to say.
+        if not error or run.abandoned or run.options is None or not isinstance(cause, Exception):
+            raise cause from cause.__cause__
+        if str(cause) not in str(error):
+            error.args = (f"{error}: {cause}",)
+        raise error from cause

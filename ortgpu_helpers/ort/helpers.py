@@ -1,0 +1,121 @@
+"""`OrtLoopKernelHelper` and `OrtScanKernelHelper`, bound to our kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from ctypes import addressof, c_uint64
+
+import numpy as np
+
+from ..device import Device, Gpu, moves, tally
+from . import api, native, values
+from .native import Struct, slot
+
+Working = Callable[[int], AbstractContextManager[object]]  # told of each use of a stream
+
+
+class _Helper(Struct):
+    def __init__(
+        self,
+        device: Device,
+        where: str,
+        counts: tally.Counts | None = None,
+        working: Working = nullcontext,
+    ) -> None:
+        super().__init__()
+        self.device, self.counts = device, counts
+        self._where, self._working = where, working
+
+    @slot("Release", native.PLAIN)
+    def release(self) -> None:
+        super().release()
+
+    @contextmanager
+    def _call(self, name: str, stream: int) -> Iterator[None]:
+        """Errors inside say which node they belong to."""
+        try:
+            with self._working(stream), self.device.trace(f"{name} {self._where}"):
+                yield
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{self._where}: {error}") from None
+
+    def _read(self, value: int, what: str) -> values.Tensor:
+        tensor = values.tensor(value)
+        if problem := values.unfit_type(tensor.type):
+            raise ValueError(f"{what} is {problem}; only whole-byte types can be moved")
+        if tensor.nbytes and self.device.name.startswith("cuda"):
+            place = api.value("Value_GetMemoryDevice", value)
+            kinds = (api.int32(f"MemoryDevice_Get{k}Type", place) for k in ("Device", "Memory"))
+            if not any(kinds):
+                raise ValueError(f"{what} is in host memory, but the helper is {self.device.name}")
+        return tensor
+
+
+class LoopHelper(_Helper):
+    layout = "OrtLoopKernelHelper"
+
+    def __init__(
+        self,
+        device: Device,
+        where: str,
+        counts: tally.Counts | None = None,
+        working: Working = nullcontext,
+        host_calls: c_uint64 | None = None,
+    ) -> None:
+        """On the host, the shim serves ordinary calls alone, and counts them in `host_calls`."""
+        super().__init__(device, where, counts, working)
+        if not isinstance(device, Gpu):
+            self._host_calls = c_uint64() if host_calls is None else host_calls
+            general = self.fill("ConcatOutput", native.symbol("ortgpu_concat_on_host"))
+            types = sum(1 << number for number in values.PLAIN_TYPES)
+            self.set_tail(general, addressof(self._host_calls), types)
+
+    @slot("ConcatOutput")
+    def concat_output(self, stream: int, pieces: int, count: int, output: int, room: int) -> None:
+        tally.add("concat_output")
+        if not count:
+            return
+        with self._call("ConcatOutput", stream):
+            if not pieces:
+                raise ValueError(f"the array of {count} per-iteration outputs is null")
+            first = self._read(api.word_at(pieces), "the scan output")
+            pointers, alike = np.empty(count, np.uint64), c_uint64()
+            collect = native.shim().ortgpu_collect
+            api.check(collect(pieces, count, pointers.ctypes.data, addressof(alike)))
+            if alike.value < count:
+                other = values.tensor(api.word_at(pieces, alike.value))
+                raise ValueError(
+                    f"a scan output's shape or type differs between iterations: iteration 0 gave "
+                    f"{first}, but iteration {alike.value} gave {other}. All must be the same."
+                )
+            if count * first.nbytes > room:
+                raise ValueError(
+                    f"the output has {room:,} bytes, but {count:,} iterations of {first} "
+                    f"need {count * first.nbytes:,}"
+                )
+            if first.nbytes:
+                moves.stack(self.device, pointers, output, first.nbytes, stream)
+
+
+class ScanHelper(_Helper):
+    layout = "OrtScanKernelHelper"
+
+    @slot("Transpose")
+    def transpose(self, permutation: int, count: int, source: int, stream: int, out: int) -> None:
+        tally.add("transpose")
+        handle = api.value("SyncStream_GetHandle", stream) if stream else 0
+        with self._call("Transpose", handle):
+            given, made = self._read(source, "the input"), self._read(out, "the output")
+            if count != len(given.shape) or (count and not permutation):
+                raise ValueError(f"the permutation has {count} axes, but the input is {given}")
+            axes = tuple(api.words_at(permutation, count))
+            if sorted(axes) != list(range(count)):
+                raise ValueError(f"{axes} is not a permutation of the axes of {given}")
+            wanted = given._replace(shape=tuple(given.shape[axis] for axis in axes))
+            if (made.type, made.shape) != (wanted.type, wanted.shape):
+                raise ValueError(f"the output is {made}, but {given} by {axes} gives {wanted}")
+            if given.nbytes:
+                itemsize = values.dtype_of(given.type).itemsize
+                shape = given.shape
+                moves.transpose(
+                    self.device, given.address, made.address, shape, axes, itemsize, None, handle
+                )

@@ -1,0 +1,94 @@
+"""A session's `OrtEp`: it claims nodes, and hands out kernels, memory and streams."""
+
+from ctypes import c_size_t
+from pathlib import Path
+
+from ..fuse import stored
+from . import api, claims, contexts, custom_kernel, native
+from .allocator import Allocator, Decoy
+from .fused import FusedNode
+from .native import slot
+from .provider_base import ProviderBase
+from .registry import registry
+from .state import State, Target
+from .streams import Stream, Streams
+
+_BUILT_IN_DOMAINS = ("", "ai.onnx")
+
+
+class Provider(ProviderBase):
+    def __init__(
+        self, target: Target, state: State, streams: Streams | None, memory_info: int
+    ) -> None:
+        compatibility = f"ortgpu_helpers;format={stored.VERSION}"
+        super().__init__(target, state, streams, GetCompiledModelCompatibilityInfo=compatibility)
+        self._memory_info = memory_info
+        self.fill("OnRunStart", native.symbol("ortgpu_on_run_start"))
+        self.fill("OnRunEnd", native.symbol("ortgpu_on_run_end"))
+
+    def release(self) -> None:
+        super().release()
+        if self.target.gpu:
+            for stream in self.streams_used:
+                self.target.gpu.release_pooled(stream)
+
+    @slot("GetKernelRegistry")
+    def get_kernel_registry(self, out: int) -> None:
+        api.put(out, registry(copies=self.target.mode != "host"))
+
+    @slot("GetCapability")
+    def get_capability(self, graph: int, support: int) -> None:
+        for node in api.get_list("Graph_GetNodes", graph):
+            op_type = api.get_text("Node_GetOperatorType", node)
+            domain = api.get_text("Node_GetDomain", node)
+            if domain in _BUILT_IN_DOMAINS and op_type not in claims.FIRST_OPSETS:
+                continue
+            owner = api.get_text("Node_GetEpName", node)
+            if owner == stored.SOURCE:
+                continue
+            if domain in _BUILT_IN_DOMAINS:
+                outcome = claims.judge(node, op_type, owner, self.target, self.state)
+                self.state.outcomes[outcome.name] = outcome
+                if outcome.path == "helpers":
+                    api.call("EpGraphSupportInfo_AddSingleNode", support, node)
+            elif (domain, op_type) == ("com.microsoft", "EPContext"):
+                if not owner and contexts.is_ours(node):
+                    nodes = (c_size_t * 1)(node)
+                    api.call("EpGraphSupportInfo_AddNodesToFuse", support, nodes, 1, None)
+            elif not owner and (
+                kernel := api.get("EpGraphSupportInfo_LookUpKernel", support, node)
+            ):
+                custom_kernel.check_node(self, graph, node, kernel)
+                api.call("EpGraphSupportInfo_AddSingleNode", support, node)
+
+    @slot("Compile")
+    def compile(self, graphs: int, fused: int, count: int, infos: int, saved: int) -> None:
+        for index in range(count):
+            graph, outer = api.word_at(graphs, index), api.word_at(fused, index)
+            (node,) = api.get_list("Graph_GetNodes", graph)
+            name, context = contexts.read(node, self._folder(graph))
+            api.put(infos, FusedNode(self, name, context, node, outer).address, index)
+            if self.state.config.get("ep.context_enable") == "1":
+                api.put(saved, contexts.save(name, context, node, outer, self.state), index)
+
+    def _folder(self, graph: int) -> Path | None:
+        model = api.get_text("Graph_GetModelPath", graph)
+        model = model or self.state.config.get("ep.context_file_path", "")
+        return self.state.folder or (Path(model).parent if model else None)
+
+    @slot("ReleaseNodeComputeInfos", native.PLAIN)
+    def release_compute_infos(self, infos: int, count: int) -> None:
+        for info in api.words_at(infos, count):
+            native.find(info).release()
+
+    @slot("CreateAllocator")
+    def create_allocator(self, _info: int, out: int) -> None:
+        if self.streams:
+            api.put(out, Allocator(self.streams, self._memory_info, self.counts).address)
+        else:
+            api.put(out, Decoy(self._memory_info).address)
+
+    @slot("CreateSyncStreamForDevice")
+    def create_stream(self, _place: int, out: int) -> None:
+        assert self.streams is not None  # Only then is the factory aware of streams.
+        api.put(out, Stream(self.streams, self.counts).address)

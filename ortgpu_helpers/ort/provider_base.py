@@ -1,0 +1,42 @@
+"""The part of a session's provider that its kernels see."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from ..fuse.stored import SOURCE
+from . import api, native, runs
+from .native import Struct
+from .state import State, Target
+from .streams import Streams
+
+
+class ProviderBase(Struct):
+    layout = "OrtEp"
+
+    def __init__(
+        self, target: Target, state: State, streams: Streams | None, **constants: int | str
+    ) -> None:
+        """`streams` is None unless the mode is standalone."""
+        super().__init__(GetName=SOURCE, **constants)
+        self.target, self.state, self.streams, self.counts = target, state, streams, state.counts
+        # The types of the attributes that custom nodes have, by operator and attribute name.
+        self.attribute_kinds: dict[tuple[str, str], set[tuple[str, int]]] = {}
+        self.streams_used: set[int] = set()
+
+    def working(self, stream: int) -> AbstractContextManager[None]:
+        """Wraps whatever queues work on one of ORT's streams."""
+        self.streams_used.add(stream)
+        return self.streams.working(stream) if self.streams else nullcontext()
+
+    def runs_served(self) -> list[runs.Run]:
+        """The current run; on ORT's own threads, all that it could be."""
+        run = runs.current.get()
+        return [run] if run else list(self.state.runs)
+
+    def should_stop(self) -> bool:
+        served = self.runs_served()
+        return bool(served) and all(run.should_stop() for run in served)
+
+
+def provider_of(kernel_info: int) -> ProviderBase:
+    provider: ProviderBase = native.find(api.get("KernelInfo_GetEp", kernel_info))
+    return provider

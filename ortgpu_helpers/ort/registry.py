@@ -1,0 +1,89 @@
+"""The kernels that the provider offers by operator name."""
+
+from collections.abc import Callable
+from functools import cache
+
+from ..fuse.stored import SOURCE
+from . import api, claims, copies, native, values
+from .helpers import LoopHelper, ScanHelper
+from .provider_base import ProviderBase, provider_of
+
+_LAST_OPSET = 1000  # With no end, a kernel matches only its first opset.
+_HOST_INPUT, _HOST_OUTPUT = -2, -1  # OrtMemType
+
+
+class UncopyableError(RuntimeError):
+    """ORT gave us a copy node for something other than a tensor."""
+
+
+def _control_flow(provider: ProviderBase, op_type: str, info: int) -> int:
+    where = f"{op_type} {api.get_bytes('KernelInfo_GetNodeName', info).decode(errors='replace')!r}"
+    state = provider.state
+    common = provider.target.device, where, state.counts, provider.working
+    helper = LoopHelper(*common, state.host_concats) if op_type == "Loop" else ScanHelper(*common)
+    try:
+        return api.get(f"Create{op_type}Kernel", info, helper.address)
+    except api.OrtError:
+        helper.release()
+        raise
+
+
+def _copy(provider: ProviderBase, op_type: str, info: int) -> int:
+    type_info = api.get("KernelInfo_GetInputTypeInfo", info, 0)
+    kind = values.read_type(type_info)
+    api.value("ReleaseTypeInfo", type_info)
+    if isinstance(kind, str):
+        raise UncopyableError(
+            f"a copy between host and GPU carries {kind}, which only the CUDA provider can copy: "
+            "put CUDAExecutionProvider first"
+        )
+    streams, gpu = provider.streams, provider.target.gpu
+    assert gpu is not None
+    if streams is None:
+        return copies.GuestCopy(gpu).address
+    to_host = op_type == "MemcpyToHost"
+    return copies.StandaloneCopy(streams, provider.state.counts, to_host=to_host).address
+
+
+_Maker = Callable[[ProviderBase, str, int], int]
+# Each operator's maker, first opset, and the inputs and outputs that stay on the host.
+_KERNELS: dict[str, tuple[_Maker, int, tuple[int, ...], tuple[int, ...]]] = {
+    "Loop": (_control_flow, claims.FIRST_OPSETS["Loop"], (0, 1), ()),
+    "Scan": (_control_flow, claims.FIRST_OPSETS["Scan"], (), ()),
+    # ORT gives every copy node to the first provider that is not on the CPU.
+    "MemcpyFromHost": (_copy, 1, (0,), ()),
+    "MemcpyToHost": (_copy, 1, (), (0,)),
+}
+
+
+def _create(index: int, info: int, out: int) -> None:
+    op_type = list(_KERNELS)[index]
+    api.put(out, _KERNELS[op_type][0](provider_of(info), op_type, info))
+
+
+@cache
+def _create_gate() -> int:
+    return native.gate(_create, 3)
+
+
+@cache
+def registry(*, copies: bool) -> int:
+    """An `OrtKernelRegistry` that lasts as long as the process."""
+    made = api.get("CreateKernelRegistry")
+    for index, (op_type, (maker, first, inputs, outputs)) in enumerate(_KERNELS.items()):
+        if maker is _copy and not copies:
+            continue
+        builder = api.get("CreateKernelDefBuilder")
+        api.call("KernelDefBuilder_SetOperatorType", builder, op_type.encode())
+        api.call("KernelDefBuilder_SetDomain", builder, b"")
+        api.call("KernelDefBuilder_SetSinceVersion", builder, first, _LAST_OPSET)
+        api.call("KernelDefBuilder_SetExecutionProvider", builder, SOURCE.encode())
+        for position in inputs:
+            api.call("KernelDefBuilder_SetInputMemType", builder, position, _HOST_INPUT)
+        for position in outputs:
+            api.call("KernelDefBuilder_SetOutputMemType", builder, position, _HOST_OUTPUT)
+        definition = api.get("KernelDefBuilder_Build", builder)
+        api.call("KernelRegistry_AddKernel", made, definition, _create_gate(), index)
+        api.value("ReleaseKernelDef", definition)
+        api.value("ReleaseKernelDefBuilder", builder)
+    return made

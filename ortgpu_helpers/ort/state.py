@@ -1,0 +1,62 @@
+"""What one session tells its provider, and what the provider tells it back."""
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from ctypes import c_uint64
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..device import Device, Gpu, tally
+from ..fuse.stored import SideFiles
+from .runs import Run
+
+Mode = Literal["guest", "standalone", "host"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device, and the way into ORT."""
+
+    device: Device
+    mode: Mode
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.device if isinstance(self.device, Gpu) else None
+
+    @property
+    def name(self) -> str:
+        """The name by which `providers=` asks for it."""
+        return f"OrtGpuHelpers_{self.device.name.replace(':', '')}_{self.mode}"
+
+
+@dataclass
+class Outcome:
+    """How a Loop or Scan runs."""
+
+    name: str
+    op_type: str
+    path: Literal["fused", "helpers", "declined"]
+    reason: str
+    scope: str | None = None
+
+
+@dataclass(eq=False)
+class State:
+    loops: str = "helpers"
+    folder: Path | None = None  # of the model, for its side files
+    unfused: Mapping[str, str] = field(default_factory=dict)  # why not, by node name
+    # When compiling ahead of time: for which GPUs, and where side files go.
+    architectures: Sequence[str] | None = None
+    side: SideFiles | None = None
+
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    counts: tally.Counts = field(default_factory=tally.new)
+    host_concats: c_uint64 = field(default_factory=c_uint64)  # counted by the shim
+    config: dict[str, str] = field(default_factory=dict)  # the session's entries
+    runs: set[Run] = field(default_factory=set)  # under way
+
+
+# Set while one of our sessions is made: ORT creates the provider on the same thread.
+pending: ContextVar[State | None] = ContextVar("state", default=None)

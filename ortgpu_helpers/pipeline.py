@@ -1,0 +1,116 @@
+"""From a user's model to the one that ONNX Runtime gets: load, rewrite, fuse, repair."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from .fuse import stored
+from .fuse.unwrap import unwrap
+from .fuse.wrap import wrap
+from .graph import io
+from .graph.records import Rewrite
+from .graph.repair import repair
+from .graph.rewrite import rewrite
+
+Model = str | os.PathLike[str] | bytes | onnx.ModelProto
+LOOPS = ("auto", "fused", "helpers")
+# Marks a model that is rewritten and fused already. It holds why each other loop is not fused.
+PREPARED_KEY = "ortgpu_helpers.prepared"
+
+
+@dataclass
+class Staged:
+    model: ir.Model
+    folder: Path | None  # of the model's file
+    has_loops: bool
+    rewrites: list[Rewrite] = field(default_factory=list)
+    repairs: list[Rewrite] = field(default_factory=list)
+    unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
+
+
+def _is_loop(node: ir.Node) -> bool:
+    return node.domain in ("", "ai.onnx") and node.op_type in ("Loop", "Scan")
+
+
+def load(source: Model, folder: Path | None = None, data_folder: str | None = None) -> Staged:
+    """The two folders hold the side files and the weights of a model that is given in memory."""
+    model = io.load(source, data_folder or folder)
+    if isinstance(source, str | os.PathLike):
+        folder = Path(source).absolute().parent
+    has_loops = any(_is_loop(node) or stored.is_ours(node) for node in model.graph.all_nodes())
+    return Staged(model, folder, has_loops)
+
+
+def check_loops(loops: str) -> None:
+    if loops not in LOOPS:
+        raise ValueError(f"loops must be 'auto', 'fused' or 'helpers', not {loops!r}")
+
+
+def transform(staged: Staged, *, optimize: bool, loops: str, no_fusion: str = "") -> None:
+    """`no_fusion` says why nothing can be fused, if that is so."""
+    check_loops(loops)
+    if not staged.has_loops:
+        return
+    model = staged.model
+    if loops == "helpers":
+        no_fusion = "loops='helpers' was asked for"
+    prepared = model.metadata_props.get(PREPARED_KEY)
+    if no_fusion:
+        unwrap(model, staged.folder)
+    if optimize and prepared is None:
+        staged.rewrites = rewrite(model)
+    if no_fusion:
+        names = (node.name or "" for node in model.graph.all_nodes() if _is_loop(node))
+        staged.unfused = dict.fromkeys(names, no_fusion)
+    elif prepared is None or loops == "fused":
+        verdicts = wrap(model, force=loops == "fused")
+        staged.unfused = {v.name: v.reason for v in verdicts if not v.fused}
+    else:
+        staged.unfused = _read_reasons(prepared)
+    if loops == "fused" and staged.unfused:
+        reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
+        raise ValueError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
+    staged.repairs = repair(model)
+
+
+def _read_reasons(text: str) -> dict[str, str]:
+    try:
+        return {str(name): str(why) for name, why in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        raise io.ModelError(f"The model's metadata {PREPARED_KEY!r} is damaged.") from None
+
+
+def plain(model: Model) -> Staged:
+    """Rewritten and repaired, with no node of ours."""
+    staged = load(model)
+    transform(staged, optimize=True, loops="helpers")
+    for key in PREPARED_KEY, stored.KERNELS_KEY:
+        staged.model.metadata_props.pop(key, None)
+    return staged
+
+
+def for_provider(model: Model, *, optimize: bool = True, loops: str = "auto") -> Staged:
+    staged = load(model)
+    transform(staged, optimize=optimize, loops=loops)
+    # Side files belong to the source, and the result may be saved anywhere.
+    for node in filter(stored.is_ours, staged.model.graph.all_nodes()):
+        context = stored.read_node(node, staged.folder)
+        stored.set_attributes(node, stored.store(stored.name_of(node), context, None))
+    staged.model.metadata_props.pop(stored.KERNELS_KEY, None)
+    if staged.has_loops:
+        staged.model.metadata_props[PREPARED_KEY] = json.dumps(staged.unfused)
+    return staged
+
+
+def optimize(model: Model) -> onnx.ModelProto:
+    """The model with its loops rewritten, as plain ONNX that any runtime loads."""
+    return io.to_proto(plain(model).model)
+
+
+def prepare(model: Model) -> onnx.ModelProto:
+    """The model rewritten, and with its loops wrapped for fusion. Only our provider runs it."""
+    return io.to_proto(for_provider(model).model)

@@ -1,0 +1,130 @@
+"""Standalone mode's allocator, with ORT itself making one stream wait on another."""
+
+import json
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers import device as devices
+from ortgpu_helpers.ort import api
+from ortgpu_helpers.ort.allocator import Allocator
+from ortgpu_helpers.ort.streams import Stamp
+from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
+
+X, Y = whole_numbers((8, 8), 1), whole_numbers((8, 8), 2)
+
+
+def two_streams(tmp_path, late_input, device="emulator", parallel=False):
+    """The first stream frees `a2` while a kernel that reads it is queued.
+
+    The second then needs a block of that size, after waiting for `late_input` if it is the first's.
+    """
+    made = model(
+        f"""g (float[8, 8] x, float[8, 8] y) => (float[8, 8] a1, float[8, 8] a3, float[8, 8] b2) {{
+          a1 = ortgpu.Transpose(x)
+          a2 = ortgpu.Transpose(a1)
+          a3 = ortgpu.Transpose(a2)
+          b1 = ortgpu.Transpose({late_input})
+          b2 = ortgpu.Transpose(b1) }}""",
+        ortgpu=1,
+    )
+    config = tmp_path / "streams.json"
+    streams = [["a1", "a2", "a3"], ["b1", "b2"]]
+    config.write_text(
+        json.dumps({"type": "DeviceBasedPartitioner", "streams": streams, "devices": ["1", "1"]})
+    )
+    options = ort.SessionOptions()
+    options.enable_mem_pattern = options.enable_mem_reuse = False
+    options.add_session_config_entry("session.node_partition_config_file", str(config))
+    if parallel:
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    return oh.InferenceSession(made, options, ["CPUExecutionProvider"], device=device)
+
+
+@pytest.fixture
+def handed_over(monkeypatch):
+    """The addresses that one stream got while another's work on them was unfinished."""
+    moved, real = [], Allocator._reuse
+
+    def spy(self, size, stream):
+        pending = {
+            block.address
+            for block in self._free[size]
+            if any(not s.over and s.stream is not stream for s in block.stamps)
+        }
+        address = real(self, size, stream)
+        moved.extend({address} & pending)
+        return address
+
+    monkeypatch.setattr(Allocator, "_reuse", spy)
+    return moved
+
+
+def is_right(session, late_input):
+    a1, a3, b2 = session.run(None, {"x": X, "y": Y})
+    wanted = Y if late_input == "y" else X.T
+    return np.array_equal(a1, X.T) and np.array_equal(a3, X.T) and np.array_equal(b2, wanted)
+
+
+@pytest.mark.parametrize("late_input", ["y", "a1"])
+def test_a_block_stays_with_a_stream_that_was_not_awaited(gpu, tmp_path, handed_over, late_input):
+    session = two_streams(tmp_path, late_input, gpu.name)
+    # After a1, the first stream went on to use more blocks, which that wait does not cover.
+    assert is_right(session, late_input)
+    assert len(handed_over) <= (late_input == "a1")  # x's block, if it was freed before the wait
+
+
+def test_without_the_rule_the_result_is_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr(Stamp, "precedes", lambda self, consumer: True)
+    assert not is_right(two_streams(tmp_path, "y"), "y")
+
+
+def test_a_block_passes_on_once_the_sync_id_proves_a_wait(gpu, tmp_path, handed_over, monkeypatch):
+    assert is_right(two_streams(tmp_path, "a3", gpu.name), "a3")
+    assert handed_over
+    handed_over.clear()
+    real = api.value
+    never = "GetSyncIdForLastWaitOnSyncStream"
+    monkeypatch.setattr(api, "value", lambda name, *args: 0 if name == never else real(name, *args))
+    assert is_right(two_streams(tmp_path, "a3", gpu.name), "a3")
+    assert not handed_over
+
+
+@pytest.mark.parametrize("late_input", ["y", "a1", "a3"])
+def test_streams_on_ort_s_own_threads(tmp_path, late_input):
+    session = two_streams(tmp_path, late_input, parallel=True)
+    assert all(is_right(session, late_input) for _ in range(20))
+
+
+@pytest.mark.parametrize("loops", ["helpers", "fused"])
+def test_steady_state_allocates_nothing(gpu, monkeypatch, loops):
+    session = oh.InferenceSession(
+        running_sum(), providers=["CPUExecutionProvider"], device=gpu.name, loops=loops
+    )
+    for _ in range(3):
+        check_running_sum(session)
+    grown, real = [], Allocator._grow
+    monkeypatch.setattr(Allocator, "_grow", lambda self, n: grown.append(n) or real(self, n))
+    for seed in range(10):
+        check_running_sum(session, seed=seed)
+    assert not grown
+
+
+def test_io_binding_keeps_values_on_the_emulator():
+    session = oh.InferenceSession(running_sum(), device="emulator")
+    place, x = ("gpu", 0, devices.get("emulator").vendor_id), whole_numbers((3, 5, 4))
+    sums = ort.OrtValue.ortvalue_from_shape_and_type(x.shape, np.float32, *place)
+    binding = session.io_binding()
+    binding.bind_cpu_input("h", np.zeros((3, 4), "f4"))
+    binding.bind_cpu_input("x", x)
+    binding.bind_ortvalue_output("sums", sums)
+    session.run_with_iobinding(binding)
+    again = session.io_binding()
+    again.bind_cpu_input("h", np.zeros((3, 4), "f4"))
+    again.bind_ortvalue_input("x", sums)
+    again.bind_output("sums")
+    session.run_with_iobinding(again)
+    assert devices.get("emulator").memory.holds(sums.data_ptr())
+    assert_same(again.copy_outputs_to_cpu()[0], x.cumsum(1).cumsum(1))

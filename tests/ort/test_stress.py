@@ -1,0 +1,196 @@
+"""Threads, injected failures, Ctrl-C and exit."""
+
+import gc
+import itertools
+import multiprocessing
+import queue
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers import device as devices
+from ortgpu_helpers.device import DeviceError
+from ortgpu_helpers.ort import native
+from tests.support import (
+    assert_same,
+    check_running_sum,
+    endless_loop,
+    repeat_loop,
+    running_sum,
+    succeeds,
+    whole_numbers,
+)
+
+LOOPS = pytest.mark.parametrize("loops", ["helpers", "auto"])
+
+
+@LOOPS
+@pytest.mark.parametrize("sessions", [1, 4])
+def test_eight_threads(place, loops, sessions):
+    def work(seed):
+        for turn in range(6):
+            check_running_sum(made[seed % sessions], 2 + seed % 3, 3 + turn, seed)
+
+    with ThreadPoolExecutor(8) as pool:
+        made = list(
+            pool.map(
+                lambda _: oh.InferenceSession(running_sum(), loops=loops, **place), range(sessions)
+            )
+        )
+        list(pool.map(work, range(8)))
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_run_async(plain):
+    options, results = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 3
+    if plain:  # Then it is ORT's own threads that call us.
+        data = oh.prepare(running_sum()).SerializeToString()
+        session = ort.InferenceSession(data, options, providers=[oh.register("emulator")])
+    else:
+        session = oh.InferenceSession(running_sum(), options, device="emulator")
+    inputs, start = [whole_numbers((3, 5, 4), seed) for seed in range(8)], np.zeros((3, 4), "f4")
+    for index, x in enumerate([*inputs, inputs[0].astype("f8")]):
+        session.run_async(["sums"], {"h": start, "x": x}, lambda *got: results.put(got), index)
+    done = {
+        index: (out, error) for out, index, error in (results.get(timeout=60) for _ in range(9))
+    }
+    for index, x in enumerate(inputs):
+        assert_same(done[index][0][0], x.cumsum(1))
+    assert "tensor(double)" in done[8][1]
+
+
+def holdings():
+    gc.collect()
+    return native.live_count(), devices.get("emulator").memory.used
+
+
+@LOOPS
+def test_sessions_leave_nothing_behind(loops):
+    check_running_sum(oh.InferenceSession(running_sum(), device="emulator", loops=loops))
+    before = holdings()
+    for length in range(1, 12):
+        session = oh.InferenceSession(running_sum(), device="emulator", loops=loops)
+        check_running_sum(session, length=length)
+    del session
+    assert holdings() == before
+
+
+def check_repeat(session):
+    x = whole_numbers((2, 3))
+    assert_same(session.run(None, {"n": np.array(2), "x": x})[1], np.stack([x, -x]))
+
+
+@pytest.mark.parametrize("seam", ["malloc", "launch", "copy", "create_stream", "_synchronize"])
+@pytest.mark.parametrize(
+    ("made", "check"), [(running_sum(), check_running_sum), (repeat_loop(op="Neg"), check_repeat)]
+)
+@LOOPS
+def test_a_failure_at_any_point_is_an_error_and_leaks_nothing(
+    monkeypatch, made, check, loops, seam
+):
+    emulator = devices.get("emulator")
+    check(oh.InferenceSession(made, device="emulator", loops=loops))
+    before, real = holdings(), getattr(emulator, seam)
+    for point in itertools.count():
+        calls = itertools.count()
+
+        def failing(*args, point=point, calls=calls, **keywords):
+            if next(calls) < point:
+                return real(*args, **keywords)
+            if seam == "_synchronize":
+                real(*args)  # A wait that reports a fault has still ended the work.
+            raise MemoryError("injected") if seam == "malloc" else DeviceError("injected")
+
+        session = oh.InferenceSession(made, device="emulator", loops=loops)
+        with monkeypatch.context() as patch:
+            patch.setattr(emulator, seam, failing)
+            try:
+                check(session)
+                failed = False
+            except AssertionError:
+                raise
+            except Exception as error:
+                failed = "injected" in str(error)
+                assert failed, error
+        reached = next(calls) > point
+        assert failed == reached
+        check(session)
+        del session
+        assert holdings() == before
+        if not reached:
+            break
+    assert point > 0
+
+
+@LOOPS
+def test_terminate_stops_an_endless_loop(device, loops):
+    session = oh.InferenceSession(endless_loop(), device=device, loops=loops)
+    options, x = ort.RunOptions(), np.ones(2, "f4")
+    threading.Timer(0.3, setattr, (options, "terminate", True)).start()
+    with pytest.raises(Exception, match="terminate"):
+        session.run(None, {"start": np.array(True), "x": x}, options)
+    assert_same(session.run(None, {"start": np.array(False), "x": x})[0], x)
+
+
+@pytest.mark.parametrize(
+    ("where", "loops"), [("cpu", "auto"), ("emulator", "helpers"), ("emulator", "fused")]
+)
+def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(where, loops):
+    succeeds(
+        """
+        import os, signal, threading, onnxruntime
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        session = oh.InferenceSession(support.endless_loop(), device=sys.argv[1], loops=sys.argv[2])
+        x, options = np.ones(2, "f4"), onnxruntime.RunOptions()
+        for given in None, options:
+            assert session.run(None, {"start": np.array(False), "x": x}, given)[0].tolist() == [1, 1]
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                session.run(None, {"start": np.array(True), "x": x}, given)
+                sys.exit("it ended by itself")
+            except KeyboardInterrupt:
+                pass
+        assert not options.terminate
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        """,
+        where,
+        loops,
+    )
+
+
+def test_exit_is_clean_with_sessions_alive_and_work_in_flight(device):
+    done = succeeds(
+        """
+        import atexit, threading, time, onnxruntime
+        onnxruntime.set_default_logger_severity(4)
+        where = {"device": sys.argv[1], "providers": ["CPUExecutionProvider"]}
+        atexit.register(lambda: support.check_running_sum(kept) or print("last"))
+        kept = oh.InferenceSession(support.running_sum(), loops="helpers", **where)
+        kept.cycle = kept
+        binding = kept.io_binding()
+        binding.bind_cpu_input("h", np.zeros((3, 4), "f4"))
+        feeds = {"start": np.array(True), "x": np.ones(2, "f4")}
+        busy = oh.InferenceSession(support.endless_loop(), loops="helpers", **where)
+        threading.Thread(target=busy.run, args=(None, feeds), daemon=True).start()
+        time.sleep(0.3)
+        """,
+        device,
+    )
+    assert (done.stdout, done.stderr) == ("last\n", "")
+
+
+def test_a_session_goes_to_a_spawned_worker(tmp_path):
+    (path := tmp_path / "sum.onnx").write_bytes(running_sum().SerializeToString())
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    session = oh.InferenceSession(path, options, device="emulator", loops="helpers")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(check_running_sum, session).result()
+        report = pool.submit(oh.InferenceSession.report, session).result()
+    assert (report.device, report.nodes[0].path) == ("emulator", "helpers")

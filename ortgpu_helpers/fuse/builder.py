@@ -20,6 +20,8 @@ from .sizes import Sizes
 LONGEST_EXPRESSION = 80
 """A heavier one is stored, so that no chain of operators makes a tree that grows out of hand."""
 
+VARYING = "its shape depends on the data, or differs between iterations"
+
 Element = Callable[[Index], Expr]
 
 
@@ -249,7 +251,7 @@ class Call:
         """The evaluator's shape for an output."""
         shape = self.inferred[k].shape
         if shape is None or not all(map(self.sizes.fixed, shape)):
-            raise Unfit("its shape depends on the data, or differs between iterations")
+            raise Unfit(VARYING)
         for size in shape:
             self.sizes.require(size, 0, 2**63, "a size is negative")
         return shape

@@ -143,7 +143,8 @@ class Code:
             start = thread if low == "0" else f"{low} + {thread}"
             head = self.braces(f"for ({kind} e = {start}; e < {high}; e += {stride})")
         elif passes == 1:
-            head, flat, slot = self.braces(f"if (thread < {high})"), "thread", "0"
+            head = self.braces("" if high == stride else f"if (thread < {high})")
+            flat, slot = "thread", "0"
         else:
             loop = f"for (u32 j = 0, e = thread; j < {sym.bounds(passes)[1]}; ++j, e += {stride})"
             head, slot = self.braces(f"{loop} if (e < {high})", 0), "j"
@@ -233,7 +234,7 @@ class Code:
 
     def _reduce_in_lanes(self, phase: Phase) -> None:
         """A warp's lanes stay together to the end, for the shuffles. Spare ones repeat an element."""
-        (assign,), lanes = phase.assigns, phase.lanes
+        (assign, *rest), lanes = phase.assigns, phase.lanes
         kind, low, high, thread, stride = self._share(phase.axes)
         start = f"{low} + {thread} / 32 * {32 // lanes}"
         with self.braces(f"for ({kind} base = {start}; base < {high}; base += {stride} / {lanes})"):
@@ -250,3 +251,5 @@ class Code:
             self.line(f"{total} = across_lanes<{lanes}>({total}, {self._folder(assign)});")
             with self.provided(f"thread % {lanes} == 0", "wanted == e"):
                 self.store(assign, total)
+                for later in rest:
+                    self._assign(later, "")

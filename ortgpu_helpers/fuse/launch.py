@@ -207,11 +207,11 @@ class Run:
                 if f"save{k}" in self._held:
                     self._held[f"resume{k}"] = self._held.pop(f"save{k}")
             took = time.perf_counter() - began
-            span, first = last - first if took > _LONG else span, last
-            span = (
-                span * _GROWTH if took < _BRIEF else -(-span // _GROWTH) if took > _LONG else span
-            )
-            span = min(span, SPAN) if job.passed else span
+            if took > _LONG:
+                span = -((first - last) // _GROWTH)
+            elif took < _BRIEF:
+                span = min(max(span, (last - first) * _GROWTH), SPAN if job.passed else job.count)
+            first = last
 
     def _launch(self, wait: bool) -> np.void:
         job, gpu, stream = self._job, self._gpu, self._stream

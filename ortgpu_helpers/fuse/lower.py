@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import onnx
 import onnx_ir as ir
 
 from ..graph import ops, sym
 from ..graph.facts import Fact, Shape
 from ..graph.infer import infer
 from . import expr
-from .builder import Builder, Call, Tensor, describe, put, supported, without_ones
+from .builder import VARYING, Builder, Call, Tensor, describe, put, supported, without_ones
 from .expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from .operators import OPERATORS
 from .program import Assign, Axis, If, Loop, Program, Unfit, space
@@ -22,6 +23,8 @@ MOST_NODES = 2000
 MOST_LEVELS = 8
 MOST_TENSORS = 100  # inputs and outputs, which keeps a kernel's parameters under 4 KiB
 OLDEST_OPSET = 9
+
+_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
 
 Scope = MutableMapping[ir.Value, Tensor]
 
@@ -60,6 +63,12 @@ def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
             return _program(Builder(sizes, opset), graph), sizes.signature
         except Restart:
             continue
+        except LengthError:
+            raise
+        except RecursionError:
+            raise Unfit("its chains of operators are too long") from None
+        except (ops.Unknown, *_MALFORMED) as error:
+            raise Unfit(f"it is malformed ({error!r})") from error
 
 
 def _program(builder: Builder, graph: ir.Graph) -> Program:
@@ -90,6 +99,8 @@ def _program(builder: Builder, graph: ir.Graph) -> Program:
                 made[value] = same[0]
             else:
                 _write(builder, output(value, final.dtype, final.shape), final, lambda at: at)
+    if any(made[value].dtype != value.dtype for value in graph.outputs):
+        raise Unfit("an output is not of its declared type")
     at = max(k for k, statement in enumerate(builder.block) if statement is lowering.loop)
     return Program(
         inputs,
@@ -119,19 +130,38 @@ def _nodes(builder: Builder, nodes: Iterable[ir.Node], scope: Scope) -> None:
             raise Unfit(f"{describe(node)}: {error}") from None
         except LengthError as error:  # An inner Scan fails only if it is reached.
             raise Unfit(str(error)) from None
-        except (LookupError, TypeError, ValueError) as error:
+        except _MALFORMED as error:
             raise Unfit(f"{describe(node)} is malformed ({error!r})") from error
 
 
 def _operator(builder: Builder, node: ir.Node, scope: Scope) -> list[Tensor]:
     inputs = [None if value is None else scope[value] for value in node.inputs]
+    _check_types(node, inputs, builder.opset)
     inferred = _infer(builder.sizes, node, [x and x.fact for x in inputs])
     made = OPERATORS[ops.op(node)](Call(builder, node, inputs, inferred))
     results = [made] if isinstance(made, Tensor) else made
+    if not all(builder.sizes.fixed(size) for x in results for size in x.shape):
+        raise Unfit(VARYING)
     return [
         x if any(x is given for given in inputs) else builder.settle(x.knowing(fact))
         for x, fact in zip(results, inferred, strict=False)
     ]
+
+
+def _check_types(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> None:
+    """ORT never sees a fused body, so a node that it would refuse has to be left to it."""
+    try:
+        formals = onnx.defs.get_schema(node.op_type, opset).inputs
+    except onnx.defs.SchemaError:
+        raise Unfit(f"opset {opset} has no such operator") from None
+    chosen: dict[str, ir.DataType] = {}
+    for k, x in enumerate(inputs):
+        formal = formals[min(k, len(formals) - 1)]
+        if x and (
+            f"tensor({x.dtype.name.lower()})" not in formal.types
+            or chosen.setdefault(formal.type_str, x.dtype) != x.dtype
+        ):
+            raise Unfit(f"input {k} cannot be of type {x.dtype}")
 
 
 def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
@@ -165,6 +195,8 @@ def _if(builder: Builder, node: ir.Node, scope: Scope) -> list[Tensor]:
             results = _graph(builder, branch, ChainMap({}, scope))
             merged = merged or [(builder.local(x.dtype, x.shape), x.shape) for x in results]
             for (buffer, shape), x in zip(merged, results, strict=True):
+                if x.dtype != buffer.dtype:
+                    raise Unfit("its branches give different types")
                 builder.sizes.same_shape(shape, x.shape, "its branches give different shapes")
                 builder.fill(buffer, x)
         blocks.append(tuple(block))

@@ -28,12 +28,12 @@ class Barrier(IntEnum):
     GRID = 2
 
 
-@dataclass
+@dataclass(eq=False)
 class Phase:
     axes: Axes
     """What is shared among the threads."""
     lanes: int = 1
-    """How many threads work on each element's reduction."""
+    """How many threads work on each element of the first assignment. One of them does the rest."""
     together: bool = False
     """The whole team reduces along `axes` to one value, which every thread gets."""
     assigns: list[Assign] = field(default_factory=list)
@@ -113,8 +113,10 @@ class Team:
         return Phase(assign.axes, min(most, 1 << max(spare, 1).bit_length() - 1))
 
     def _accesses(self, phase: Phase, statement: Statement) -> Iterator[_Access]:
+        spread = phase.lanes > 1 and isinstance(statement, Assign) and statement.fold
+
         def access(buffer: Buffer, at: Index, writes: bool) -> _Access:
-            own = at == program.indices(phase.axes) and (writes or phase.lanes == 1)
+            own = at == program.indices(phase.axes) and (writes or not spread)
             if not phase.axes and buffer not in self.private:
                 own = False
             owner = (program.extents(phase.axes), phase.lanes) if own else None
@@ -137,9 +139,8 @@ class Team:
         return Barrier.GRID if across else Barrier.BLOCK
 
     def _group(self, block: Block) -> Steps:
-        """Each assignment joins the earliest phase that it can."""
         steps: list[Step] = []
-        recent: list[tuple[Phase, set[_Access]]] = []
+        recent: dict[Phase, set[_Access]] = {}
         for statement in block:
             if not isinstance(statement, Assign):
                 recent.clear()
@@ -150,21 +151,29 @@ class Team:
                 else:
                     steps.append(Repeat(statement, self._group(statement.body)))
                 continue
-            new = self._phase(statement)
-            own, home = set(self._accesses(new, statement)), None
-            for phase, touched in reversed(recent):
-                needs = {self._needed(a, b) for a in touched for b in own} - {None}
-                if _alike(phase, new) and needs <= {Barrier.NONE}:
-                    home = phase, touched
-                # Faults keep their order, so that the first is the cause and not an effect.
-                if needs or statement.target.kind == "fault" and _checks(phase):
-                    break
-            if home is None:
-                recent.append(home := (new, set()))
-                steps.append(new)
-            home[0].assigns.append(statement)
-            home[1].update(own)
+            phase = self._home(statement, recent)
+            if not phase.assigns:
+                steps.append(phase)
+            phase.assigns.append(statement)
+            recent.setdefault(phase, set()).update(self._accesses(phase, statement))
         return tuple(steps)
+
+    def _home(self, assign: Assign, recent: dict[Phase, set[_Access]]) -> Phase:
+        """The earliest phase that an assignment can join, or a new one."""
+        home = new = self._phase(assign)
+        alone = set(self._accesses(new, assign))
+        for phase, touched in reversed(recent.items()):
+            alike = not (phase.together or new.together or new.lanes > 1)
+            alike &= program.extents(phase.axes) == program.extents(new.axes)
+            own = set(self._accesses(phase, assign)) if alike and phase.lanes > 1 else alone
+            needs = {self._needed(a, b) for a in touched for b in own} - {None}
+            follows = phase.lanes == 1 or (needs and not assign.fold)
+            if alike and follows and needs <= {Barrier.NONE}:
+                home = phase
+            # Faults keep their order, so that the first is the cause and not an effect.
+            if needs or (assign.target.kind == "fault" and _checks(phase)):
+                break
+        return home
 
     def _fence(self, steps: Steps, pending: frozenset[_Access]) -> tuple[Steps, frozenset[_Access]]:
         """Adds barriers, given the accesses that other threads may still be making."""
@@ -202,11 +211,6 @@ class Team:
             if left <= entry:
                 return steps, entry
             entry |= left
-
-
-def _alike(a: Phase, b: Phase) -> bool:
-    plain = not (a.together or b.together) and a.lanes == b.lanes == 1
-    return plain and program.extents(a.axes) == program.extents(b.axes)
 
 
 def _checks(phase: Phase) -> bool:

@@ -24,7 +24,7 @@ MOST_PASSES = 4
 
 _THREAD_BLOCK, _GRID_BLOCK, _WIDEST_BLOCK = 64, 256, 512
 _RESERVED_SHARED = 1024  # for reductions
-_MOST_TILES = 8
+_TILED_BYTES = 20  # of one row and step, which keeps the tiles within 48 KiB
 _BAND_WORK = 1 << 15
 
 Place: TypeAlias = Literal["value", "registers", "shared", "scratch"]
@@ -72,7 +72,7 @@ class Schedule:
         values = {
             assign.target
             for step in phases.flatten(sum(self.parts, ()))
-            if isinstance(step, Phase) and step.lanes == 1 and not step.together
+            if isinstance(step, Phase)
             for inside in [Counter(program.reads(step.assigns))]
             for assign in step.assigns
             if assign.target in single and inside[assign.target] == reads[assign.target]
@@ -173,33 +173,35 @@ def for_thread(rows: Axes, row: Program) -> Schedule | None:
     limits = [(work, THREAD_STEP), (state, THREAD_STATE), *((n, THREAD_STATEMENT) for n in sizes)]
     if not all(isinstance(amount, int) and amount <= limit for amount, limit in limits):
         return None
-    team = Team("thread", _THREAD_BLOCK)
-    if stateless(row):
-        return Schedule(replace(team, private=_scalars(row.block)), _with_steps(row, rows), row)
-    step, own = row.loop.counter.symbol, {axis.symbol for axis in rows}
+    streams: tuple[Assign, ...] = ()
+    row, tiles = (row, ()) if stateless(row) else _tiles(rows, row)
+    depth = 1
+    if not tiles and not stateless(row):
+        row, streams, values = _streams(row, 1, THREAD_STATEMENT)
+        most = THREAD_STEP // (typical(work) + _length(row.loop.body))
+        depth = max(min(16, 32 // values, most), 1)
+    team = Team("thread", _THREAD_BLOCK, _scalars(row.block))
+    return Schedule(team, _with_steps(row, rows), row, (), streams, depth, tiles)
 
-    def tiled(assign: Assign, load: Expr) -> bool:
-        return not assign.axes and bool(own & load.symbols) and _runs_along_time(load, step)
 
-    tiles = [
-        assign
-        for assign in row.loop.body
-        if isinstance(assign, Assign) and assign.target.kind == "output" and assign.when == TRUE
-        if tiled(assign, assign.target[assign.at])
-    ][:_MOST_TILES]
+def _tiles(rows: Axes, row: Program) -> tuple[Program, tuple[Assign, ...]]:
+    """The loads and stores in which neighbouring threads would be a whole sequence apart."""
+    tiles: list[Assign] = []
 
-    def admit_tile(assign: Assign, load: Expr) -> bool:
-        if wanted := tiled(assign, load) and len(tiles) < _MOST_TILES:
-            tiles.append(assign)
-        return wanted
+    def admit(assign: Assign, access: Expr) -> bool:
+        by_row = any(axis.symbol in access.symbols for axis in rows)
+        fits = sum(tile.target.dtype.itemsize for tile in (*tiles, assign)) <= _TILED_BYTES
+        if assign.axes or not (
+            by_row and fits and _runs_along_time(access, row.loop.counter.symbol)
+        ):
+            return False
+        tiles.append(assign)
+        return True
 
-    row, _ = staging.streams(row, admit_tile)
-    if tiles:
-        return Schedule(replace(team, private=_scalars(row.block)), rows, row, tiles=tuple(tiles))
-    row, streams, values = _streams(row, 1, THREAD_STATEMENT)
-    depth = min(16, 32 // values, THREAD_STEP // (typical(work) + _length(row.loop.body)))
-    team = replace(team, private=_scalars(row.block))
-    return Schedule(team, rows, row, (), streams, max(depth, 1) if streams else 1)
+    for assign in row.loop.body:
+        if isinstance(assign, Assign) and assign.target.kind == "output" and assign.when == TRUE:
+            admit(assign, assign.target[assign.at])
+    return staging.streams(row, admit)[0], tuple(tiles)
 
 
 def _length(block: Block) -> int:
@@ -233,7 +235,7 @@ def for_block(rows: Axes, row: Program, shared_bytes: int) -> Schedule:
     depth = 1
     if not stateless(row):
         row, streams, values = _streams(row, threads, 16)
-        depth = min(4, 16 // values, max(256 // _length(row.loop.body), 1)) if streams else 1
+        depth = min(4, 16 // values, max(256 // _length(row.loop.body), 1))
     limit = shared_bytes - _RESERVED_SHARED
     sizes = (buffer.nbytes for buffer in program.buffers(row.block) if buffer.kind == "local")
     row = staging.weights_on_chip(row, limit - sum(n + 16 for n in sizes if isinstance(n, int)))

@@ -62,13 +62,8 @@ class Compiled:
     """A stored loop, lowered for all input shapes that match its signature."""
 
     def __init__(self, model: ir.Model, shapes: Shapes | None, shared_bytes: int = 0) -> None:
-        try:
-            lowered, self.signature = lower(model, shapes)
-            self.program = simplify(lowered)
-        except RecursionError:
-            raise Unfit("its chains of operators are too long") from None
-        except ops.Unknown as error:
-            raise Unfit(str(error)) from None
+        lowered, self.signature = lower(model, shapes)
+        self.program = simplify(lowered)
         self._shared_bytes = shared_bytes
         self._nodes = len(ops.body(model.graph[-1]))
 

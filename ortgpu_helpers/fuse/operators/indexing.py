@@ -10,7 +10,7 @@ from ...graph.facts import Shape
 from ...graph.infer import slice_ranges
 from ...graph.sym import Int
 from .. import expr
-from ..builder import Call, Element, Operator, Tensor, put, without_ones
+from ..builder import VARYING, Call, Element, Operator, Tensor, put, without_ones
 from ..expr import INT64, Buffer, Expr, Index, cast, guard, index, where
 from ..program import Assign, Axis, Loop, Unfit, space
 
@@ -183,7 +183,7 @@ def _moving_window(call: Call, k: int, axis: int) -> tuple[Expr, int, Int, Expr]
         valid = (end - start).equals(index(length))
         fault = call.fault(Unfit, "the range from {value} is cut short by a size of {limit}", size)
     else:
-        raise Unfit("its shape depends on the data, or differs between iterations")
+        raise Unfit(VARYING)
     call.builder.check((), lambda _: valid, lambda _: bounds[0], fault)
     return start, step, length, valid
 
@@ -211,8 +211,8 @@ def _one_hot(call: Call) -> Tensor:
     given, depth, values = call[0], call[1].item, call[2]
     size = depth.known if depth.number is None else int(depth.number)
     if size is None:
-        raise Unfit("its depth depends on the data")
-    call.sizes.require(size, 1, 2**63, "its depth is not positive, or differs between iterations")
+        raise Unfit(VARYING)
+    call.sizes.require(size, 1, 2**63, "its depth is not positive")
     axis = ops.axis(call.attribute("axis", -1), given.rank + 1)
 
     def element(at: Index) -> Expr:

@@ -7,7 +7,7 @@ from ...graph import ops, sym
 from ...graph.facts import Shape
 from ...graph.sym import Int
 from .. import expr
-from ..builder import Call, Operator, Tensor, put
+from ..builder import VARYING, Call, Operator, Tensor, put
 from ..expr import Expr, Index, cast, guard, index, where, widen
 from ..program import Unfit
 
@@ -117,10 +117,10 @@ def _transpose(call: Call) -> Tensor:
 
 def _sizes(call: Call, k: int) -> Shape:
     sizes = call[k].fact.values
-    if sizes is None:
-        raise Unfit("its shape depends on the data")
+    if sizes is None or not all(map(call.sizes.fixed, sizes)):
+        raise Unfit(VARYING)
     for size in sizes:
-        call.sizes.require(size, 0, 2**63, "a size is negative, or differs between iterations")
+        call.sizes.require(size, 0, 2**63, "a size is negative")
     return sizes
 
 

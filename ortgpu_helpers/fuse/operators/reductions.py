@@ -212,7 +212,10 @@ def _gemm(call: Call) -> Tensor:
         call.sizes.same_shape(product.shape, wide, "its bias is larger than the product")
 
     def scaled(x: Expr, name: str) -> Expr:
-        return x if call.attribute(name, 1) == 1 else x * call.attribute(name)
+        factor = call.attribute(name, 1)
+        if x.dtype.is_integer() and factor % 1:
+            raise Unfit(f"its {name} is not whole, but its operands are integers")
+        return x if factor == 1 else x * factor
 
     def element(at: Index) -> Expr:
         y = scaled(product.at(at), "alpha")

@@ -100,8 +100,12 @@ def compile_model(
         with Guard(Run(), made.runs):
             if layout.model:
                 compiler.compile_to_file(stage / layout.model.name)
+            elif weights:  # With no output file, ORT would write them beside the source's weights.
+                compiler.compile_to_file(spare := stage / f"{stage.name}.onnx")
+                pieces.append(spare.read_bytes())
+                spare.unlink()
             else:
-                if layout.folder:
+                if side:
                     _name_location(compiler, stage, layout.stem)
                 if output is None:
                     pieces.append(compiler.compile_to_bytes())
@@ -190,7 +194,7 @@ def _session_options(entries: dict[str, str], used: tuple[CustomOp, ...]) -> Any
 def _name_location(compiler: Any, stage: Path, stem: str) -> None:
     if not hasattr(compiler, "set_ep_context_binary_information"):
         raise RuntimeError(
-            "files beside a model that has no path need SetEpContextBinaryInformation, which ONNX "
+            "side files for a model with no path need SetEpContextBinaryInformation, which ONNX "
             f"Runtime's Python has from 1.32; this is {loader.runtime().__version__}"
         )
     compiler.set_ep_context_binary_information(f"{stage}/", f"{stem}.onnx")

@@ -14,6 +14,7 @@ from . import narrow, options, pipeline, plugin, resident
 from .fuse import ahead, stored
 from .graph import io
 from .ort import loader, state
+from .ort.claims import StringLoopError
 from .ort.custom import CustomOp
 from .ort.guard import Guard
 from .ort.registry import UncopyableError
@@ -70,6 +71,14 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def _open(self, theirs: options.Providers) -> None:
         target, why = plugin.choose_target(self._device_among(theirs), theirs)
+        try:
+            self._open_on(target, why, theirs)
+        except StringLoopError as error:
+            alone = Target(target.device, "standalone")
+            self._open_on(alone, f"{why}; without the CUDA provider, as {error}", {})
+        self._their_providers = theirs
+
+    def _open_on(self, target: Target, why: str, theirs: options.Providers) -> None:
         ours = plugin.register_target(target)
         with ExitStack() as stack:
             source, entries, staged = self._stage(target, stack)
@@ -88,7 +97,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 create(second if target.mode == "host" else first)
             except UncopyableError:
                 create(second)
-        self._target, self._why, self._their_providers = target, why, theirs
+        self._target, self._why = target, why
         self._rewrites, self._repairs = (staged.rewrites, staged.repairs) if staged else ([], [])
         self._gives_bfloat16 = any(out.type == "tensor(bfloat16)" for out in self.get_outputs())
         self._model_path = str(self._source) if isinstance(self._source, Path) else None

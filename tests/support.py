@@ -91,7 +91,7 @@ def python(code, *args, timeout=120, **env):
     head = (
         "import sys\nimport numpy as np\nimport ortgpu_helpers as oh\nfrom tests import support\n"
     )
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, "-c", head + textwrap.dedent(code), *map(str, args)],
         capture_output=True,

@@ -92,7 +92,6 @@ FUNCTIONS = {
         "MemoryDevice_GetMemoryType": 10,
         "MemoryDevice_GetVendorId": 11,
         "MemoryDevice_GetDeviceId": 12,
-        "SyncStream_GetImpl": 13,
         "SyncStream_GetSyncId": 14,
         "GetSyncIdForLastWaitOnSyncStream": 15,
         "CreateHardwareDevice": 16,

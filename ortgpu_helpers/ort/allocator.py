@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..device import tally
 from . import native
 from .native import Struct, slot
-from .streams import Stamp, Stream, Streams, stream_in
+from .streams import Stamp, Stream, Streams
 
 _MOST_WAITING = 16  # With this many free blocks of a size still in use, wait instead of growing.
 
@@ -45,7 +45,7 @@ class Allocator(Struct):
 
     @slot("AllocOnStream", native.MEMORY)
     def allocate_on_stream(self, nbytes: int, outer: int) -> int:
-        return self._take(nbytes, stream_in(outer) if outer else None)
+        return self._take(nbytes, self._streams.inside(outer))
 
     @slot("Free", native.PLAIN)
     def free(self, address: int) -> None:
@@ -108,6 +108,29 @@ def _outwait(block: _Free) -> None:
     for stamp in block.stamps:
         if not stamp.over:
             stamp.stream.flush()
+
+
+class Shared(Struct):
+    """The allocator that ORT shares among sessions and users, whose streams we cannot see.
+
+    It keeps no pool: the driver's free waits for whatever still uses the memory.
+    """
+
+    layout = "OrtAllocator"
+
+    def __init__(self, streams: Streams, info: int) -> None:
+        super().__init__(Info=info)
+        self._streams = streams
+
+    @slot("Alloc", native.MEMORY)
+    def allocate(self, nbytes: int) -> int:
+        return self._streams.gpu.malloc(max(nbytes, 1))
+
+    @slot("Free", native.PLAIN)
+    def free(self, address: int) -> None:
+        if address:
+            _outwait(_Free(address, self._streams.stamps()))
+            self._streams.gpu.free(address)
 
 
 class Decoy(Struct):

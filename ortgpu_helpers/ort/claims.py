@@ -6,6 +6,10 @@ from .state import Outcome, State, Target
 FIRST_OPSETS = {"Loop": 1, "Scan": 9}
 
 
+class StringLoopError(RuntimeError):
+    """Beside the CUDA provider, which would take a loop that carries strings, and crash."""
+
+
 def judge(node: int, op_type: str, owner: str, target: Target, state: State) -> Outcome:
     """`owner` is the provider that has the node already, if any."""
     name = api.get_text("Node_GetName", node)
@@ -23,7 +27,10 @@ def _problem(node: int, op_type: str, owner: str, target: Target, state: State) 
         for value in filter(None, api.get_list(f"Node_Get{function}", node)):
             kind = values.read_type(api.get("GetValueInfoTypeInfo", value))
             if problem := kind if isinstance(kind, str) else values.unfit_type(kind):
-                return f"{role} {api.get_text('GetValueInfoName', value)!r} is {problem}"
+                problem = f"{role} {api.get_text('GetValueInfoName', value)!r} is {problem}"
+                if kind == values.STRING_TYPE and target.mode == "guest":
+                    raise StringLoopError(f"it crashes on a {op_type} whose {problem}")
+                return problem
     if owner:
         return f"{owner} comes first in this session"
     on_a_bus = target.mode == "standalone" and target.device.name != "emulator"

@@ -3,7 +3,7 @@
 from ..device import Gpu, driver, tally
 from . import api, native, values
 from .native import Struct, slot
-from .streams import Streams, stream_in
+from .streams import Streams
 
 _CPU, _GPU = 0, 1  # OrtMemoryInfoDeviceType
 
@@ -50,11 +50,11 @@ class Transfer(Struct):
         for index in range(count):
             source, to = api.word_at(sources, index), api.word_at(targets, index)
             outer = api.word_at(outers, index) if outers else 0
-            stream = stream_in(outer) if outer else None
+            stream = self._streams.inside(outer)
             place = api.value("Value_GetMemoryDevice", to)
             wait = api.int32("MemoryDevice_GetDeviceType", place) == _CPU
             tally.current.set(stream.counts if stream else None)
-            handle = stream.handle if stream else 0
+            handle = api.value("SyncStream_GetHandle", outer) if outer else 0
             _copy(self._streams, values.tensor(source), values.tensor(to), handle, wait=wait)
 
     @slot("Release", native.PLAIN)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from .. import __version__
 from ..fuse import stored
 from . import api, native, state
-from .allocator import Allocator
+from .allocator import Decoy, Shared
 from .copies import Transfer
 from .native import Struct, slot
 from .provider import Provider
@@ -40,8 +40,7 @@ class Factory(Struct):
             IsStreamAware=target.mode == "standalone",
         )
         self.name, self.target, self.listed, self._domains = name, target, listed, domains
-        self._streams = Streams(gpu) if gpu else None
-        self._standalone = self._streams if target.mode == "standalone" else None
+        self._standalone = Streams(gpu) if gpu and target.mode == "standalone" else None
         # Like the hardware device, these stay: ORT may hold them after the factory has gone.
         self._memory = self._session_memory = 0
         if gpu:
@@ -88,7 +87,8 @@ class Factory(Struct):
 
     @slot("CreateAllocator")
     def create_shared_allocator(self, _info: int, _options: int, out: int) -> None:
-        api.put(out, Allocator(self._streams, self._memory, None).address if self._streams else 0)
+        made = Shared(self._standalone, self._memory) if self._standalone else None
+        api.put(out, (made or Decoy(self._session_memory)).address)
 
     @slot("ReleaseAllocator", native.PLAIN)
     def release_allocator(self, allocator: int) -> None:

@@ -77,12 +77,6 @@ class Stream(Struct):
         self.gpu.destroy_stream(self.handle)
 
 
-def stream_in(outer: int) -> Stream:
-    stream: Stream = native.find(api.value("SyncStream_GetImpl", outer))
-    stream.outer = outer
-    return stream
-
-
 class _Notification(Struct):
     layout = "OrtSyncNotificationImpl"
 
@@ -146,6 +140,13 @@ class Streams:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.by_handle: dict[int, Stream] = {}
+
+    def inside(self, outer: int) -> Stream | None:
+        """Ours within an `OrtSyncStream`. `SyncStream_GetImpl` would cast another's blindly."""
+        stream = self.by_handle.get(api.value("SyncStream_GetHandle", outer)) if outer else None
+        if stream:
+            stream.outer = outer
+        return stream
 
     @contextmanager
     def working(self, handle: int) -> Iterator[None]:

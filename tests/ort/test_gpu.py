@@ -161,3 +161,5 @@ def test_shared_allocators_give_gpu_memory():
     options = ort.SessionOptions()
     options.add_session_config_entry("session.use_env_allocators", "1")
     check_running_sum(oh.InferenceSession(running_sum(), options))
+    x = whole_numbers(3)
+    assert_same(ort.OrtValue.ortvalue_from_numpy(x, "cuda").numpy(), x)

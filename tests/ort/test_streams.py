@@ -13,20 +13,21 @@ from ortgpu_helpers.ort.allocator import Allocator
 from ortgpu_helpers.ort.streams import Stamp
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
-X, Y = whole_numbers((8, 8), 1), whole_numbers((8, 8), 2)
+X, Y = whole_numbers((4, 4), 1), whole_numbers((4, 4), 2)
 
 
 def two_streams(tmp_path, late_input, device="emulator", parallel=False):
     """The first stream frees `a2` while a kernel that reads it is queued.
 
-    The second then needs a block of that size, after waiting for `late_input` if it is the first's.
+    The second then needs a block of that size class, after waiting for `late_input` if it is the
+    first's. Its shapes differ, or ORT's planner would share the buffers by itself.
     """
     made = model(
-        f"""g (float[8, 8] x, float[8, 8] y) => (float[8, 8] a1, float[8, 8] a3, float[8, 8] b2) {{
+        f"""g (float[4, 4] x, float[4, 4] y) => (float[4, 4] a1, float[4, 4] a3, float[4, 8] b2) {{
           a1 = ortgpu.Transpose(x)
           a2 = ortgpu.Transpose(a1)
           a3 = ortgpu.Transpose(a2)
-          b1 = ortgpu.Transpose({late_input})
+          b1 = ortgpu.Concat({late_input}, {late_input})
           b2 = ortgpu.Transpose(b1) }}""",
         ortgpu=1,
     )
@@ -64,7 +65,7 @@ def handed_over(monkeypatch):
 
 def is_right(session, late_input):
     a1, a3, b2 = session.run(None, {"x": X, "y": Y})
-    wanted = Y if late_input == "y" else X.T
+    wanted = np.tile(Y.T if late_input == "y" else X, 2)
     return np.array_equal(a1, X.T) and np.array_equal(a3, X.T) and np.array_equal(b2, wanted)
 
 

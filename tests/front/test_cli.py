@@ -1,0 +1,220 @@
+"""The command, as a user types it."""
+
+import json
+import re
+import subprocess
+import sys
+from importlib import metadata
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers import device as devices
+from ortgpu_helpers.cli import doctor, main, selftest
+from ortgpu_helpers.device import driver
+from ortgpu_helpers.plan import variants
+from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
+
+H, X = np.zeros((3, 4), "f4"), whole_numbers((3, 5, 4))
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs in a folder that holds `m.onnx` and its inputs in every form."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(running_sum(), "m.onnx")
+    np.savez("in.npz", x=X, h=H)
+    np.save("first.npy", H)
+    np.save("x.npy", np.asfortranarray(X.astype(">f4")))
+    (data := tmp_path / "case/test_data_set_0").mkdir(parents=True)
+    onnx.save(running_sum(), "case/model.onnx")
+    arrays = {"input_0": H, "input_1": X, "output_0": X.sum(1), "output_1": X.cumsum(1)}
+    for name, array in arrays.items():
+        onnx.save_tensor(onnx.numpy_helper.from_array(array), data / f"{name}.pb")
+
+    def run(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr()
+        out, err = capsys.readouterr()
+        return json.loads(out) if "--json" in line else out + err
+
+    yield run
+    ort.set_default_logger_severity(2)
+
+
+def test_help_and_version_as_a_module():
+    def output(flag):
+        return subprocess.check_output([sys.executable, "-m", "ortgpu_helpers", flag], text=True)
+
+    assert output("--version") == f"ortgpu-helpers {oh.__version__}\n"
+    assert {"demo", "run", "check", "explain", "compile", "doctor"} <= set(output("--help").split())
+
+
+@pytest.mark.parametrize(
+    "where", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.hardware)]
+)
+def test_demo_goes_through_both_slots(command, where):
+    runs = command(f"demo --json --device {where}")["runs"]
+    counts = [run["report"]["counts"] for run in runs]
+    assert (counts[0]["concat_output"], counts[1]["transpose"]) == (1, 2)
+    assert len(runs) == (2 if where == "cpu" else 4)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "in.npz",
+        "x.npy first.npy",
+        "x=x.npy --inputs h=first.npy",
+        "case/test_data_set_0",
+        "case/test_data_set_0/input_0.pb case/test_data_set_0/input_1.pb",
+    ],
+)
+def test_run_takes_every_form_of_input(command, inputs):
+    assert "Device: cpu" in command(f"run m.onnx --device cpu --output out.npz --inputs {inputs}")
+    assert_same(np.load("out.npz")["sums"], X.cumsum(1))
+
+
+def test_run_saves_awkward_names_and_strings(command):
+    made = model(
+        'g (string[2] s) => (string[2] file, string[2] "/a/b") { file = Identity(s) "/a/b" = Identity(s) }'
+    )
+    onnx.save(made, "m.onnx")
+    np.save("s.npy", np.array(["é", ""]))
+    command("run m.onnx --device cpu --inputs s.npy -o out.npz")
+    assert {k: v.tolist() for k, v in np.load("out.npz").items()} == dict.fromkeys(
+        ["file", "/a/b"], ["é", ""]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"h": H, "y": X}, "gives input 'y'"),
+        ({"h": H}, r"\['x'\] are missing"),
+        ({"h": H, "x": X.astype("f8")}, "'x' is float64"),
+        ({"h": H, "x": X[..., :3]}, r"'x' is float32 \[3, 5, 3\]"),
+    ],
+)
+def test_a_wrong_input_says_what_the_model_wants(command, tmp_path, arrays, message):
+    np.savez("bad.npz", **arrays)
+    said = command("run m.onnx --device cpu --inputs bad.npz --output out.npz", 1)
+    assert re.search(message + r".*wants 'h': float32 \['B', 4\]; 'x'", said)
+    assert not (tmp_path / "out.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run absent.onnx", "'.*absent.onnx': No such file"),
+        ("run in.npz", "is not an ONNX model"),
+        ("run m.onnx --inputs m.onnx", "not an .npy or .npz"),
+        ("run m.onnx --inputs in.npz -o nowhere/out.npz", "folder does not exist"),
+        ("run m.onnx --device tpu", "'tpu'"),
+        ("check nowhere", "not a folder"),
+        ("optimize m.onnx -o case", "not a file"),
+        ("compile m.onnx -o out.onnx --arch 90", "like 'sm_90'"),
+        ("bench m.onnx --dim Q=3", r"NAME in \['B', 'T'\]"),
+    ],
+)
+def test_a_mistake_is_one_line(command, line, message):
+    assert re.fullmatch(f"ortgpu-helpers: error: .*{message}.*\n", command(line, 1))
+
+
+def test_check_passes_fails_and_expects_refusals(command, tmp_path):
+    assert "1 passed, 0 failed" in command("check . --device emulator")
+    data = tmp_path / "case/test_data_set_0"
+    onnx.save_tensor(onnx.numpy_helper.from_array(X.cumsum(1) * 1.01), data / "output_1.pb")
+    assert "'sums' differs in 60 of 60" in command("check case --device cpu", 1)
+    assert command("check case --device cpu --rtol 0.02 --json")["passed"] == 1
+    (data / "refuse.txt").write_text("two batch sizes")
+    assert "should have been refused" in command("check case --device cpu", 1)
+    onnx.save_tensor(onnx.numpy_helper.from_array(H[:2]), data / "input_0.pb")
+    assert "refused, as expected" in command("check case --device cpu")
+
+
+def test_explain_says_what_a_gpu_would_do(command):
+    said = command("explain m.onnx --device cpu --source --stages")
+    assert "fused, thread scope" in said and "__global__" in said and "last: schedule" in said
+    assert (
+        command("explain m.onnx --device emulator --json")["report"]["nodes"][0]["path"] == "fused"
+    )
+
+
+def test_optimize_saves_plain_onnx(command):
+    assert command("optimize m.onnx -o out.onnx --json")["output"] == "out.onnx"
+    check_running_sum(ort.InferenceSession("out.onnx", providers=["CPUExecutionProvider"]))
+
+
+@pytest.mark.nvrtc
+def test_compile(command):
+    assert (
+        command("compile m.onnx -o out.onnx --arch sm_80,sm_90 --no-embed --json")["fused"]["last"]
+        >= 2
+    )
+    check_running_sum(oh.InferenceSession("out.onnx", device="emulator"))
+
+
+def test_bench_checks_and_times_both(command):
+    result = command("bench m.onnx --device cpu --runs 2 --dim T=7 --json")
+    assert result["agree"] and result["inputs"]["x"] == [64, 7, 4]
+    assert [len(times) for times in result["times_ms"].values()] == [2, 2]
+
+
+def test_the_self_test_covers_every_kernel_family(command, monkeypatch):
+    emulator, entries = devices.get("emulator"), set()
+    real = emulator.load
+    monkeypatch.setattr(emulator, "load", lambda *args: entries.add(args[0]) or real(*args))
+    findings = command("doctor --device emulator --json")["findings"]
+    assert sum(f["topic"].startswith("test:") for f in findings) == len(selftest.tests(emulator))
+    assert {kernel.source for kernel in variants.all_kernels()} <= entries
+    monkeypatch.setattr(emulator, "launch", lambda *args, **keywords: None)
+    assert "items are wrong" in command("doctor --device emulator", 1)
+
+
+@pytest.mark.gpu
+def test_the_kernels_pass_their_self_test_on_a_gpu():
+    tests = selftest.tests(devices.get("cuda"))
+    del tests["ConcatOutput"], tests["Transpose"]  # The demo's test has these.
+    assert {title: test() for title, test in tests.items()} == dict.fromkeys(tests, "")
+
+
+@pytest.mark.parametrize(
+    ("packages", "cuda", "message"),
+    [
+        (
+            {"onnxruntime": "1.30", "onnxruntime-gpu": "1.30"},
+            13000,
+            "uninstall -y onnxruntime onnxruntime-gpu",
+        ),
+        ({"cupy-cuda13x": "14.2"}, 12040, "uninstall -y cupy-cuda13x && pip install 'cupy-cuda12x"),
+        ({"cupy-cuda12x": "14.2", "cupy-cuda13x": "14.2"}, 13000, "overwrite each other"),
+        ({"cupy-cuda13x": "13.6"}, 13000, "install -U 'cupy-cuda13x"),
+        ({}, 13000, "pip install 'cupy-cuda13x[ctk]"),
+        ({"cupy-cuda12x": "14.2"}, 12000, "driver 530 or later"),
+    ],
+)
+def test_doctor_mends_broken_set_ups(command, monkeypatch, packages, cuda, message):
+    def version(name):
+        if name not in packages:
+            raise metadata.PackageNotFoundError(name)
+        return packages[name]
+
+    monkeypatch.setattr(doctor.metadata, "version", version)
+    monkeypatch.setattr(driver, "probe", lambda: driver.Driver(1, cuda))
+    monkeypatch.setattr(doctor.nvrtc, "available", lambda: False)
+    assert message in command("doctor", 1)
+
+
+@pytest.mark.nvrtc
+def test_doctor_spots_missing_headers_and_an_old_ort(command, monkeypatch):
+    from ortgpu_helpers.device import cuda
+    from ortgpu_helpers.ort import loader
+
+    monkeypatch.setattr(cuda, "header_folder", lambda: None)
+    monkeypatch.setattr(ort, "__version__", "1.24.4")
+    monkeypatch.setattr(loader, "runtime", loader.runtime.__wrapped__)
+    fixes = {f["topic"]: f["fix"] for f in command("doctor --json", 1)["findings"]}
+    assert "[ctk]" in fixes["CUDA headers"] and ">=1.25.1" in fixes["ONNX Runtime"]

@@ -166,7 +166,8 @@ class _Layout:
         if self.folder is None:
             return
         files = [path.relative_to(stage) for path in stage.rglob("*") if path.is_file()]
-        files.sort(key=lambda path: (self.folder / path == self.model, path == self.weights))
+        last = self.model and Path(self.model.name)
+        files.sort(key=lambda path: (path == last, path == self.weights))
         for path in files:
             if (self.folder / path).is_dir():
                 raise IsADirectoryError(f"cannot write {str(self.folder / path)!r}: it is a folder")

@@ -57,7 +57,7 @@ def checked_ops(custom_ops: Sequence[CustomOp]) -> tuple[CustomOp, ...]:
 
 def ops_for(model: ir.Model, given: Sequence[CustomOp]) -> tuple[tuple[CustomOp, ...], bool]:
     """The ops that the model uses, and whether it has any from another custom-op library."""
-    graphs = [model.graph, *model.functions.values()]
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
     used = {(node.domain, node.op_type) for graph in graphs for node in graph.all_nodes()}
     used -= {(function.domain, function.name) for function in model.functions.values()}
     ops = [op for op in (*given, *BUILT_IN) if (op.domain, op.name) in used]

@@ -54,7 +54,7 @@ def architectures(asked: Sequence[str] | str | None) -> list[str]:
 def build(sources: Iterable[Source], arch: str) -> dict[str, bytes]:
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL.
-        codes = pool.map(lambda source: nvrtc.compile(*source, arch), distinct)
+        codes = pool.map(lambda source: nvrtc.compile(source[0], source[1], arch), distinct)
         return {source_key(*source): code for source, code in zip(distinct, codes, strict=True)}
 
 

@@ -78,6 +78,9 @@ def arm(default: Callable[[], Target], built_in: Sequence[CustomOp]) -> str:
             api.put(out, factory.address)
         api.put(count, min(room, 1))
 
+    def release(factory: int) -> None:
+        del _factories[factory]  # The struct stays, for the sessions that outlive it.
+
     def register_ops(options: int, base: int) -> None:
         native.bind(base)
         for domain in domains_of(pending_ops.get() or built_in):
@@ -85,8 +88,7 @@ def arm(default: Callable[[], Target], built_in: Sequence[CustomOp]) -> str:
 
     hooks = {
         "create_factories": native.gate(create, 6),
-        # ORT keeps calling a factory for the allocators and sessions that outlive it.
-        "release_factory": native.gate(lambda at: _factories.pop(at) and None, 1, native.PLAIN),
+        "release_factory": native.gate(release, 1, native.PLAIN),
         "register_ops": native.gate(register_ops, 2),
     }
     for name, address in hooks.items():

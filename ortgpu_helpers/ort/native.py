@@ -133,7 +133,7 @@ class Struct:
             raise MemoryError(f"no memory for an {self.layout}")
         self._texts: list[Any] = []
         api.put(self.address, abi.VERSION)
-        for name, address in _gates(type(self)).items():
+        for name, address in self._gates().items():
             self.fill(name, address)
         for name, constant in constants.items():
             if isinstance(constant, str):
@@ -143,6 +143,12 @@ class Struct:
             api.put(self.address, constant, _SLOTS + index)
             self.fill(name, shim().ortgpu_getter(index))
         _live[self.address] = self
+
+    @classmethod
+    @cache
+    def _gates(cls) -> dict[str, int]:
+        marked = [method for _, method in inspect.getmembers(cls) if hasattr(method, "slot")]
+        return {method.slot[0]: _method_gate(method) for method in marked}
 
     def fill(self, name: str, function: int) -> int:
         """Put a C function into a slot, and return what was there."""
@@ -172,12 +178,6 @@ def find(address: int) -> Any:
 
 def live_count() -> int:
     return len(_live)
-
-
-@cache
-def _gates(kind: type[Struct]) -> dict[str, int]:
-    marked = [method for _, method in inspect.getmembers(kind) if hasattr(method, "slot")]
-    return {method.slot[0]: _method_gate(method) for method in marked}
 
 
 @cache

@@ -78,15 +78,13 @@ def test_run_takes_every_form_of_input(command, inputs):
 
 
 def test_run_saves_awkward_names_and_strings(command):
-    made = model(
-        'g (string[2] s) => (string[2] file, string[2] "/a/b") { file = Identity(s) "/a/b" = Identity(s) }'
-    )
+    made = model("""g (string[2] s) => (string[2] file, string[2] "/a/b") {
+      file = Identity(s)  "/a/b" = Identity(s) }""")
     onnx.save(made, "m.onnx")
     np.save("s.npy", np.array(["é", ""]))
     command("run m.onnx --device cpu --inputs s.npy -o out.npz")
-    assert {k: v.tolist() for k, v in np.load("out.npz").items()} == dict.fromkeys(
-        ["file", "/a/b"], ["é", ""]
-    )
+    saved = {name: array.tolist() for name, array in np.load("out.npz").items()}
+    assert saved == {"file": ["é", ""], "/a/b": ["é", ""]}
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def in_a_branch():
       y = If(go) <else_branch = e () => (float[B, 4] same) { same = Identity(h) },
           then_branch = t () => (float[B, 4] last) {
         last = Scan(h, x) <num_scan_inputs = 1, scan_input_axes = [1],
-            body = b (float[B, 4] s, float[B, 4] v) => (float[B, 4] next) { next = Add(s, v) }> }> }""")
+            body = b (float[B, 4] s, float[B, 4] v) => (float[B, 4] next) {
+              next = Add(s, v) }> }> }""")
 
 
 def files(folder):

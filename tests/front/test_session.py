@@ -37,7 +37,8 @@ def test_every_form_of_model(tmp_path, form):
 
 def test_the_caller_s_options_are_used_and_left_alone(tmp_path):
     made = model("""g (float[T, 300] x) => (float[T, 300] y) {
-      y = Scan(x) <num_scan_inputs = 1, body = b (float[300] v) => (float[300] u) { u = Add(v, w) }> }""")
+      y = Scan(x) <num_scan_inputs = 1,
+          body = b (float[300] v) => (float[300] u) { u = Add(v, w) }> }""")
     weights, x = whole_numbers(300), whole_numbers((2, 300), 1)
     made.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     onnx.save(made, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")

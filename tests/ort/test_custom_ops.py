@@ -109,7 +109,8 @@ def test_a_raw_kernel_writes_ort_s_output():
     import cupy
 
     kernel = cupy.RawKernel(
-        'extern "C" __global__ void k(const float* x, float* y) { y[threadIdx.x] = -x[threadIdx.x]; }',
+        'extern "C" __global__ void k(const float* x, float* y) {'
+        "y[threadIdx.x] = -x[threadIdx.x]; }",
         "k",
     )
     made = op(lambda x, out: kernel((1,), (x.size,), (x, out)), shape=lambda x: x)

@@ -82,7 +82,7 @@ def test_the_plugin_without_the_cuda_provider_is_an_error_and_no_crash():
     done = python("""
         import onnxruntime
         data = support.running_sum().SerializeToString()
-        session = onnxruntime.InferenceSession(data, providers=[oh.register()], enable_fallback=False)
+        session = onnxruntime.InferenceSession(data, None, [oh.register()], enable_fallback=False)
         support.check_running_sum(session)
     """)
     assert done.returncode == 1 and "CUDAExecutionProvider" in done.stderr

@@ -148,7 +148,7 @@ def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(where, loops):
         session = oh.InferenceSession(support.endless_loop(), device=sys.argv[1], loops=sys.argv[2])
         x, options = np.ones(2, "f4"), onnxruntime.RunOptions()
         for given in None, options:
-            assert session.run(None, {"start": np.array(False), "x": x}, given)[0].tolist() == [1, 1]
+            assert (session.run(None, {"start": np.array(False), "x": x}, given)[0] == x).all()
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             try:
                 session.run(None, {"start": np.array(True), "x": x}, given)

@@ -1,0 +1,56 @@
+"""The manual's examples and the notebook run, and its links lead somewhere."""
+
+import os
+import re
+
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers.device import nvrtc
+from tests.support import ROOT, succeeds
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_a_page_s_examples_run(page, tmp_path):
+    code = examples(page)
+    if "ORT_INCLUDE" in code and "ORT_INCLUDE" not in os.environ:
+        pytest.skip("ORT_INCLUDE does not name ONNX Runtime's headers")
+    if "compile_model" in code and not nvrtc.available():
+        pytest.skip("NVRTC is not installed")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "page.py").write_text(code, "utf-8")
+    succeeds("import os, runpy; os.chdir(sys.argv[1]); runpy.run_path('page.py')", tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(
+        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert [
+        name for name in [*oh.__all__, *oh.raw.__all__] if name.removeprefix("plan_") not in text
+    ] == []
+
+
+def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(ROOT / "examples/tour.ipynb", 4)
+    cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in cells for _ in range(2)]
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
+    shown = {
+        kind for cell in notebook.cells for out in cell.outputs for kind in out.get("data", {})
+    }
+    assert {"text/html", "image/png"} <= shown

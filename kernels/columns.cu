@@ -12,17 +12,17 @@ constexpr int BATCH = PASSES < 32 ? PASSES : 32;
 template <int Capacity> struct Columns {
   Divisor windows, pass_rows, window;
   u32 count;
+  u32 spare;  // items skipped after each line of shared memory, against bank conflicts
   i64 rows, out_pitch;
   i64 pitches[Capacity];
   u32 starts[Capacity + 1];  // each input's first column
 };
 
-// A spare word after every 32 spreads a column of a pass over the banks.
-constexpr u32 LINE = 128 / WIDTH, SPARE = WIDTH < 4 ? 4 / WIDTH : 1;
-INLINE u32 padded(u32 n) { return n + n / LINE * SPARE; }
+constexpr u32 LINE = 128 / WIDTH, MOST_SPARE = WIDTH < 4 ? 16 / WIDTH : 4;
 
 template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Columns<N>& g) {
-  __shared__ Bits<WIDTH> parked[PASSES][THREADS + THREADS / LINE * SPARE];
+  __shared__ Bits<WIDTH> parked[PASSES][THREADS + THREADS / LINE * MOST_SPARE];
+  const auto padded = [&](u32 n) { return n + n / LINE * g.spare; };
 
   u32 band = blockIdx.x;
   const u32 left = g.windows.split(band) * g.window.value, height = g.pass_rows.value;
@@ -30,12 +30,13 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Columns<
   const i64 top = i64(band) * (height * PASSES);
   const u32 rows = u32(min(g.rows - top, i64(height * PASSES)));
   const bool full = rows == height * PASSES;
+  const auto passes = [&](u32 row) { return g.pass_rows.quotient(rows + height - 1 - row); };
 
   if (threadIdx.x < (right - left) * height) {
     const u32 i = find(g.starts, g.count, left + g.pass_rows.quotient(threadIdx.x));
     const u32 begin = max(g.starts[i], left), width = min(g.starts[i + 1], right) - begin;
     const u32 n = threadIdx.x - (begin - left) * height;
-    u32 row = u32((n + 0.5f) / width);  // exact, as both are at most THREADS
+    const u32 row = u32((n + 0.5f) / width);  // exact, as both are at most THREADS
     const u32 column = begin + n - row * width;
     const u32 place = padded(row * g.window.value + column - left);
     const i64 step = height * g.pitches[i];
@@ -51,7 +52,7 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Columns<
       }
     } else {
 #pragma unroll 8
-      for (int k = 0; row < rows; ++k, row += height, src += step)
+      for (u32 k = 0, count = passes(row); k < count; ++k, src += step)
         parked[k][place] = load<WIDTH>(src);
     }
   }
@@ -67,7 +68,7 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Columns<
     for (int k = 0; k < PASSES; ++k, dst += step) store<WIDTH>(dst, parked[k][place]);
   } else {
 #pragma unroll 4
-    for (int k = 0; row < rows; ++k, row += height, dst += step)
+    for (u32 k = 0, count = passes(row); k < count; ++k, dst += step)
       store<WIDTH>(dst, parked[k][place]);
   }
 }

@@ -25,8 +25,9 @@ template <bool Skewed, int Words> INLINE void move(u64 src, u64 dst, int count, 
 #pragma unroll
   for (int k = 0; k < UNROLL; ++k)
     if (32 * k < count) {
-      low[k] = load<16>(src + 512 * k);
-      if (Skewed) high[k] = load<16>(src + 512 * k + 16);
+      // Unlike a plain load, this is not broken up to spare the words that go unused.
+      low[k] = __ldg(pointer<16>(src + 512 * k));
+      if (Skewed) high[k] = __ldg(pointer<16>(src + 512 * k + 16));
     }
 #pragma unroll
   for (int k = 0; k < UNROLL; ++k)
@@ -118,6 +119,7 @@ template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Pieces<N
 ENTRY(32)
 ENTRY(1160)
 #else
-ENTRY(128)
+ENTRY(32)
+ENTRY(440)
 ENTRY(4000)
 #endif

@@ -51,5 +51,6 @@ template <int Capacity> INLINE void walk(const Table<Capacity>& inputs, u64 out,
     walk(inputs, out, g);                                                              \
   }
 ENTRY(1)
-ENTRY(128)
+ENTRY(32)
+ENTRY(440)
 ENTRY(4000)

@@ -64,6 +64,10 @@ def _choices(family: str, width: int) -> dict[str, list[Any]]:
         "columns": ["columns_threads", "columns_passes"],
     }[family] + ["long_run_bytes"] * (width == 16 and family in ("rows", "box"))
     most = {"box_bytes": 32768, "box_slots": 64}
+    if family == "columns":  # Its shared memory is static.
+        items = 32768 // width
+        most["columns_threads"] = items // _value("columns_passes", width)
+        most["columns_passes"] = items // _value("columns_threads", width)
     return {
         name: sorted({min(value, most.get(name, value)) for value in _around(_value(name, width))})
         for name in names

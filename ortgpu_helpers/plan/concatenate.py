@@ -12,7 +12,7 @@ from .launch import Step
 from .pieces import Piece
 from .tuning import DEFAULT, Tuning
 
-_THIN_ROWS = 16  # Fewer rows cannot repay a thread's search for its column.
+_TALL = 16  # rows that repay a thread's search for its column; the thinnest pieces need fewer
 _OWN_LAUNCH_BYTES = 1 << 19  # A strided input of this size is worth a tuned launch of its own.
 
 
@@ -92,7 +92,8 @@ def _matrices(
     for first, count, table in variants.batches(len(given), variants.RAGGED_TABLES):
         batch = given[first : first + count]
         sizes = [piece.nbytes for piece in batch]
-        if height >= _THIN_ROWS and pieces.fill(sizes, tuning) < pieces.LEAST_FILL:
+        tall = height >= min(_TALL, sum(sizes) / (32 * count))
+        if tall and pieces.fill(sizes, tuning) < pieces.LEAST_FILL:
             step = columns.plan(batch, table, height, out_pitch, gcd(alignment, offset), tuning)
         else:
             step = pieces.ragged(batch, table, height, out_pitch, tuning)

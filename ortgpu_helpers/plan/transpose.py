@@ -38,13 +38,13 @@ def move(
     if pieces.suits(axes, width, tuning):
         why = f"the inner axis stays, in runs of {run:,} bytes, a warp to a chunk"
         return pieces.uniform(axes, width, why, tuning)
-    if rows.fits(axes):
-        if width == 16 and run >= (tuning.long_run_bytes if nbytes > _CACHED_BYTES else 32):
-            return rows.plan(axes, width, f"the inner axis stays, in runs of {run:,} bytes", tuning)
-        if nbytes <= tuning.small_bytes:
-            return rows.plan(axes, width, f"only {nbytes:,} bytes move", tuning)
+    long = tuning.long_run_bytes if nbytes > _CACHED_BYTES else 32
+    if width == 16 and run >= long and rows.fits(axes):
+        return rows.plan(axes, width, f"the inner axis stays, in runs of {run:,} bytes", tuning)
     if step := tile.plan(axes, width, alignment, tuning):
         return [step]
+    if nbytes <= tuning.small_bytes and rows.fits(axes):
+        return rows.plan(axes, width, f"only {nbytes:,} bytes move", tuning)
     if run:
         why = f"the inner axis stays, in short or misaligned runs of {run:,} bytes"
     else:

@@ -21,8 +21,8 @@ class Tuning:
     columns_passes: tuple[int, ...] = (64, 64, 16, 8, 4)
     # A kept inner axis of this many bytes needs no help from shared memory.
     long_run_bytes: int = 512
-    # An array up to this size costs a launch, whatever the kernel. It gets the cheapest plan.
-    small_bytes: int = 8192
+    # Up to this size the launch costs more than the work, so no time goes into choosing a box.
+    small_bytes: int = 1 << 17
 
 
 DEFAULT = Tuning()

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from .tuning import DEFAULT, WIDTHS, Tuning, by_width
 
-# The sizes of pointer table that each source has an entry for.
-ROWS_TABLES = (1, 128, 4000)
-UNIFORM_TABLES = (128, 4000)
+# The sizes of pointer table that each source has an entry for. 440 stay within 4 KiB of parameters.
+ROWS_TABLES = (1, 32, 440, 4000)
+UNIFORM_TABLES = (32, 440, 4000)
 RAGGED_TABLES = (32, 1160)
 
 

@@ -39,7 +39,7 @@ def test_pieces(gpu):
     assert support.check_concatenate(gpu, [(2, 2500), (2, 3), (2, 700)], 1, 1) == {"pieces"}
 
 
-@pytest.mark.parametrize(("count", "nbytes"), [(3, 12), (130, 8), (16, 600), (129, 513)])
+@pytest.mark.parametrize(("count", "nbytes"), [(3, 12), (33, 8), (441, 8), (16, 600), (33, 513)])
 def test_stack_with_each_table(gpu, count, nbytes):
     assert support.check_stack(gpu, nbytes, [i % 17 for i in range(count)]) == 1
 

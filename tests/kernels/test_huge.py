@@ -79,7 +79,7 @@ def test_the_far_end_of_a_concatenate(rows, lengths, family):
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [((3, 40), (1, 0)), ((128, 128), (1, 0)), ((131, 127), (1, 0)), ((3, 3001), (0, 1))],
+    [((3, 40), (1, 0)), ((128, 128), (1, 0)), ((401, 399), (1, 0)), ((3, 3001), (0, 1))],
 )
 def test_rows_that_lie_gigabytes_apart(shape, axes, sign):
     pitch = (9 << 30) // shape[0] // 16 * 16

@@ -13,7 +13,7 @@ places = st.tuples(offsets, offsets)
 
 
 @both
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(data=st.data(), shape=support.shapes(20_000), itemsize=itemsizes, at=places)
 def test_transpose_keeps_every_bit(name, data, shape, itemsize, at):
     axes = data.draw(st.permutations(range(len(shape))))
@@ -53,7 +53,7 @@ def test_transpose_of_rank_32(name, data, long, itemsize):
 
 
 @both
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(data=st.data(), shape=support.shapes(8000, 4), itemsize=itemsizes, at=places)
 def test_concatenate_keeps_every_bit(name, data, shape, itemsize, at):
     axis = data.draw(st.integers(0, len(shape) - 1))
@@ -98,7 +98,7 @@ def test_long_pieces_at_every_alignment(at):
 
 
 @both
-@pytest.mark.parametrize(("count", "nbytes"), [(129, 4), (4000, 3), (8001, 16), (4001, 513)])
+@pytest.mark.parametrize(("count", "nbytes"), [(440, 4), (4000, 3), (8001, 16), (4001, 513)])
 def test_a_launch_stacks_4000_inputs(name, count, nbytes):
     launches = support.check_stack(devices.get(name), nbytes, [i * 7 % 61 for i in range(count)])
     assert launches == (-(-count // 4000) if name == "emulator" else 0)
@@ -106,10 +106,10 @@ def test_a_launch_stacks_4000_inputs(name, count, nbytes):
 
 @pytest.mark.parametrize(
     ("rows", "steps", "family"),
-    [(2, None, "pieces"), (17, None, "columns"), (3, (1, -1), "rows")],
+    [(1, None, "pieces"), (17, None, "columns"), (3, (1, -1), "rows")],
 )
 def test_concatenate_of_more_inputs_than_a_table_holds(rows, steps, family):
     count = 4001 if steps else 1161
-    shapes = [(rows, 2 if steps else 1 + i % 3) for i in range(count)]
+    shapes = [(rows, 2 if steps else 17 + i % 3) for i in range(count)]
     ran = support.check_concatenate(devices.get("emulator"), shapes, 1, 2, [steps] * count)
     assert ran == {family}

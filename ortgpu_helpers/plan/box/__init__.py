@@ -11,9 +11,9 @@ from ..axes import Axis, ceil_div, divisor, filled, nearest_first
 from ..launch import Step
 from ..tuning import Tuning
 from . import banks, shapes
-from .sides import MOST_THREADS, Side
+from .sides import MOST_SLOTS, MOST_THREADS, Side
 
-_DIGITS, _SLOTS, _STEPS = 12, 64, 33
+_DIGITS, _STEPS = 12, 33
 
 
 def plan(
@@ -43,7 +43,7 @@ def plan(
 
 def _side(side: Side, strides: list[int], layout: banks.Layout, width: int) -> bytes:
     """The kernel's Side."""
-    slots = np.zeros((_SLOTS, len(strides)), np.int64)
+    slots = np.zeros((MOST_SLOTS, len(strides)), np.int64)
     rest = np.arange(side.slot_count)
     for axis, count, step in side.slots:
         rest, digit = np.divmod(rest, count)

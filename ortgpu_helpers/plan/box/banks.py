@@ -1,29 +1,27 @@
 """Lays a box out in shared memory: in the source's order, padded against bank conflicts."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from .. import conflicts
+from ..conflicts import Ints
 from .shapes import Box
 from .sides import Side
 
-Ints = NDArray[np.int64]
-
 _MOST_BYTES = 48 * 1024
-_SAMPLED_WARPS = 3
+_SAMPLED_WARPS = 4
 _GOOD_ENOUGH = 1.1  # mean ways
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Step i along axis a is at i * strides[a] + (i >> shifts[a]) * pads[a]."""
+    """One or more layouts, by [layout, axis]. Step i is at i * stride + (i >> shift) * pad."""
 
     strides: Ints
     shifts: Ints
     pads: Ints
-    size: Any
+    size: Ints
 
     def place(self, steps: Ints) -> Ints:
         """The offsets of positions [..., axis], for each of the layouts [layout, axis]."""
@@ -37,7 +35,7 @@ class Layout:
 
 
 def arrange(box: Box, width: int) -> Layout:
-    """Pad one axis at a time, each time as a count of the first warps' conflicts advises."""
+    """Pad one axis at a time, each time as a count of a few warps' conflicts advises."""
     rank, word = len(box.extents), max(width, 4)
     loads = _requests(box.loads, rank, width, 1)
     stores = _requests(box.stores, rank, width, word // width)
@@ -50,7 +48,7 @@ def arrange(box: Box, width: int) -> Layout:
         shifts, pads = (np.repeat(a, len(choices) + 1, axis=0) for a in (shifts, pads))
         shifts[1:, axis], pads[1:, axis] = np.transpose(choices)
         layouts = _layouts(box, width, shifts, pads)
-        ways = [_ways(layouts.place(requests), word) for requests in (loads, stores)]
+        ways = [conflicts.ways(layouts.place(requests), word) for requests in (loads, stores)]
         growth = layouts.size / layouts.size[0]
         cost = ways[0] * len(loads) / len(stores) + ways[1] + growth
         cost[1:][layouts.size[1:] > _MOST_BYTES] = np.inf
@@ -88,26 +86,24 @@ def _layouts(box: Box, width: int, shifts: Ints, pads: Ints) -> Layout:
 
 
 def _requests(side: Side, rank: int, width: int, items: int) -> Ints:
-    """The positions [request, lane, axis] that the first warps touch in their first slot."""
+    """The positions [request, lane, axis] that a few warps touch in their first slot."""
     pack = 4 // width if side.inner else 1
     per_run = side.word_threads or 1
     threads = side.runs * per_run
-    lanes = np.arange(32 * min(_SAMPLED_WARPS, -(-threads // 32))).clip(max=threads - 1)
-    run, word = np.divmod(lanes.reshape(-1, 32), per_run)
-    word = word.clip(max=max(side.words - 1, 0))
-    run_items = side.words * pack + side.loose
-    rest = np.concatenate([run * run_items + word * pack + i for i in range(min(items, pack))])
-    steps = np.zeros((*rest.shape, rank), np.int64)
+    warps = np.unique(np.linspace(0, max(threads // 32 - 1, 0), _SAMPLED_WARPS, dtype=np.int64))
+    run, word = np.divmod((32 * warps[:, None] + np.arange(32)).clip(max=threads - 1), per_run)
+    first = run * (side.words * pack + side.loose)
+    if side.inner and side.loose:  # A run's words start where its address is aligned.
+        strides = np.zeros(rank, np.int64)
+        for digit in side.digits:
+            strides[digit.axis] = digit.stride
+        first += -(_positions(side, rank, first) @ strides) % 4 // width
+    first += word.clip(max=max(side.words - 1, 0)) * pack
+    return _positions(side, rank, np.concatenate([first + i for i in range(min(items, pack))]))
+
+
+def _positions(side: Side, rank: int, numbers: Ints) -> Ints:
+    steps = np.zeros((*numbers.shape, rank), np.int64)
     for digit in side.digits:
-        rest, steps[..., digit.axis] = np.divmod(rest, digit.extent)
+        numbers, steps[..., digit.axis] = np.divmod(numbers, digit.extent)
     return steps
-
-
-def _ways(offsets: Ints, word: int) -> NDArray[np.float64]:
-    """For offsets [layout, request, lane], the mean of the most words that share a bank."""
-    banks = 128 // word  # and the lanes that are served together
-    words = np.sort((offsets // word).reshape(-1, banks))
-    distinct = np.diff(words, prepend=-1) != 0
-    slots = words % banks + banks * np.arange(len(words))[:, None]
-    worst = np.bincount(slots[distinct], minlength=words.size).reshape(-1, banks).max(axis=1)
-    return np.asarray(worst.reshape(len(offsets), -1).mean(axis=1))

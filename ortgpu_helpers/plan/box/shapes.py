@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from ..axes import Axis, ceil_div
 from ..tuning import Tuning, by_width
-from .sides import Edge, Side, in_memory_order, run_of, splits
+from .sides import MOST_SLOTS, Edge, Side, in_memory_order, run_of, splits
 
 Extents = tuple[int, ...]
 _Way = tuple[float, int, Side]  # the instructions of all slots, and of a warp's setup
 
 _MOST_BYTES = 36 * 1024
 _ENOUGH_BLOCKS = 264  # two for each multiprocessor of an H100
+_FEW_AXES = 6
 _SOURCE_RUNS = (128, 256, 512, 1024)
 
 # The model counts in bytes of memory traffic. These are estimates, not measurements.
@@ -33,7 +34,9 @@ class Box(NamedTuple):
 def choose(axes: Sequence[Axis], width: int, alignments: tuple[int, int], tuning: Tuning) -> Box:
     total = width * prod(axis.extent for axis in axes)
     budget = min(tuning.box_bytes[by_width(width)], max(8192, total // _ENOUGH_BLOCKS))
-    slots = min(tuning.box_slots[by_width(width)], budget // (64 * max(width, 4)))  # two warps
+    # Many axes make a thread's setup long, so it then takes as many slots as it can.
+    slots = MOST_SLOTS if len(axes) > _FEW_AXES else tuning.box_slots[by_width(width)]
+    slots = min(slots, budget // (64 * max(width, 4)))  # two warps
     tried: set[Extents] = set()
     boxes: list[Box] = []
     # Half the budget is always tried. Any less only if threads and slots could hold no box yet.
@@ -124,5 +127,6 @@ def _moving(side: Side, width: int, gathered: int) -> float:
     """The instructions of a side's slots, and a charge for the runs that requests break into."""
     word_warps, warps = side.first_loose // 32, side.threads // 32
     each = word_warps * (5 + 2.5 * gathered) + (warps - word_warps) * 8
-    runs = prod(digit.extent for digit in side.digits) * width / run_of(side.digits, width)[1]
-    return side.slot_count * (each + 2 * runs)
+    run = run_of(side.digits[: side.inner or None], width)[1]
+    runs = prod(digit.extent for digit in side.digits) * width / run
+    return side.slot_count * (each + runs * (4 if run >= 32 else 8))

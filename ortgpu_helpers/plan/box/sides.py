@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..axes import ceil_div, whole_warps
 
-MOST_THREADS = 512
+MOST_THREADS, MOST_SLOTS = 512, 64
 
 
 class Edge(NamedTuple):

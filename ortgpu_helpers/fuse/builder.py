@@ -34,6 +34,8 @@ class Tensor:
     """What the symbolic evaluator knows of the elements."""
     patch: tuple[Tensor, Callable[[Buffer], None]] | None = None
     """Another tensor, and how to turn a buffer that holds that one into this one."""
+    joined: tuple[int, Sequence[Tensor]] | None = None
+    """An axis, and the tensors that were concatenated along it to make this one."""
 
     @classmethod
     def of(cls, buffer: Buffer, shape: Shape | None = None) -> Tensor:
@@ -77,6 +79,10 @@ class Tensor:
     def view(self, shape: Sequence[sym.Int], place: Callable[[Index], Sequence[Expr]]) -> Tensor:
         return Tensor(self.dtype, tuple(shape), lambda at: self.at(tuple(place(at))))
 
+    def part(self, axis: int, start: sym.Int, length: sym.Int) -> Tensor:
+        shape = put(self.shape, axis, length)
+        return self.view(shape, lambda at: put(at, axis, at[axis] + expr.index(start)))
+
     def without(self, axes: Sequence[int]) -> Tensor:
         """The tensor less some axes of size 1."""
         rest = [k for k in range(self.rank) if k not in axes]
@@ -116,6 +122,7 @@ class Builder:
         self.sizes, self.opset = sizes, opset
         self.faults: dict[Buffer, Fault] = {}
         self.block: list[Statement] = []
+        self.turns: sym.Int = 0
         self._stored: dict[tuple[Axes, Axes, str, Expr], Buffer] = {}
         self._serial = itertools.count()
 

@@ -11,11 +11,12 @@ from ..device.base import Buffer as Memory
 from ..device.base import Gpu
 from ..graph import sym
 from . import program
+from .cost import operations
 from .expr import TRUE
 from .program import Program, Unfit
 from .render import ENTRY, OPTIONS, Source
 from .sizes import Values, value
-from .variants import SPAN, Variant, operations
+from .variants import SPAN, Variant
 
 FUEL = 1 << 14
 """How many inner iterations a step may take before the host is asked, at first."""

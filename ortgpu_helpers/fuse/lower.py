@@ -15,10 +15,9 @@ from . import expr
 from .builder import VARYING, Builder, Call, Tensor, describe, put, supported, without_ones
 from .expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from .operators import OPERATORS
-from .program import Assign, Axis, If, Loop, Program, Unfit, space
+from .program import ENDLESS, Assign, Axis, If, Loop, Program, Unfit, space
 from .sizes import Restart, Shapes, Signature, Sizes
 
-ENDLESS = 2**63 - 1
 MOST_NODES = 2000
 MOST_LEVELS = 8
 MOST_TENSORS = 100  # inputs and outputs, which keeps a kernel's parameters under 4 KiB
@@ -108,6 +107,7 @@ def _program(builder: Builder, graph: ir.Graph) -> Program:
         stacked,
         tuple(lowering.buffers.values()),
         builder.faults,
+        builder.turns,
         tuple(builder.block[:at]),
         lowering.loop,
         tuple(builder.block[at + 1 :]),
@@ -126,10 +126,8 @@ def _nodes(builder: Builder, nodes: Iterable[ir.Node], scope: Scope) -> None:
             control = _CONTROL.get(ops.op(node))
             results = control(builder, node, scope) if control else _operator(builder, node, scope)
             scope.update(zip(node.outputs, results, strict=False))
-        except (Unfit, ops.Unknown) as error:
+        except (Unfit, ops.Unknown, LengthError) as error:  # An inner Scan may never be reached.
             raise Unfit(f"{describe(node)}: {error}") from None
-        except LengthError as error:  # An inner Scan fails only if it is reached.
-            raise Unfit(str(error)) from None
         except _MALFORMED as error:
             raise Unfit(f"{describe(node)} is malformed ({error!r})") from error
 
@@ -270,7 +268,7 @@ class _Recurrence:
             why = "the scan inputs' sequence lengths differ"
             if sizes.actual and sizes.now(first) != sizes.now(other):
                 values = f"{sizes.now(first)} and {sizes.now(other)}"
-                raise LengthError(f"{describe(self.node)}: {why}: {values}")
+                raise LengthError(f"{why}: {values}")
             sizes.same(first, other, why)
         self.count = index(first)
 

@@ -99,18 +99,23 @@ class Team:
         read = list(assign.value.loads())
         if any(buffer in self.private and buffer.shape for buffer, _ in read):
             return Phase(assign.axes)
-        most = min(32, 1 << (sym.bounds(length)[1] // 4).bit_length() - 1)
-        outer = {axis.symbol for axis in assign.axes}
-        for buffer, at in read:
-            # Where memory runs along the reduction, neighbouring lanes must follow it.
-            off_chip = buffer.kind == "input" or self.scope == "grid"
-            if off_chip and len(at) > 1 and assign.over[-1].symbol in at[-1].symbols:
-                apart = set().union(*(i.symbols for i in at[:-1]))
-                if assign.axes[-1].symbol in apart and outer.isdisjoint(at[-1].symbols):
-                    return Phase(assign.axes, most)
+        longest = sym.bounds(length)[1]
         count = sym.bounds(sym.product(program.extents(assign.axes)))[1]
-        spare = self.threads // count if isinstance(length, int) or count > self.threads else 32
-        return Phase(assign.axes, min(most, 1 << max(spare, 1).bit_length() - 1))
+        if any(self._runs_along(assign, buffer, at) for buffer, at in read):
+            lanes = max(longest // 16, 8)
+        elif count <= self.threads:
+            lanes = self.threads // count if isinstance(length, int) else 32
+        else:  # With four lanes to an element, a warp still reads whole sectors.
+            lanes = 4 if self.scope == "grid" and longest > 128 else 1
+        return Phase(assign.axes, 1 << min(lanes, longest // 4, 32).bit_length() - 1)
+
+    def _runs_along(self, assign: Assign, buffer: Buffer, at: Index) -> bool:
+        """Whether global memory runs along the reduction, so that lanes should too."""
+        if len(at) < 2 or not (buffer.kind == "input" or self.scope == "grid"):
+            return False
+        inner, outer = assign.over[-1].symbol, assign.axes[-1].symbol
+        apart = outer not in at[-1].symbols and any(outer in i.symbols for i in at)
+        return apart and inner in at[-1].symbols
 
     def _accesses(self, phase: Phase, statement: Statement) -> Iterator[_Access]:
         spread = phase.lanes > 1 and isinstance(statement, Assign) and statement.fold

@@ -13,6 +13,10 @@ from . import expr
 from .expr import TRUE, Buffer, Expr, Index
 
 
+ENDLESS = 2**63 - 1
+"""The extent of a counter whose trip count is absent, or comes from the data."""
+
+
 class Unfit(Exception):
     """The loop cannot be fused, or would be slower so."""
 
@@ -139,6 +143,8 @@ class Program:
     """A Loop's scan outputs, whose first axis is as long as the loop turns out to be."""
     states: tuple[Buffer, ...]
     faults: dict[Buffer, Fault]
+    turns: Int
+    """How many scattered updates go one after another, where ORT would use atomics."""
     before: Block
     loop: Loop
     after: Block

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from ..graph import ops, sym
 from ..graph.sym import Int
-from . import program, rows, schedule, staging
+from . import cost, program, rows, schedule, staging
+from .cost import operations
 from .expr import Buffer
 from .lower import lower
 from .program import Axes, Block, If, Loop, Program, Unfit
@@ -21,14 +22,6 @@ SPAN = 1 << 14
 EARLY_BYTES = 1 << 30
 """The most scratch that `SPAN` steps of early products may take."""
 
-# A rough model of a large GPU, from data sheets. The same figures serve on every device, so that
-# a model's path and kernels do not depend on where it is prepared.
-_MULTIPROCESSORS = 132
-_BARRIERS = 1 << 17  # the operations that a block gets through in a step's worth of grid barriers
-_ON_CHIP, _OFF_CHIP, _LIBRARY = 3e12, 7.5e11, 1e13  # multiply-adds a second
-_NODE, _ITERATION = 5e-6, 15e-6  # seconds for ORT to launch a node, and to end an iteration
-_CHIP_BYTES = 200 << 10
-
 
 @dataclass(frozen=True)
 class Variant:
@@ -41,21 +34,6 @@ class Variant:
     @property
     def sources(self) -> list[Source]:
         return [self.main] if self.early is None else [self.main, self.early]
-
-
-def operations(block: Block, products_only: bool = False) -> Int:
-    """The work of one pass through a block. An inner loop of unknown length counts once."""
-    total: Int = 0
-    for statement in block:
-        if isinstance(statement, If):
-            total += operations(statement.then + statement.otherwise, products_only)
-        elif isinstance(statement, Loop):
-            times = statement.counter.extent
-            sized = times != 2**63 - 1 and all(s.below is None for s in sym.symbols(times))
-            total += operations(statement.body, products_only) * (times if sized else 1)
-        elif statement.is_product or not products_only:
-            total += statement.work * (1 if products_only else max(statement.value.operations, 1))
-    return total
 
 
 class Compiled:
@@ -115,8 +93,7 @@ class Compiled:
             variant = self.in_two
         plan = variant.main.schedule
         count = value(sym.product(program.extents(plan.rows)), values)
-        idle = max(1 - count / _MULTIPROCESSORS, 0)
-        if count == 0 or value(operations(plan.row.loop.body), values) * idle > _BARRIERS:
+        if count == 0 or cost.too_few_rows(count, value(operations(plan.row.loop.body), values)):
             return self.grid
         return variant
 
@@ -125,20 +102,4 @@ class Compiled:
         return dict.fromkeys(self.signature.symbols, size)
 
     def refuse_if_slower(self, values: Values) -> None:
-        """Raises `Unfit` where cuBLAS would gain more on the products than launches would lose."""
-        body = self.program.loop.body
-        work = value(operations(body, products_only=True), values)
-        weights = {
-            buffer
-            for assign in program.assignments(body)
-            if assign.is_product
-            for buffer, at in assign.value.loads()
-            if buffer.kind == "input" and not any(assign.axes[0].symbol in i.symbols for i in at)
-        }
-        on_chip = sum(value(buffer.nbytes, values) for buffer in weights) <= _CHIP_BYTES
-        fused = work / (_ON_CHIP if on_chip else _OFF_CHIP)
-        if fused > _ITERATION + self._nodes * _NODE + work / _LIBRARY:
-            raise Unfit(
-                f"its matrix products are large ({work:,} multiply-adds a step), "
-                "so they should be faster step by step on cuBLAS"
-            )
+        cost.refuse_if_slower(self.program, self._nodes, values)

@@ -98,6 +98,8 @@ def _scatter(call: Call, shape: Shape, place: Callable[[Index], Placed], serial:
     serial = range(0) if fold == "none" else serial
     turns = shape[serial.start : serial.stop]
 
+    builder.turns += sym.product(turns) - 1
+
     def write(buffer: Buffer) -> None:
         if 0 in shape or 0 in data.shape:
             return

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...graph import ops, sym
 from ...graph.facts import Shape
@@ -25,13 +26,13 @@ def _constant_of_shape(call: Call) -> Tensor:
     return Tensor.filled(call.shape(), fill)
 
 
-def _chain(call: Call, parts: Sequence[Tensor], axis: int) -> Tensor:
+def _chain(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The parts one after another. An element is found by bisection."""
     if len(parts) == 1:
         return parts[0]
     a, b = (
-        _chain(call, parts[: len(parts) // 2], axis),
-        _chain(call, parts[len(parts) // 2 :], axis),
+        _chain(parts[: len(parts) // 2], axis),
+        _chain(parts[len(parts) // 2 :], axis),
     )
     seam = index(a.shape[axis])
 
@@ -50,13 +51,14 @@ def _concat(call: Call) -> Tensor:
     for x in call.operands:
         rest = put(call[0].shape, axis), put(x.shape, axis)
         call.sizes.same_shape(*rest, "its inputs differ on another axis than the joined one")
-    return _chain(call, [x for x in call.operands if x.shape[axis] != 0] or [call[0]], axis)
+    parts = [x for x in call.operands if x.shape[axis] != 0] or [call[0]]
+    return replace(_chain(parts, axis), joined=(axis, parts))
 
 
 def _shape(call: Call) -> Tensor:
     sizes = call[0].shape[call.attribute("start", 0) : call.attribute("end")]
     parts = [Tensor.filled((1,), index(size)) for size in sizes]
-    return _chain(call, parts or [Tensor.filled((0,), expr.ZERO)], 0)
+    return _chain(parts or [Tensor.filled((0,), expr.ZERO)], 0)
 
 
 def _range(call: Call) -> Tensor:
@@ -139,14 +141,10 @@ def _tile(call: Call) -> Tensor:
 
 def _split(call: Call) -> list[Tensor]:
     x, axis = call[0], call.axis()
-    shapes = [call.shape(k) for k in range(len(call.node.outputs))]
-    *starts, end = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+    lengths = [call.shape(k)[axis] for k in range(len(call.node.outputs))]
+    *starts, end = itertools.accumulate(lengths, initial=0)
     call.sizes.same(end, x.shape[axis], "its parts do not add up to the whole")
-
-    def part(shape: Shape, start: Int) -> Tensor:
-        return x.view(shape, lambda at: put(at, axis, at[axis] + index(start)))
-
-    return list(map(part, shapes, starts))
+    return [x.part(axis, *span) for span in zip(starts, lengths, strict=True)]
 
 
 def _pad(call: Call) -> Tensor:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from operator import mul
+from itertools import accumulate
+from operator import add, mul
 
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from ...graph.sym import Int
 from .. import expr
 from ..builder import Builder, Call, Element, Operator, Tensor, put, supported
 from ..expr import Expr, Index, apply, cast, const, index, where, widen
-from ..program import Unfit
+from ..program import Unfit, space
 from .elementwise import real
 
 
@@ -154,6 +155,32 @@ def _cumulative_sum(call: Call) -> Tensor:
 Labelled = tuple[Tensor, Sequence[str]]
 
 
+def _pieces(operands: Sequence[Labelled], summed: Sequence[str]) -> list[list[Labelled]]:
+    """`[x, h] @ W` is `x @ W[:n] + h @ W[n:]`, of which the first needs no state."""
+    (x, labels), *others = operands
+    axis, parts = x.joined or (0, ())
+    if not (1 < len(parts) <= 4 and len(others) == 1 and labels[axis] in summed):
+        return []
+    ((weights, theirs),), label = others, labels[axis]
+    if labels.count(label) != 1 or theirs.count(label) != 1:
+        return []
+    along, lengths = theirs.index(label), [part.shape[axis] for part in parts]
+    if weights.shape[along] != x.shape[axis]:
+        return []
+    return [
+        [(part, labels), (weights.part(along, start, length), theirs)]
+        for part, start, length in zip(parts, accumulate(lengths, initial=0), lengths, strict=False)
+    ]
+
+
+def _plain(builder: Builder, x: Tensor) -> Tensor:
+    """A product reads each element many times, so one that has to be looked for is stored first."""
+    axes, at = space(x.shape)
+    element = x.at(at)
+    tested = element.args[0].symbols if element.op == "guard" else ()
+    return builder.store(x) if any(axis.symbol in tested for axis in axes) else x
+
+
 def _contract(call: Call, operands: Sequence[Labelled], result: Sequence[str]) -> Tensor:
     """The product of the operands, summed over each label that the result lacks."""
     sizes: dict[str, Int] = {}
@@ -161,6 +188,10 @@ def _contract(call: Call, operands: Sequence[Labelled], result: Sequence[str]) -
         for label, size in zip(labels, x.shape, strict=True):
             (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
     summed = [label for label in sizes if label not in result]
+    if len(pieces := _pieces(operands, summed)) > 1:
+        sums = [_contract(call, piece, result) for piece in pieces]
+        return call.builder.compute(sums[0].shape, lambda at: reduce(add, (x.at(at) for x in sums)))
+    operands = [(_plain(call.builder, x), labels) for x, labels in operands]
 
     def term(outer: Index, inner: Index) -> Expr:
         at = dict(zip([*result, *summed], outer + inner, strict=True))

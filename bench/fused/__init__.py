@@ -1,0 +1,1 @@
+"""Times fused loops beside ORT and PyTorch: `python -m bench.fused`."""

@@ -1,0 +1,126 @@
+"""The ways to run one case. Inputs and outputs stay on the GPU, except for the CPU provider."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+import ortgpu_helpers as oh
+
+from .models import Case
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+class Absent(Exception):
+    """This contender cannot take part."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[[], Any]
+    """Returns once the work is done."""
+    to_host: Callable[[Any], list[Any]] = list
+    """From what `run` returns to NumPy arrays."""
+    keeps: object = None
+
+    def results(self) -> list[Any]:
+        return self.to_host(self.run())
+
+
+def ours(session: oh.InferenceSession, case: Case) -> Contender:
+    if session.report().device == "emulator":
+        return Contender(lambda: session.run(None, case.feeds))
+    import cupy
+
+    feeds = {name: cupy.asarray(x) for name, x in case.feeds.items()}
+    return Contender(lambda: session.run(None, feeds), lambda found: [x.get() for x in found])
+
+
+def helpers(case: Case) -> Contender:
+    session = oh.InferenceSession(case.model, device="cuda", loops="helpers")
+    if session.report().mode != "guest":
+        raise Absent("without onnxruntime-gpu the body would run on the CPU")
+    return ours(session, case)
+
+
+def stock(case: Case, provider: str) -> Contender:
+    """The rewritten model on ORT with nothing of ours."""
+    if provider not in onnxruntime.get_available_providers():
+        raise Absent("onnxruntime-gpu is not installed")
+    model = oh.optimize(case.model).SerializeToString()
+    session = onnxruntime.InferenceSession(model, providers=[provider], enable_fallback=False)
+    if provider == CPU:
+        return Contender(lambda: session.run(None, case.feeds))
+    values = {
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in case.feeds.items()
+    }
+
+    def run() -> Any:
+        binding = session.io_binding()
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for output in session.get_outputs():
+            binding.bind_output(output.name, "cuda")
+        session.run_with_iobinding(binding)
+        return binding
+
+    return Contender(run, lambda binding: binding.copy_outputs_to_cpu())
+
+
+def in_torch(case: Case, replayed: bool) -> Contender:
+    try:
+        import torch
+    except ImportError:
+        raise Absent("PyTorch is not installed") from None
+    if not torch.cuda.is_available():
+        raise Absent("PyTorch has no GPU")
+    if replayed and not case.replays:
+        raise Absent("the number of steps depends on the data")
+    tensors = {name: torch.tensor(x).cuda() for name, x in (case.feeds | case.weights).items()}
+
+    def eager() -> Any:
+        return case.in_torch(torch, **tensors)
+
+    queue = eager
+    if replayed:
+        eager()  # cuBLAS cannot start up during a capture.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            outputs = eager()
+
+        def replay() -> Any:
+            graph.replay()
+            return outputs
+
+        queue = replay
+
+    def run() -> Any:
+        results = queue()
+        torch.cuda.synchronize()
+        return results
+
+    return Contender(run, lambda found: [x.cpu().numpy() for x in found], keeps=tensors)
+
+
+def copy(nbytes: int) -> Callable[[], object]:
+    """A device copy that reads and writes `nbytes` in all."""
+    import cupy
+
+    source, to = cupy.zeros(nbytes // 2, np.uint8), cupy.empty(nbytes // 2, np.uint8)
+
+    def run() -> None:
+        to.data.copy_from_device_async(source.data, source.nbytes)
+        cupy.cuda.get_current_stream().synchronize()
+
+    return run
+
+
+PEERS: dict[str, Callable[[Case], Contender]] = {
+    "helpers": helpers,
+    "ORT CUDA": lambda case: stock(case, CUDA),
+    "PyTorch": lambda case: in_torch(case, replayed=False),
+    "graph replay": lambda case: in_torch(case, replayed=True),
+}

@@ -10,7 +10,7 @@ To evaluate one node, `known.facts.update(...)` what it reads and call `known.vi
 A fact in a body holds in every iteration. It is written in the sizes of the model's inputs, the
 counters of the loops round it, and symbols that stand for a size or an integer "in this iteration";
 `varies` tells those apart. The only declared shapes read are those of the model's inputs, which the
-runtime enforces. A scan output has its piece's shape even when empty, as `repair` makes it.
+runtime enforces, and the ranks that custom operators give. A scan output has its piece's shape even when empty, as `repair` makes it.
 """
 
 from __future__ import annotations
@@ -79,6 +79,13 @@ class Analysis:
         if value not in self.facts and (tensor := ops.initializer(value)) is not None:
             self.facts[value] = facts.of_tensor(tensor)
         return self.facts.get(value) or Fact(ops.element_type(value))
+
+    def shape(self, value: ir.Value) -> facts.Shape:
+        """A value's shape. Raises `ops.Unknown` if its rank is unknown."""
+        shape = self[value].shape
+        if shape is None:
+            raise ops.Unknown("a rank is not known before the model runs")
+        return shape
 
     def inputs(self, node: ir.Node) -> list[Fact | None]:
         """The facts of a node's inputs, as `infer` and `ops` take them."""

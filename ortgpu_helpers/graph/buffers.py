@@ -16,6 +16,7 @@ from ortgpu_helpers.graph.facts import Shape
 from ortgpu_helpers.graph.infer_layout import from_front, slice_ranges
 from ortgpu_helpers.graph.sym import Int
 
+_FURTHEST = 16  # How many iterations back a body may read. Each costs a state.
 _SCATTERS = ("ScatterElements", "ScatterND")
 
 
@@ -82,7 +83,13 @@ def _locate(known: Analysis, node: ir.Node) -> _Write | None:
     for position, size in zip(place, lead, strict=True):
         if size != 1:
             axes = [k for k, x in enumerate(found) if x and sym.symbols(position) & sym.symbols(x)]
-            if len(axes) != 1 or found[axes[0]] != position or shape[axes[0]] != size:
+            if len(axes) != 1 or found[axes[0]] != position:
+                return None
+            # Sizes that were broadcast with the buffer's equal it, or do not fit in it.
+            whole = shape[axes[0]]
+            if whole != size and (
+                isinstance(size, int) or sym.broadcast(whole, size) != size or whole == 1
+            ):
                 return None
             order += axes
     order += [k for k, x in enumerate(found) if x == 0 and shape[k] == 1]
@@ -138,7 +145,7 @@ def collect(known: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
     if not all(_are_apart(a.write, b.write) for a, b in itertools.combinations(runs.values(), 2)):
         raise ops.Unknown("its writes may overlap")
     build = Builder.after(known, node)
-    shape = build.shape_of(state.initial)
+    shape = build.known.shape(state.initial)
     for each in runs:
         chain.check(known, each)
     readers = tracer.readers(list(tracer.values))
@@ -225,25 +232,21 @@ def _distance(known: Analysis, run: Run, use: ops.Use, sweep: _Sweep) -> int:
         behind = sweep.first + sweep.step * known.loops[run.node].counter - index
         if isinstance(behind, int) and abs(sweep.step) == 1:
             distance = behind * sweep.step
-            if distance == 0:
-                if ops.source(reader.inputs[0] or run.current) is not run.current:
-                    return 0
-                distance = -1
+            written = ops.source(reader.inputs[0] or run.current) is not run.current
+            if distance == 0 and written:
+                return 0
             # With indices of both signs, one further away could be another's second name.
             plain = not sweep.wraps and sym.le(0, index) and sym.le(0, index + behind)
-            if distance in (1, 2) or (plain and distance <= _FURTHEST):
-                return distance
+            if (distance in (1, 2) and not written) or (plain and distance <= _FURTHEST):
+                return distance or -1
     raise ops.Unknown(f"the body reads more than its last pieces, by {reader.op_type}")
-
-
-_FURTHEST = 16
 
 
 def _earlier(build: Builder, buffer: ir.Value, sweep: _Sweep, depth: int) -> list[ir.Value]:
     """The slices behind the first index. One out of range is empty: reading it fails, as it did."""
     found = []
     for distance in range(1, depth + 1):
-        size = build.shape_of(buffer)[sweep.axis]
+        size = build.known.shape(buffer)[sweep.axis]
         index = from_front(sweep.first - sweep.step * distance, size)
         start = sym.select(sym.less(index, 0), size, index)
         found.append(build.slice(buffer, sweep.axis, start, start + 1))

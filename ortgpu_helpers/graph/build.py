@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from ortgpu_helpers.graph.sym import Int
 END = 2**63 - 1
 """A Slice's end that is past any axis."""
 
-_SEARCHED = 1000  # How many earlier values are looked at for one that holds a wanted size.
+# How many earlier values are looked at for a symbol, and for what could be computed instead.
+_SEARCHED = 2000
+_GLANCED = 40
 
 Size = Int | ir.Value
 """An integer: known by an expression, or held in an int64 tensor of shape [1]."""
@@ -47,6 +50,7 @@ class Builder:
         self.known, self.graph, self._anchor, self._near = known, graph, anchor, near
         self._after = after
         self.opset = known.opsets[""]
+        self._shapes: dict[ir.Value, ir.Value] = {}
         self._computed: dict[Int, ir.Value] = {}
 
     @classmethod
@@ -79,12 +83,6 @@ class Builder:
     def constant(self, values: Any, dtype: Any = np.int64) -> ir.Value:
         return self.op("Constant", value=ir.tensor(np.array(values, dtype)))
 
-    def shape_of(self, value: ir.Value) -> tuple[Int, ...]:
-        shape = self.known[value].shape
-        if shape is None:
-            raise ops.Unknown("the rank of a piece is not known before the model runs")
-        return shape
-
     def _with_axes(self, name: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         if self.opset < 13:
             return self.op(name, value, axes=list(axes))
@@ -105,7 +103,7 @@ class Builder:
     def move_axis(self, value: ir.Value, source: int, target: int) -> ir.Value:
         if source == target:
             return value
-        perm = list(range(len(self.shape_of(value))))
+        perm = list(range(len(self.known.shape(value))))
         perm.insert(ops.axis(target, len(perm)), perm.pop(source))
         return self.transpose(value, perm)
 
@@ -121,7 +119,7 @@ class Builder:
 
     def reshape(self, value: ir.Value, sizes: Sequence[Size]) -> ir.Value:
         """A Reshape in which a size of 0 means 0."""
-        target = self.sizes(sizes)
+        target = self.target(sizes)
         if self.opset >= 14:
             return self.op("Reshape", value, target, allowzero=1)
         if sizes and not all(not isinstance(x, ir.Value) and sym.le(1, x) for x in sizes):
@@ -140,13 +138,20 @@ class Builder:
 
     def length(self, value: ir.Value, axis: int) -> ir.Value:
         """One of a tensor's actual sizes."""
-        return self.op("Gather", self.op("Shape", value), self.constant([axis]))
+        if value not in self._shapes:
+            self._shapes[value] = self.op("Shape", value)
+        return self.op("Gather", self._shapes[value], self.constant([axis]))
 
     def sizes(self, sizes: Sequence[Size]) -> ir.Value:
         """A 1-D int64 tensor."""
         if all(isinstance(size, int) for size in sizes):
             return self.constant(sizes)
         return self.concat([self.size(size) for size in sizes], 0)
+
+    def target(self, sizes: Sequence[Size]) -> ir.Value:
+        """A Reshape's shape. ORT would put -1 in a bare Concat, which fails for empty tensors."""
+        value = self.sizes(sizes)
+        return value if ops.is_constant(value) else self.op("Abs", value)
 
     def scalar(self, x: Size) -> ir.Value:
         return self.constant(x) if isinstance(x, int) else self.squeeze(self.size(x), 0)
@@ -193,7 +198,8 @@ class Builder:
 
     def _find(self, x: Int) -> ir.Value | None:
         """Read `x` off a value, outside every loop in which `x` does not change."""
-        for value in self._earlier:
+        is_symbol = isinstance(sym.as_atom(x), sym.Symbol)
+        for value in itertools.islice(self._earlier(), _SEARCHED if is_symbol else _GLANCED):
             fact = self.known[value]
             is_size = x in (fact.shape or ()) and not fact.sequence
             if not is_size and (x not in (fact.elements or ()) or not _is_index(fact.dtype)):
@@ -211,21 +217,20 @@ class Builder:
             return self.op("Gather", flat, self.constant([(fact.elements or ()).index(x)]))
         return None
 
-    @functools.cached_property
-    def _earlier(self) -> list[ir.Value]:
-        """The model's inputs, the iteration numbers, then what `near` reads, nearest first."""
+    def _earlier(self) -> Iterator[ir.Value]:
+        """The iteration numbers, the model's inputs, then what `near` reads, nearest first."""
         graphs = list(self.known.enclosing(self.graph))
-        found = dict.fromkeys(graphs[-1].inputs[:_SEARCHED])
         owners = [owner for graph in graphs if (owner := self.known.owner(graph)) is not None]
-        found.update((ops.body(node).inputs[0], None) for node in owners if ops.op(node) == "Loop")
-        queue = collections.deque([self._near, *owners] if self._near else owners)
-        while queue and len(found) < 2 * _SEARCHED:
+        yield from (ops.body(node).inputs[0] for node in owners if ops.op(node) == "Loop")
+        yield from graphs[-1].inputs[: _SEARCHED // 2]
+        queue, seen = collections.deque([self._near, *owners] if self._near else owners), set()
+        while queue:
             for value in self.known.reads(queue.popleft()):
-                if value not in found and value.graph is not None:
-                    found[value] = None
+                if value not in seen and value.graph is not None:
+                    seen.add(value)
+                    yield value
                     if (producer := value.producer()) is not None:
                         queue.append(producer)
-        return list(found)
 
 
 def _is_index(dtype: ir.DataType | None) -> bool:

@@ -211,7 +211,7 @@ def _blank(build: Builder, like: ir.Value) -> ir.Value:
     if dtype is None or dtype == ir.DataType.STRING:
         raise ops.Unknown("its pieces are not numbers")
     zero = build.cast(build.constant(0), dtype)
-    return build.op("Expand", zero, build.sizes(build.shape_of(like)))
+    return build.op("Expand", zero, build.sizes(build.known.shape(like)))
 
 
 def _flag(known: Analysis, links: Sequence[Link], build: Builder) -> ir.Value:
@@ -237,7 +237,7 @@ def stack(known: Analysis, run: Run, build: Builder, piece: ir.Value | None = No
         flags = loop.add_scan_output(known, run.node, _flag(known, run.links, inside))
         kept = build.op("Compress", stacked, flags, axis=0)
         count = known.namer(build.graph, kept)()
-        known.facts[kept] = Fact(known[stacked].dtype, (count, *build.shape_of(stacked)[1:]))
+        known.facts[kept] = Fact(known[stacked].dtype, (count, *build.known.shape(stacked)[1:]))
         return kept
     parts = [
         stack(known, link, inside)
@@ -250,7 +250,7 @@ def stack(known: Analysis, run: Run, build: Builder, piece: ir.Value | None = No
 
 def merge(build: Builder, stacked: ir.Value, axis: int) -> ir.Value:
     """Pieces stacked on axis 0, as one tensor in which they lie side by side on their `axis`."""
-    shape = build.shape_of(stacked)
+    shape = build.known.shape(stacked)
     axis = ops.axis(axis, len(shape) - 1)
     if shape[axis + 1] == 1:
         return build.move_axis(build.squeeze(stacked, axis + 1), 0, axis)

@@ -54,7 +54,7 @@ def collect(known: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
         raise ops.Unknown("it grows on several sides")
     axis, front = where
     chain.check(known, run)
-    shapes = [Builder.before(known, p.node).shape_of(p.value) for p in chain.pieces(run.links)]
+    shapes = [known.shape(p.value) for p in chain.pieces(run.links)]
     width, *widths = {shape[ops.axis(axis, len(shape))] for shape in shapes}
     if widths or known.varies(width, body):
         raise ops.Unknown(f"its pieces are not proved to have one size on axis {axis}")
@@ -114,7 +114,7 @@ def _keep_window(
     window = loop.new_state(known[state.initial].dtype)
 
     def extended(build: Builder, last: int) -> ir.Value:
-        if sym.le(last, build.shape_of(piece)[axis]):
+        if sym.le(last, build.known.shape(piece)[axis]):
             return piece
         return build.concat([window, piece], axis)
 
@@ -129,7 +129,7 @@ def _keep_window(
             )
     inside = Builder.at_end(known, ops.body(node))
     result = extended(inside, size)
-    if result is not piece or inside.shape_of(piece)[axis] != size:
+    if result is not piece or known.shape(piece)[axis] != size:
         result = inside.slice(result, axis, -size, END)
     loop.add_state(
         known,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -30,8 +30,23 @@ def _factors(size: Int) -> list[Int]:
     return [] if sym.le(1, size) else [size]
 
 
-def _is_empty_if(fact: Fact, zero: Int) -> bool:
-    return any(zero in _factors(size) or size == 0 for size in fact.shape or ())
+def _namesakes(known: Analysis, node: ir.Node) -> dict[Int, Int]:
+    """For each named size of the model's inputs, the first size that has its name."""
+    first: dict[str, Int] = {}
+    return {
+        size: first.setdefault(declared.value, size)
+        for value in [*known.enclosing(node.graph)][-1].inputs
+        for declared, size in zip(value.shape or (), known[value].shape or (), strict=False)
+        if isinstance(declared, ir.SymbolicDim) and declared.value
+    }
+
+
+def _all_vanish(results: list[Fact], risks: Iterable[Int], same: dict[Int, Int]) -> bool:
+    """Whether every result is empty when any of `risks` is zero."""
+    zeros = [
+        {same.get(x, x) for size in fact.shape or () for x in _factors(size)} for fact in results
+    ]
+    return all(0 in found or same.get(risk, risk) in found for found in zeros for risk in risks)
 
 
 def guard(known: Analysis, node: ir.Node) -> str | None:
@@ -59,19 +74,19 @@ def guard(known: Analysis, node: ir.Node) -> str | None:
 
     build = Builder.before(known, node)
     changing = [s.result for s in loop.states(node) if ops.source(s.result) is not s.current]
-    nothing_to_do = all(
-        _is_empty_if(fact, zero)
-        for zero in risks
-        for fact in [*pieces, *(known[v] for v in changing)]
-    )
+    results = [*pieces, *(known[value] for value in changing)]
+    same = {} if _all_vanish(results, risks, {}) else _namesakes(known, node)
     try:
         if unranked or any(known.varies(zero, body) for zero in risks):
             raise ops.Unknown("a piece's size is not known before the Scan runs")
         sizes = [build.size(zero) for zero in risks]
     except ops.Unknown:
         return unfold(known, node)
-    if nothing_to_do:
-        _skip_if_empty(known, node, sizes)
+    if _all_vanish(results, risks, same):
+        involved = {
+            x: None for f in (*results, *transposed) for n in f.shape or () for x in _factors(n)
+        }
+        _skip_if_empty(known, node, sizes, [(x, same[x]) for x in involved if same.get(x, x) != x])
         return "an If gives the results for an empty axis or batch"
     # The steps must still run, so a copy with Transpose nodes of its own takes these cases.
     _lift_weights(node)
@@ -183,10 +198,13 @@ def _empty(build: Builder, like: ir.Value, sizes: list[Size]) -> ir.Value:
     if dtype == ir.DataType.STRING:
         blank = ir.StringTensor([], shape=ir.Shape([0] * len(sizes)))
     nothing = build.cast(build.op("Constant", value=blank), dtype)
-    return build.op("Reshape", nothing, build.sizes(sizes))  # A 0 keeps the old size, which is 0.
+    return build.op("Reshape", nothing, build.target(sizes))  # A 0 keeps the old size, which is 0.
 
 
-def _skip_if_empty(known: Analysis, node: ir.Node, sizes: list[ir.Value]) -> None:
+def _skip_if_empty(
+    known: Analysis, node: ir.Node, sizes: list[ir.Value], equal: Sequence[tuple[Int, Int]] = ()
+) -> None:
+    """Skip the Scan if its length or one of `sizes` is 0. Each pair in `equal` must then agree."""
     layout, body, build = ops.ScanLayout.of(node), ops.body(node), Builder.before(known, node)
     scanned = zip(filter(None, node.inputs[layout.states :]), layout.input_axes, strict=True)
     lengths = [build.length(value, axis) for value, axis in dict.fromkeys(scanned)]
@@ -198,6 +216,12 @@ def _skip_if_empty(known: Analysis, node: ir.Node, sizes: list[ir.Value]) -> Non
         sizes = [build.op("Add", size, build.cast(differ, ir.DataType.INT64)) for size in sizes]
     _, other = _branch(known, node, build, [total, *sizes])
     inside = Builder(known, other, None, node)
+    for a, b in equal:
+        gap = inside.op("Mul", inside.op("Abs", inside.size(a - b)), lengths[0])
+        table = inside.constant([0])
+        lengths[0] = inside.op("Add", lengths[0], inside.op("Gather", table, gap))
+        for check in table.consumers():
+            check.name = "Input sizes of one name must be equal where one is 0"
     values = [inside.op("Identity", value) for value in node.inputs[: layout.states]]
     for piece, axis in zip(body.outputs[layout.states :], layout.output_axes, strict=True):
         shape = _piece_sizes(known, inside, piece, body)

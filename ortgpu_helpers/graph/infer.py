@@ -49,6 +49,6 @@ def infer(
         result = rule(site)
     except (ops.Unknown, ArithmeticError, LookupError, TypeError, ValueError):
         # Too little is known, or the node is malformed and the runtime will say so.
-        return [Fact(site.dtype) for _ in node.outputs]
+        result = [Fact(site.dtype)] * (len(node.outputs) if node.op_type == "Split" else 1)
     found = [result] if isinstance(result, Fact) else result
     return [found[k] if k < len(found) else Fact() for k in range(len(node.outputs))]

@@ -186,6 +186,8 @@ def _matmul(site: Site) -> Fact:
 
 
 def _gemm(site: Site) -> Fact:
+    if site[0].rank not in (None, 2):
+        raise ops.Unknown("only matrices are followed")
     sides = ((0, bool(site.attribute("transA"))), (1, not site.attribute("transB")))
     return site.result(site.shape(k)[axis] if site[k].shape else site.fresh() for k, axis in sides)
 

@@ -132,7 +132,7 @@ def _check_shapes(
         raise ops.Unknown("its pieces are not proved to have one shape")
     for run in (link for link in links if isinstance(link, Run)):
         for axis in (ops.attribute(n, "axis") for n in joins):
-            shapes = [known[piece.value].shape or () for piece in chain.pieces([run])]
+            shapes = [known.shape(piece.value) for piece in chain.pieces([run])]
             size, *others = {shape[ops.axis(axis, len(shape))] for shape in shapes}
             if others or known.varies(size, ops.body(run.node)):
                 raise ops.Unknown(f"its pieces are not proved to have one size on axis {axis}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from ortgpu_helpers.graph import names, ops
+from ortgpu_helpers.graph import names, ops, schema
 from ortgpu_helpers.graph.records import ModelError
 
 
@@ -24,7 +24,11 @@ def normalize(model: ir.Model) -> None:
         model.ir_version = 4
         for graph in model.graphs():
             graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    if "" not in model.opset_imports:
+        raise ModelError("The model has a Loop or a Scan, but imports no opset of ONNX's own.")
     for node in model.graph.all_nodes():
+        if fault := schema.fault(node, model.opset_imports[""]):
+            raise ModelError(f"{node.op_type} {node.name!r} {fault}.")
         for value in node.inputs:
             if value is not None and value.graph is None:
                 raise ModelError(
@@ -81,9 +85,10 @@ def _expand(graph: ir.Graph, call: ir.Node, function: ir.Function) -> None:
     copy.outputs.clear()
     for result, output in zip(results, call.outputs, strict=False):
         if output.name:
-            bridge = ir.node("Identity", [result], name="")
-            copy.append(bridge)
-            ops.take_over(output, bridge.outputs[0])
+            if result.producer() is None or results.count(result) > 1:
+                copy.append(bridge := ir.node("Identity", [result], name=""))
+                (result,) = bridge.outputs
+            ops.take_over(output, result)
     for k, parameter in enumerate(copy.inputs):
         for user, index in parameter.uses():
             user.replace_input_with(index, call.inputs[k] if k < len(call.inputs) else None)

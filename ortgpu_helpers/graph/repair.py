@@ -22,7 +22,7 @@ def repair(model: ir.Model) -> list[Rewrite]:
         return []
     records = []
     for node in [*found, *(node for node in nodes if ops.op(node) == "If")]:
-        unnamed, copied = loop.complete(node), _separate_outputs(node)
+        unnamed, copied = loop.complete(node), _separate_outputs(node, model.opset_imports[""])
         if unnamed and ops.is_loop(node):
             records.append(note(node, "unnamed-output", f"named {count(unnamed, 'output')}"))
         if copied and ops.is_loop(node):
@@ -33,7 +33,7 @@ def repair(model: ir.Model) -> list[Rewrite]:
     # A guard may copy its Scan, so the Loops within come first, and then Scans from the outside in.
     for node in found:
         if node.op_type == "Loop" and ops.has_plain_body(node):
-            records += _restore_shapes(known, node)
+            records += [*_separate_controls(known, node), *_restore_shapes(known, node)]
     for node in found:
         if node.op_type == "Scan" and (ops.has_plain_body(node) or known.opsets[""] < 9):
             if detail := guard(known, node):
@@ -42,13 +42,14 @@ def repair(model: ir.Model) -> list[Rewrite]:
     return records
 
 
-def _separate_outputs(node: ir.Node) -> int:
+def _separate_outputs(node: ir.Node, opset: int) -> int:
     """ORT needs each output of a subgraph to come from a node of its own."""
     copied = 0
     for graph in ops.subgraphs(node):
         seen = set()
         for k, value in enumerate(list(graph.outputs)):
-            if value in seen or value.producer() is None:
+            copyable = opset >= 14 or not isinstance(value.type, ir.SequenceType)
+            if copyable and (value in seen or value.producer() is None):
                 copy = new_value()
                 copy.type, copy.shape = value.type, value.shape
                 graph.append(ir.node("Identity", [value], outputs=[copy], name=""))
@@ -56,6 +57,20 @@ def _separate_outputs(node: ir.Node) -> int:
                 copied += 1
             seen.add(value)
     return copied
+
+
+def _separate_controls(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
+    """ORT puts a graph's input in one memory only, but a GPU Loop reads these two on the host."""
+    for k, name in enumerate(("trip count", "condition")):
+        value = node.inputs[k]
+        if value is None or (ops.source(value).producer() and value.graph is node.graph):
+            continue
+        if not ops.is_constant(value) and ops.source(value) in map(
+            ops.source, filter(None, node.inputs[2:])
+        ):
+            build = Builder.before(known, node)  # ORT would remove an Identity.
+            node.replace_input_with(k, build.op("Reshape", value, build.op("Shape", value)))
+            yield note(node, "aliased-input", f"copied the {name}, which is also a state")
 
 
 def _correct_declarations(
@@ -92,27 +107,30 @@ def _correct_declarations(
 def _redeclare(known: Analysis, value: ir.Value, public: bool = False) -> bool:
     """Declare what is proved. Returns whether a declared rank or size had to go."""
     fact, old = known[value], value.shape
-    if public or fact.sequence or not isinstance(value.type, ir.TensorType | None):
+    if not isinstance(value.type, ir.TensorType | None) or fact.sequence:
         if fact.sequence and not public:
             value.shape = None
         return False
     if fact.shape is None:
-        if old is not None and fact.unsteady and not _is_piece(known, value):
-            value.shape = None
-            return True
-        return False
-    sizes = [size if isinstance(size, int) else None for size in fact.shape]
-    declared = [size if isinstance(size, int) else None for size in old or ()]
-    for k, size in enumerate(fact.shape):
-        if len(declared) == len(sizes) and sizes[k] is None and sym.symbols(size) <= known.opaque:
-            sizes[k] = declared[k]
-    if fact.dtype is not None:
-        value.type = value.type or ir.TensorType(fact.dtype)
-    value.shape = ir.Shape(sizes) if value.type is not None else None
-    return old is not None and (
-        len(declared) != len(sizes)
-        or any(a not in (None, b) for a, b in zip(declared, sizes, strict=True))
-    )
+        drop = old is not None and fact.unsteady and not public and not _is_piece(known, value)
+        value.shape = None if drop else old
+        return drop
+    sizes: list[int | ir.SymbolicDim | None] = [
+        x if isinstance(x, int) else None for x in fact.shape
+    ]
+    stale = old is not None and len(old) != len(sizes)
+    for k, (declared, size) in enumerate(zip(() if stale else old or (), fact.shape, strict=False)):
+        if not isinstance(declared, int):
+            sizes[k] = declared if public else sizes[k]
+        elif isinstance(size, int):
+            stale |= size != declared
+        elif sym.symbols(size) <= known.opaque or (public and not value.uses()):
+            sizes[k] = declared
+        else:
+            stale = True
+    if fact.dtype is not None and (stale or not public):
+        value.type, value.shape = value.type or ir.TensorType(fact.dtype), ir.Shape(sizes)
+    return stale
 
 
 def _is_piece(known: Analysis, value: ir.Value) -> bool:
@@ -136,7 +154,7 @@ def _restore_shapes(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
                 with contextlib.suppress(ops.Unknown):
                     sizes[k] = build.size(size)
         if any(sizes):
-            result = Builder.after(known, node).op("Reshape", output, build.sizes(sizes))
+            result = Builder.after(known, node).op("Reshape", output, build.target(sizes))
             known.facts[result] = known[output]
             if (reshape := result.producer()) is not None:
                 reshape.doc_string = _RESTORES

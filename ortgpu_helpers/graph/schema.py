@@ -1,4 +1,4 @@
-"""Shapes for operators that have no rule of ours (Conv, LSTM, Resize...), from ONNX's inference."""
+"""What ONNX's schemas tell: a node's form, and shapes for operators with no rule of ours."""
 
 from __future__ import annotations
 
@@ -10,7 +10,42 @@ import onnx_ir as ir
 
 from ortgpu_helpers.graph import facts, ops
 from ortgpu_helpers.graph.facts import Fact
+from ortgpu_helpers.graph.infer import RULES
 from ortgpu_helpers.graph.sym import Int
+
+_READ = frozenset([*RULES, "If", "Loop", "Scan"])
+
+
+# For other operators only the rank is taken: ONNX takes some unknown sizes for 0, as in Attention.
+_TRUSTED = frozenset(
+    """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace DequantizeLinear Det Dropout
+    GlobalAveragePool GlobalMaxPool GridSample GroupNormalization GRU InstanceNormalization LSTM
+    MaxPool OneHot QuantizeLinear RandomNormal RandomNormalLike RandomUniform RandomUniformLike RNN
+    SpaceToDepth""".split()
+)
+
+
+def fault(node: ir.Node, opset: int) -> str | None:
+    """What is wrong with the form of one of ONNX's nodes, as far as the rewrites rely on it."""
+    if ops.op(node) not in _READ or not onnx.defs.has(node.op_type, opset):
+        return None
+    found = onnx.defs.get_schema(node.op_type, opset)
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    for k, parameter in enumerate(found.inputs):
+        if parameter.option != optional and parameter.min_arity and not any(node.inputs[k : k + 1]):
+            return f"lacks its input {parameter.name}"
+    if not node.outputs:
+        return "has no output"
+    for name, wanted in found.attributes.items():
+        given = node.attributes.get(name)
+        if wanted.required if given is None else given.type != int(wanted.type):
+            return f"needs an attribute {name} of type {wanted.type.name}"
+    if node.op_type == "If" and len({len(graph.outputs) for graph in ops.branches(node)}) > 1:
+        return "has branches with different numbers of outputs"
+    counts = (len(graph.outputs) - (node.op_type == "Loop") for graph in ops.subgraphs(node))
+    if any(count < len(node.outputs) for count in counts):
+        return "has more outputs than its subgraph gives"
+    return None
 
 
 def infer(
@@ -20,8 +55,15 @@ def infer(
     fresh: Callable[[], Int],
 ) -> list[Fact]:
     """A fact for each output, or none at all if ONNX cannot tell."""
-    if [*ops.subgraphs(node)] or not onnx.defs.has(node.op_type, node.domain):
+    if [*ops.subgraphs(node)] or node.op_type == "EPContext":
         return []
+    if not onnx.defs.has(node.op_type, node.domain):  # The declared rank is all there is to go by.
+        return [
+            Fact(value.dtype, tuple(fresh() for _ in value.shape))
+            if isinstance(value.type, ir.TensorType) and value.shape is not None
+            else Fact()
+            for value in node.outputs
+        ]
     sizes: dict[str, Int] = {}
     types, data = {}, {}
     for value, fact in zip(node.inputs, inputs, strict=True):
@@ -58,6 +100,8 @@ def infer(
         return []
 
     def size_of(dim: onnx.TensorShapeProto.Dimension) -> Int:
+        if node.op_type not in _TRUSTED:
+            return fresh()
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
         return sizes[dim.dim_param] if dim.dim_param in sizes else fresh()

@@ -22,10 +22,14 @@ def capture_invariant_state(known: Analysis, node: ir.Node) -> Iterator[Rewrite]
     unchanged = [s for s in loop.states(node) if ops.source(s.result) is s.current]
     # Optionals are unwrapped on the way through a body, so the two ends may differ in type.
     unchanged = [s for s in unchanged if not isinstance(s.current.type, ir.OptionalType)]
+    if known.opsets[""] < 14:  # Identity takes no sequence, and `replace` may need one.
+        unchanged = [
+            s for s in unchanged if not (known[s.initial].sequence and s.final.is_graph_output())
+        ]
+    unchanged = unchanged[: len(node.outputs) - 1]  # The loop itself stays.
     for state in unchanged:
         loop.replace(known, state.current, state.initial)
-        if len(unchanged) < len(node.outputs):
-            loop.replace(known, state.final, state.initial)
+        loop.replace(known, state.final, state.initial)
     if unchanged:
         detail = f"stopped carrying {count(len(unchanged), 'state')} that never changed"
         yield note(node, "invariant-state", detail)

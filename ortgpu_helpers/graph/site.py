@@ -17,6 +17,7 @@ Assume: TypeAlias = Callable[[Int, int, int], None]
 COMPARISONS = frozenset(
     ["Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"]
 )
+_TYPES = {int(dtype): dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
 _INDICES = frozenset(["ArgMax", "ArgMin", "NonZero", "SequenceLength", "Shape", "Size"])
 
 
@@ -41,13 +42,13 @@ class Site:
         if name in _INDICES:
             return ir.DataType.INT64
         if name == "Cast":
-            return ir.DataType(self.attribute("to", 0))
+            return _TYPES.get(self.attribute("to"))
         if name == "SequenceEmpty":
-            return ir.DataType(self.attribute("dtype", ir.DataType.FLOAT))
+            return _TYPES.get(self.attribute("dtype", ir.DataType.FLOAT))
         if name == "ConstantOfShape":
             fill = self.attribute("value")
             return ir.DataType.FLOAT if fill is None else ir.DataType(fill.dtype)
-        return self[1 if name in ("CastLike", "Where") else 0].dtype
+        return self[1 if name in ("CastLike", "RMSNormalization", "Where") else 0].dtype
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return ops.attribute(self.node, name, default)

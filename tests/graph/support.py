@@ -1,0 +1,67 @@
+"""Small models as text, and stock ORT to run them."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from ortgpu_helpers.graph import io
+from ortgpu_helpers.graph.repair import repair
+from ortgpu_helpers.graph.rewrite import rewrite
+
+END = 2**63 - 1
+
+
+def parse(text, opset=18, ir_version=8):
+    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1, "ai.onnx.ml": 1]>'
+    return onnx.parser.parse_model(header + text)
+
+
+def session(model, *, optimise=True, config=()):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for entry in dict(config).items():
+        options.add_session_config_entry(*entry)
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def run(model, **feeds):
+    return session(model).run(None, {name: np.asarray(x) for name, x in feeds.items()})
+
+
+def optimized(proto, *, speed=True):
+    """The rewritten model, which must pass ONNX's checker, and the records."""
+    model = io.load(proto)
+    records = (rewrite(model) if speed else []) + repair(model)
+    assert repair(model) == []
+    result = io.to_proto(model)
+    onnx.checker.check_model(result)
+    return result, records
+
+
+def made(records):
+    return {record.rule for record in records if record.made}
+
+
+def refusals(records):
+    return " ".join(record.detail for record in records if not record.made)
+
+
+def body_ops(proto):
+    """The operators inside any Loop or Scan."""
+    loops = [n for n in io.load(proto).graph.all_nodes() if n.op_type in ("Loop", "Scan")]
+    return {n.op_type for loop in loops for n in loop.attributes["body"].value.all_nodes()}
+
+
+def data(*shape, seed=0):
+    """Small whole numbers, on which float32 arithmetic is exact."""
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(np.float32)
+
+
+def assert_same(got, want):
+    assert len(got) == len(want)
+    for a, b in zip(got, want, strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)

@@ -69,8 +69,9 @@ INLINE u32 warp_number() { return blockIdx.x * (THREADS / 32) + threadIdx.x / 32
 template <int Capacity> struct Pieces {
   Divisor row_chunks;
   u32 chunks, count;
+  Divisor piece_chunks;  // zero, unless the inputs lie one below another, in whole rows
   i64 out_pitch;
-  i64 offsets[Capacity + 1];  // within an output row
+  i64 offsets[Capacity + 1];  // of each input's first piece in the output
   i64 pitches[Capacity];
   u32 first_chunks[Capacity];
 };
@@ -78,9 +79,17 @@ template <int Capacity> struct Pieces {
 template <int N> INLINE void run(const Table<N>& inputs, u64 out, const Pieces<N>& g) {
   u32 row = warp_number();
   if (row >= g.chunks) return;
-  const u32 chunk = g.row_chunks.split(row), i = find(g.first_chunks, g.count, chunk);
-  copy_chunk(inputs.at[i] + row * g.pitches[i], out + row * g.out_pitch + g.offsets[i],
-             g.offsets[i + 1] - g.offsets[i], chunk - g.first_chunks[i]);
+  u32 chunk = g.row_chunks.split(row);
+  const u32 i = find(g.first_chunks, g.count, chunk);
+  chunk -= g.first_chunks[i];
+  i64 bytes = g.offsets[i + 1] - g.offsets[i];
+  if (g.piece_chunks.value) {
+    row = chunk;
+    chunk = g.piece_chunks.split(row);
+    bytes = g.out_pitch;
+  }
+  copy_chunk(inputs.at[i] + row * g.pitches[i], out + row * g.out_pitch + g.offsets[i], bytes,
+             chunk);
 }
 
 #else

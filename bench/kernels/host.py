@@ -2,13 +2,12 @@
 
 import time
 import timeit
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from ortgpu_helpers.device import moves
-from ortgpu_helpers.device.base import Argument, Kernel
+from ortgpu_helpers.device.base import Kernel
 from ortgpu_helpers.device.emulator import Emulator
 from ortgpu_helpers.plan.tuning import DEFAULT
 
@@ -18,15 +17,7 @@ _POOL, _OUT = 1 << 44, 1 << 45  # never touched
 
 
 class _IdleKernel:
-    def launch(
-        self,
-        grid: tuple[int, ...],
-        block: tuple[int, ...],
-        args: Sequence[Argument],
-        shared_bytes: int,
-        stream: int,
-        cooperative: bool,
-    ) -> None:
+    def launch(self, *arguments: Any, **keywords: Any) -> None:
         """Where CuPy would be called."""
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:

@@ -1,12 +1,12 @@
 """Plans a concatenate. The output is a matrix of bytes, and each input fills some columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import groupby
 from math import gcd, prod
 
 from . import columns, pieces, rows, stack, transpose, variants
-from .axes import Axis, contiguous_strides, simplify
+from .axes import INDEX_LIMIT, Axis, contiguous_strides, simplify
 from .checks import Concatenation, Source
 from .launch import Step
 from .pieces import Piece
@@ -14,6 +14,7 @@ from .tuning import DEFAULT, Tuning
 
 _TALL = 16  # rows that repay a thread's search for its column; the thinnest pieces need fewer
 _OWN_LAUNCH_BYTES = 1 << 19  # A strided input of this size is worth a tuned launch of its own.
+_OWN_LAUNCH_ROWS = 4096  # So is one with this many short rows.
 
 
 @lru_cache(maxsize=256)
@@ -25,7 +26,10 @@ def steps(
         return []
     out = contiguous_strides(job.shape, job.itemsize)
     height = prod(job.shape[: job.axis])
-    flat = {source: _as_piece(source, job) for source in set(job.sources)}
+    flat = {source: _as_piece(source, job.itemsize, job.axis) for source in set(job.sources)}
+    pitched = height == 1 and len(flat) > 1 and None in flat.values()
+    if pitched and (sliced := _slices(job, tuning)):
+        return sliced
     found: list[Step] = []
     first = offset = 0
     # Inputs that are matrices share launches. Others share them with neighbours of their layout.
@@ -49,16 +53,36 @@ def _moved(part: Sequence[Step], first: int, offset: int) -> list[Step]:
     return [step._replace(first=step.first + first, offset=step.offset + offset) for step in part]
 
 
-def _as_piece(source: Source, job: Concatenation) -> Piece | None:
-    """Nothing, unless the input's rows are contiguous and evenly spaced."""
-    dense = contiguous_strides(source.shape, job.itemsize)
-    nbytes = source.shape[job.axis] * dense[job.axis]
-    axes = [Axis(*axis) for axis in zip(source.shape, source.strides, dense, strict=True)]
-    if any(axis.extent > 1 and axis.src != axis.dst for axis in axes[job.axis :]):
+def _as_piece(source: Source, itemsize: int, split: int) -> Piece | None:
+    """Nothing, unless the axes from `split` on make contiguous rows that are evenly spaced."""
+    nbytes = itemsize * prod(source.shape[split:])
+    axes = list(map(Axis, *source, contiguous_strides(source.shape, itemsize)))
+    if any(axis.extent > 1 and axis.src != axis.dst for axis in axes[split:]):
         return None
-    outer = [axis for axis in axes[: job.axis] if axis.extent > 1]
+    outer = [axis for axis in axes[:split] if axis.extent > 1]
     pitch = outer[-1].src if outer else 0
     return Piece(nbytes, pitch) if all(a.src == a.dst // nbytes * pitch for a in outer) else None
+
+
+def _slices(job: Concatenation, tuning: Tuning) -> list[Step]:
+    """For pitched inputs of several layouts, joined on their first axis. Otherwise nothing."""
+    layouts, inputs = set(job.sources), len(job.sources)
+    for split in range(job.axis + 1, len(job.shape) + 1):
+        found = {
+            source: row for source in layouts if (row := _as_piece(source, job.itemsize, split))
+        }
+        if len(found) == len(layouts):
+            break
+    else:
+        return []
+    row_bytes = job.itemsize * prod(job.shape[split:])
+    short = pieces.fill([row_bytes], tuning) < pieces.LEAST_FILL
+    if short and job.nbytes // row_bytes >= min(_OWN_LAUNCH_ROWS * inputs, INDEX_LIMIT):
+        return []
+    matrices = [Piece(job.itemsize * prod(s.shape), found[s].pitch) for s in job.sources]
+    return _batched(
+        matrices, lambda batch, table, _: pieces.one_below_another(batch, table, row_bytes, tuning)
+    )
 
 
 def _strided(
@@ -88,15 +112,23 @@ def _matrices(
 ) -> list[Step]:
     if height == 1 and len(set(given)) == 1:
         return stack.steps(len(given), given[0].nbytes, alignment, tuning)
+
+    def plan(batch: list[Piece], table: int, offset: int) -> Step:
+        sizes = [piece.nbytes for piece in batch]
+        tall = height >= min(_TALL, sum(sizes) / (32 * len(batch)))
+        if tall and pieces.fill(sizes, tuning) < pieces.LEAST_FILL:
+            return columns.plan(batch, table, height, out_pitch, gcd(alignment, offset), tuning)
+        return pieces.side_by_side(batch, table, height, out_pitch, tuning)
+
+    return _batched(given, plan)
+
+
+def _batched(given: list[Piece], plan: Callable[[list[Piece], int, int], Step]) -> list[Step]:
+    """A step for each table of inputs. `plan` gets them, the table's size and their offset."""
     found, offset = [], 0
     for first, count, table in variants.batches(len(given), variants.RAGGED_TABLES):
         batch = given[first : first + count]
-        sizes = [piece.nbytes for piece in batch]
-        tall = height >= min(_TALL, sum(sizes) / (32 * count))
-        if tall and pieces.fill(sizes, tuning) < pieces.LEAST_FILL:
-            step = columns.plan(batch, table, height, out_pitch, gcd(alignment, offset), tuning)
-        else:
-            step = pieces.ragged(batch, table, height, out_pitch, tuning)
+        step = plan(batch, table, offset)
         found.append(step._replace(table=table, first=first, count=count, offset=offset))
-        offset += sum(sizes)
+        offset += sum(piece.nbytes for piece in batch)
     return found

@@ -49,13 +49,36 @@ def uniform(
     return found
 
 
-def ragged(
+def side_by_side(
     pieces: Sequence[Piece], table: int, height: int, out_pitch: int, tuning: Tuning
 ) -> Step:
-    *firsts, row_chunks = accumulate((_chunks(p.nbytes, tuning) for p in pieces), initial=0)
+    """Each input has a piece in every row of the output."""
+    chunks = [_chunks(piece.nbytes, tuning) for piece in pieces]
+    return _ragged(pieces, chunks, bytes(12), table, height, out_pitch, tuning)
+
+
+def one_below_another(
+    matrices: Sequence[Piece], table: int, row_bytes: int, tuning: Tuning
+) -> Step:
+    """Each input has some whole rows of the output. Here `nbytes` counts all its rows."""
+    each = _chunks(row_bytes, tuning)
+    chunks = [matrix.nbytes // row_bytes * each for matrix in matrices]
+    return _ragged(matrices, chunks, divisor(each), table, 1, row_bytes, tuning)
+
+
+def _ragged(
+    pieces: Sequence[Piece],
+    chunks: Sequence[int],
+    piece_chunks: bytes,
+    table: int,
+    height: int,
+    out_pitch: int,
+    tuning: Tuning,
+) -> Step:
+    *firsts, row_chunks = accumulate(chunks, initial=0)
     geometry = (
         divisor(row_chunks)
-        + struct.pack("=2I4xq", row_chunks * height, len(pieces), out_pitch)
+        + struct.pack("=2I12sq", row_chunks * height, len(pieces), piece_chunks, out_pitch)
         + c_array("q", list(accumulate((p.nbytes for p in pieces), initial=0)), table + 1)
         + c_array("q", [piece.pitch for piece in pieces], table)
         + c_array("I", firsts, table)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ortgpu_helpers import device as devices
+from ortgpu_helpers.device import tally
 from tests.kernels import support
 from tests.kernels.support import itemsizes, offsets
 
@@ -31,6 +32,11 @@ def test_transpose_keeps_every_bit(name, data, shape, itemsize, at):
 def test_transpose_of_many_tiny_axes(data, shape, itemsize, at):
     axes = data.draw(st.permutations(range(len(shape))))
     support.check_transpose(devices.get("emulator"), shape, axes, itemsize, None, at)
+
+
+def test_padding_never_splits_a_word():
+    """Five bytes end inside a word, so shared memory may not be padded after them."""
+    support.check_transpose(devices.get("emulator"), (48, 7, 5), (2, 1, 0), 1, at=(0, 1))
 
 
 @settings(max_examples=100)
@@ -77,6 +83,20 @@ def test_concatenate_of_thin_pieces(rows, lengths, itemsize, step):
     shapes = [(min(rows, 16 + 40_000 // (1 + sum(lengths))), length) for length in lengths]
     steps = [(step, "pad")] * len(shapes)
     support.check_concatenate(devices.get("emulator"), shapes, 1, itemsize, steps)
+
+
+@given(
+    heights=st.lists(st.integers(0, 9), max_size=40),
+    row=st.sampled_from([(), (3,), (2, 5), (700,), (2100,)]),
+    itemsize=st.sampled_from([1, 2, 4]),
+    at=places,
+)
+def test_ragged_slices_share_a_launch(heights, row, itemsize, at):
+    shapes = [(height, *row) for height in (2, 3, *heights)]
+    steps = [[(2, 1, -1, 0)[i % 4], *[1] * len(row)] for i in range(len(shapes))]
+    with tally.counting() as counts:
+        support.check_concatenate(devices.get("emulator"), shapes, 0, itemsize, steps, at)
+    assert counts["launches"] == 1
 
 
 @both

@@ -100,7 +100,7 @@ class Tracer:
             branches = [links for _, links in traced]
             return traced[0][0], [Choice(node, branches)] if any(branches) else []
         if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < loop.state_count(node):
-            state = loop.states(node)[k]
+            state = loop.state(node, k)
             run = self.body(node, state)
             self._uses.add((node, 2 + k))
             return None if run is None else (state.initial, [run] if run.links else [])

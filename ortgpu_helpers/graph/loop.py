@@ -48,10 +48,15 @@ def results(loop: ir.Node) -> list[ir.Value]:
     return ops.body(loop).outputs[_offsets(loop)[1] :]
 
 
+def state(loop: ir.Node, k: int) -> Carried:
+    body, (start, skip) = ops.body(loop), _offsets(loop)
+    initial = loop.inputs[start + k]
+    assert initial is not None
+    return Carried(initial, body.inputs[start + k], body.outputs[skip + k], loop.outputs[k])
+
+
 def states(loop: ir.Node) -> list[Carried]:
-    start = _offsets(loop)[0]
-    initial = filter(None, loop.inputs[start : start + state_count(loop)])
-    return list(map(Carried, initial, ops.body(loop).inputs[start:], results(loop), loop.outputs))
+    return [state(loop, k) for k in range(state_count(loop))]
 
 
 def complete(node: ir.Node) -> int:

@@ -136,7 +136,9 @@ def _redeclare(known: Analysis, value: ir.Value, public: bool = False) -> bool:
 def _is_piece(known: Analysis, value: ir.Value) -> bool:
     """Whether a value is stacked, for which ORT needs a rank."""
     owner = None if value.graph is None else known.owner(value.graph)
-    return owner in known.loops and value in loop.results(owner)[loop.state_count(owner) :]
+    if owner is None or owner not in known.loops:
+        return False
+    return value in loop.results(owner)[loop.state_count(owner) :]
 
 
 def _restore_shapes(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:

@@ -60,7 +60,7 @@ def _collect(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
     """Turn each state that only gathers results into a scan output."""
     for k in range(loop.state_count(node)):
         for rule, collect in _COLLECTORS.items():
-            state = loop.states(node)[k]
+            state = loop.state(node, k)
             name = state.current.name
             try:
                 if detail := collect(known, node, state):

@@ -79,7 +79,7 @@ def _succeeds(name: str, site: Site, result: Fact) -> bool:
         case "Reshape":
             wanted = site[1].values
             exact = wanted is not None and all(
-                isinstance(x, int) and x > 0 or x == -1 for x in wanted
+                (isinstance(x, int) and x > 0) or x == -1 for x in wanted
             )
             return (wanted == sizes or exact) and sym.product(shape) == sym.product(sizes)
         case "Slice":

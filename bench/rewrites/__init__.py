@@ -1,0 +1,1 @@
+"""The rewrites on the `cpu` device, beside stock ONNX Runtime."""

@@ -1,0 +1,120 @@
+"""The models to time, and inputs of any length for them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from ortgpu_helpers.graph import io, sym
+from ortgpu_helpers.graph.analysis import Analysis
+
+Feeds = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: Path | bytes
+    samples: list[Feeds]
+
+    def resized(self, length: int) -> Feeds | None:
+        """The first sample, repeated or cut to a length. `None` if no input's size is the length."""
+        feeds, axes = dict(self.samples[0]), self._time_axes()
+        for (name, axis), extra in axes.items():
+            rows = np.arange(length + extra) % feeds[name].shape[axis]
+            feeds[name] = np.take(feeds[name], rows, axis)
+        return feeds if axes else None
+
+    def _time_axes(self) -> dict[tuple[str, int], int]:
+        """The input axes that go with a trip count, and by how much each exceeds it."""
+        model = io.load(self.model)
+        known = Analysis(model.opset_imports, assume=lambda *_: None)
+        known.run(model.graph)
+        counted = {sym.of(s) for facts in known.loops.values() for s in sym.symbols(facts.trips)}
+        sizes = {
+            (str(value.name), axis): size
+            for value in model.graph.inputs
+            for axis, size in enumerate(known[value].shape or ())
+            if value.name in self.samples[0] and not isinstance(size, int)
+        }
+        main = next((place for place, size in sizes.items() if size in counted), None)
+        if main is None:
+            return {}
+        labels = {str(value.name): list(value.shape or ()) for value in model.graph.inputs}
+        found = {main: 0}
+        for name, axis in sizes:
+            gaps = {s[name].shape[axis] - s[main[0]].shape[main[1]] for s in self.samples}
+            label = str(labels[name][axis])
+            namesake = label != "None" and label == str(labels[main[0]][main[1]])
+            if name != main[0] and (namesake or (len(self.samples) > 1 and gaps in ({0}, {1}))):
+                found[name, axis] = min(gaps)
+        return found
+
+
+def from_folder(folder: Path) -> Iterator[Case]:
+    """Each `model.onnx` under a folder in ONNX's test layout."""
+    for path in sorted(folder.glob("**/model.onnx")):
+        names = [str(v.name) for v in io.load(path).graph.inputs if not v.is_initializer()]
+        samples = [
+            {
+                name: onnx.numpy_helper.to_array(onnx.load_tensor(sample / f"input_{k}.pb"))
+                for k, name in enumerate(names)
+            }
+            for sample in sorted(path.parent.glob("test_data_set_*"))
+        ]
+        if samples:
+            yield Case(path.parent.name, path, samples)
+
+
+_TEMPLATE = """<ir_version: 8, opset_import: ["": 17]>
+g (float[16, T, 32] x) => (float[16, ?, 32] y)
+<int64 o = {{0}}, int64 one = {{1}}, int64[1] a0 = {{0}}, int64[1] a1 = {{1}}, float k = {{0.9}},
+ int64[1] back = {{-1}}, int64[1] end = {{9223372036854775807}}, int64 batch = {{16}}> {{
+    shape = Shape(x) length = Gather(shape, one) h0 = Gather<axis = 1>(x, o) {nodes} }}"""
+
+_LOOP = """{start}
+    h9, s9 = Loop(length, "", h0, s0) <body = b (int64 i, bool c, float[16, 32] h, {kind} s)
+        => (bool c2, float[16, 32] h2, {kind} s2) {{
+        c2 = Identity(c) {read} old = Mul(h, k) sum = Add(old, row) h2 = Tanh(sum) {store} }}>
+    {finish}"""
+
+_SLICED = "all = Slice(x, a0, end, a0) row = Gather<axis = 1>(all, i)"
+_TENSOR = {"kind": "float[16, ?, 32]", "read": _SLICED, "finish": "y = Identity(s9)"}
+_LIST = {
+    "kind": "seq(float[16, 32])",
+    "start": "s0 = SequenceEmpty()",
+    "read": _SLICED,
+    "store": "s2 = SequenceInsert(s, h2)",
+    "finish": "y = ConcatFromSequence<axis = 1, new_axis = 1>(s9)",
+}
+_UNBIND = {
+    "start": "s0 = SequenceEmpty() rows = SplitToSequence<axis = 1, keepdims = 0>(x)",
+    "read": "row = SequenceAt(rows, i)",
+}
+_FILL = """rows = Range(o, batch, one) column = Unsqueeze(rows, back) size = Shape(column)
+    times = Expand(i, size) at = Concat<axis = 1>(column, times) s2 = ScatterND(s, at, h2)"""
+_GROW = "piece = Unsqueeze(h2, a1) s2 = Concat<axis = 1>(s, piece)"
+
+_MODELS = {
+    "append_and_stack": _LOOP.format(**_LIST),
+    "unbind_and_stack": _LOOP.format(**_LIST | _UNBIND),
+    "fill_in_place": _LOOP.format(**_TENSOR, start="s0 = Neg(x)", store=_FILL),
+    "grow_by_concat": _LOOP.format(**_TENSOR, start="s0 = Unsqueeze(h0, a1)", store=_GROW),
+    "transposed_scan": """t = Transpose<perm = [1, 0, 2]>(x)
+        h9, u = Scan(h0, t) <num_scan_inputs = 1, body = b (float[16, 32] h, float[16, 32] row)
+            => (float[16, 32] h2, float[16, 32] out) {
+            old = Mul(h, k) sum = Add(old, row) h2 = Tanh(sum) out = Identity(h2) }>
+        y = Transpose<perm = [1, 0, 2]>(u)""",
+}
+
+
+def built_in() -> Iterator[Case]:
+    """One recurrence, written in each of the ways that exporters write it."""
+    x = np.random.default_rng(0).standard_normal((16, 64, 32), np.float32)
+    for name, nodes in _MODELS.items():
+        model = onnx.parser.parse_model(_TEMPLATE.format(nodes=nodes))
+        yield Case(name, model.SerializeToString(), [{"x": x}])

@@ -1,4 +1,4 @@
-"""Checks a call's arguments. What follows from shapes is cached, but addresses never are."""
+"""Checks a call's arguments. What follows from shapes is cached apart from the addresses."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -19,6 +19,7 @@ Addresses: TypeAlias = "Sequence[int] | NDArray[np.uint64]"
 MAX_RANK = 32
 MAX_BYTES = 1 << 40
 _ADDRESS_LIMIT = 1 << 63
+_REMEMBERED = 512  # up to this many addresses of a stack are a key
 _FEW = 24  # up to this many addresses, a Python loop is quicker than NumPy
 
 
@@ -101,8 +102,20 @@ def stack(srcs: Addresses, dst: int, nbytes: int) -> tuple[Pointers, int, int, i
     dst = _output(dst, total)
     if not total:
         return pointers, dst, 0, 1
-    least = _all_apart(pointers, range(len(pointers)), (0, nbytes, (0, nbytes)), dst, total)
-    return pointers, dst, nbytes, alignment(least | dst)
+    if _FEW < len(pointers) <= _REMEMBERED:
+        return pointers, dst, nbytes, _stack_seen(pointers.tobytes(), dst, nbytes)
+    return pointers, dst, nbytes, _stack_apart(pointers, dst, nbytes)
+
+
+def _stack_apart(pointers: Pointers, dst: int, nbytes: int) -> int:
+    count, bounds = len(pointers), (0, nbytes, (0, nbytes))
+    return alignment(dst | _all_apart(pointers, range(count), bounds, dst, count * nbytes))
+
+
+@lru_cache(maxsize=64)
+def _stack_seen(table: bytes, dst: int, nbytes: int) -> int:
+    """A memory pool gives each run the same addresses, and a look-up is quicker than NumPy."""
+    return _stack_apart(array("Q", table), dst, nbytes)
 
 
 def alignment(address: int) -> int:

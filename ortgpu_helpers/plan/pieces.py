@@ -13,8 +13,10 @@ from .axes import WALK_RANK, Axis, c_array, ceil_div, divisor, kept_run, walk
 from .launch import Step
 from .tuning import Tuning
 
-# The share of their chunks that pieces must fill. Aligned ones have a rival that idles no lane.
-LEAST_FILL, _LEAST_ALIGNED_FILL = 0.4, 0.85
+# The share of their chunks that pieces must fill. The other families are at their best with
+# 16-byte items, and at their worst with single bytes.
+LEAST_FILL = 0.4
+_LEAST_FILL_AT = {1: 0.25, 16: 0.85}
 
 
 class Piece(NamedTuple):
@@ -29,7 +31,7 @@ def fill(sizes: Sequence[int], tuning: Tuning) -> float:
 
 
 def suits(axes: Sequence[Axis], width: int, tuning: Tuning) -> bool:
-    least = _LEAST_ALIGNED_FILL if width == 16 else LEAST_FILL
+    least = _LEAST_FILL_AT.get(width, LEAST_FILL)
     return len(axes) <= WALK_RANK and fill([kept_run(axes, width)], tuning) >= least
 
 

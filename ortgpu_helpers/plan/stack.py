@@ -18,7 +18,7 @@ def steps(inputs: int, nbytes: int, alignment: int, tuning: Tuning = DEFAULT) ->
         return []
     width = gcd(16, alignment, nbytes)
     axes = [Axis(nbytes // width, width, width)]
-    if pieces.suits(axes, width, tuning) or (width < 4 and nbytes >= _SHORT_BYTES):
+    if pieces.suits(axes, width, tuning) or (width == 2 and nbytes >= _SHORT_BYTES):
         why = "long inputs, a warp to a chunk, each input at its own alignment"
         return pieces.uniform(axes, width, why, tuning, inputs, nbytes)
     why = f"small inputs, gathered {width} bytes at a time"

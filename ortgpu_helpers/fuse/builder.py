@@ -106,6 +106,10 @@ class Tensor:
         return replace(self, at=self.at if self.dtype.is_floating_point() else element, known=fact)
 
 
+def facts_of(tensors: Sequence[Tensor | None]) -> list[Fact | None]:
+    return [None if x is None else x.fact for x in tensors]
+
+
 def without_ones(at: Index, shape: Shape) -> Index:
     return tuple(i for i, size in zip(at, shape, strict=True) if size != 1)
 
@@ -242,7 +246,7 @@ class Call:
 
     @property
     def facts(self) -> list[Fact | None]:
-        return [x and x.fact for x in self.inputs]
+        return facts_of(self.inputs)
 
     @property
     def sizes(self) -> Sizes:

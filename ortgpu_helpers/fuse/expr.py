@@ -341,4 +341,4 @@ def identity(fold: str, dtype: DataType) -> Expr:
         return const(math.inf if fold == "min" else -math.inf, dtype)
     if dtype == BOOL:
         return const(fold == "min", dtype)
-    return const(dtype.max if fold == "min" else dtype.min, dtype)
+    return const(int(dtype.max if fold == "min" else dtype.min), dtype)

@@ -14,8 +14,9 @@ import onnx_ir as ir
 from ..graph import facts, ops, sym
 from ..graph.analysis import Analysis
 from ..graph.facts import Fact
+from ..graph.infer_math import BROADCASTING, UNARY
 from .builder import supported
-from .expr import INT64, TYPES
+from .expr import TYPES
 from .operators import OPERATORS
 from .sizes import EXPECTED
 
@@ -23,6 +24,7 @@ EMBEDDED = 32
 """A constant with more elements stays outside, as an input."""
 
 _DEEPEST = 64
+_MOST_STEPS = 2**53  # ORT works out the length of a Slice in float64.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Extract:
 
 
 class _Nodes(list[ir.Node]):
-    """New nodes, in forms that every opset from 9 on has."""
+    """New nodes."""
 
     def add(self, op: str, *inputs: ir.Value, **attributes: int | ir.TensorProtocol) -> ir.Value:
         self.append(ir.node(op, inputs, attributes))
@@ -91,7 +93,7 @@ class _Cutter:
         ]
         kept = kept or [0]
         for k in kept:
-            loop.outputs[k].type = ir.TensorType(supported(self.known[node.outputs[k]].dtype))
+            supported(self._typed(node.outputs[k], loop.outputs[k]).dtype)
         if not self.inputs:  # ORT wants a fused node to have an input.
             self._carrier(self.outer.integers([0]), [0])
         graph = ir.Graph(
@@ -109,7 +111,7 @@ class _Cutter:
         model = ir.Model(graph, ir_version=ir_version)
         return Extract(model, list(self.inputs), [node.outputs[k] for k in kept], self.outer)
 
-    def _get(self, value: ir.Value) -> ir.Value:
+    def _get(self, value: ir.Value, depth: int = 0) -> ir.Value:
         """What stands for an outer value, or an inner one that has been copied."""
         if value not in self.copies:
             tensor, producer = _constant(value), value.producer()
@@ -119,6 +121,9 @@ class _Cutter:
                 self.copies[value] = self._input(self.outer.constant(tensor), self.known[value])
             elif producer is not None and self._is_derived(value):
                 self._derive(producer)
+            elif producer is not None and depth < _DEEPEST and self._saves_a_launch(producer):
+                inputs = [x and self._get(x, depth + 1) for x in producer.inputs]
+                self.inner.append(self._clone(producer, inputs))
             else:
                 self.copies[value] = self._input(value, self.known[value])
         return self.copies[value]
@@ -167,6 +172,17 @@ class _Cutter:
             self._derived[value] = found
         return self._derived[value]
 
+    def _saves_a_launch(self, node: ir.Node) -> bool:
+        """Whether this is arithmetic on single values, or fills a tensor, which a kernel does free."""
+        given = [value for value in node.inputs if value is not None]
+        if not all(self.known[value].dtype in TYPES for value in (*given, *node.outputs)):
+            return False
+        if ops.op(node) in ("ConstantOfShape", "Expand"):
+            sized = _followed(self.known[given[-1]]) and self._is_derived(given.pop())
+        else:
+            sized = ops.op(node) in UNARY | BROADCASTING and ops.op(node) in OPERATORS
+        return sized and all(facts.small_sizes(self.known[x].shape, 1) is not None for x in given)
+
     def _derive(self, node: ir.Node) -> None:
         source = node.inputs[0]
         if ops.op(node) != "Shape" or source is None or source in self._read:
@@ -185,24 +201,32 @@ class _Cutter:
         self.copies[node.outputs[0]] = self.inner.add("Gather", self._carriers[source], picks)
 
     def _carrier(self, sizes: ir.Value, shape: Sequence[sym.Int]) -> ir.Value:
-        """Passes in an empty tensor of shape `[0, *sizes]`. Gives that shape, inside."""
         whole = self.outer.add("Concat", self.outer.integers([0]), sizes, axis=0)
         empty = self.outer.add("ConstantOfShape", whole, value=ir.tensor(np.zeros(1, np.uint8)))
+        return self._shape_of(empty, (0, *shape))
+
+    def _shape_of(self, empty: ir.Value, shape: facts.Shape) -> ir.Value:
+        """Passes in an empty tensor, and gives its shape inside."""
         empty.type = ir.TensorType(ir.DataType.UINT8)
-        return self.inner.add("Shape", self._input(empty, Fact(ir.DataType.UINT8, (0, *shape))))
+        return self.inner.add("Shape", self._input(empty, Fact(ir.DataType.UINT8, shape)))
 
     def _trip_count(self, value: ir.Value) -> ir.Value:
-        count = self.known[value].scalar
+        """Two slices of an empty tensor give the count, and whether it is below 1.
+
+        ORT would put plain arithmetic on the GPU. It has Unique, which serves to flatten, only for
+        the CPU, and it reads a Slice's bounds on the host.
+        """
         if _followed(self.known[value]) and self._is_derived(value):
             return self._get(value)
-        given, zero = (
-            self.outer.add("Reshape", value, self.outer.integers([1])),
-            self.outer.integers([0]),
-        )
-        given.type = ir.TensorType(INT64)
-        size = self.outer.add("Where", self.outer.add("Less", given, zero), zero, given)
-        shape = self._carrier(size, [sym.fresh() if count is None else sym.maximum(count, 0)])
-        return self.inner.add("Gather", shape, self.inner.integers(1))
+        if self.opset < 11:
+            raise ops.Unknown("a trip count that is not a size needs opset 11 or later")
+        outer, inner = self.outer, self.inner
+        count, zero, one = outer.add("Unique", value), outer.integers([0]), outer.integers([1])
+        empty = outer.constant(ir.tensor(np.zeros((_MOST_STEPS, 1, 0), np.uint8)))
+        empty = outer.add("Slice", outer.add("Slice", empty, zero, count, zero), count, one, one)
+        shape = self._shape_of(empty, (sym.fresh(), sym.fresh(), 0))
+        steps, none = (inner.add("Gather", shape, inner.integers(k)) for k in (0, 1))
+        return inner.add("Mul", steps, inner.add("Sub", inner.integers(1), none))
 
     def _clone(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Node:
         attributes = [

@@ -12,7 +12,17 @@ from ..graph import ops, sym
 from ..graph.facts import Fact, Shape
 from ..graph.infer import infer
 from . import expr
-from .builder import VARYING, Builder, Call, Tensor, describe, put, supported, without_ones
+from .builder import (
+    VARYING,
+    Builder,
+    Call,
+    Tensor,
+    describe,
+    facts_of,
+    put,
+    supported,
+    without_ones,
+)
 from .expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from .operators import OPERATORS
 from .program import ENDLESS, Assign, Axis, If, Loop, Program, Unfit, space
@@ -135,7 +145,7 @@ def _nodes(builder: Builder, nodes: Iterable[ir.Node], scope: Scope) -> None:
 def _operator(builder: Builder, node: ir.Node, scope: Scope) -> list[Tensor]:
     inputs = [None if value is None else scope[value] for value in node.inputs]
     _check_types(node, inputs, builder.opset)
-    inferred = _infer(builder.sizes, node, [x and x.fact for x in inputs])
+    inferred = _infer(builder.sizes, node, facts_of(inputs))
     made = OPERATORS[ops.op(node)](Call(builder, node, inputs, inferred))
     results = [made] if isinstance(made, Tensor) else made
     if not all(builder.sizes.fixed(size) for x in results for size in x.shape):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from ..graph import sym
 from ..graph.facts import Shape
 from ..graph.sym import Int
 from . import expr
 from .expr import TRUE, Buffer, Expr, Index
-
 
 ENDLESS = 2**63 - 1
 """The extent of a counter whose trip count is absent, or comes from the data."""
@@ -21,7 +20,8 @@ class Unfit(Exception):
     """The loop cannot be fused, or would be slower so."""
 
 
-class Axis(NamedTuple):
+@dataclass(frozen=True)
+class Axis:
     """A variable that takes every value below `extent`."""
 
     symbol: sym.Symbol

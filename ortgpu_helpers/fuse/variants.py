@@ -6,12 +6,11 @@ from functools import cached_property
 import onnx_ir as ir
 
 from ..graph import ops, sym
-from ..graph.sym import Int
 from . import cost, program, rows, schedule, staging
 from .cost import operations
 from .expr import Buffer
 from .lower import lower
-from .program import Axes, Block, If, Loop, Program, Unfit
+from .program import Axes, Program
 from .render import Source, render
 from .schedule import Schedule
 from .simplify import simplify

@@ -11,13 +11,14 @@ from ortgpu_helpers.fuse.runtime import FusedLoop, Tensor
 from ortgpu_helpers.fuse.variants import Compiled
 from ortgpu_helpers.fuse.wrap import wrap
 from ortgpu_helpers.graph import io
+from tests import support
 from tests.fuse.interpreter import interpret
 
 GUARD = 256
 
 
 def parse(text, opset=21, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]>\n{text}')
+    model = support.model(text, opset)
     for name, array in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
     return model

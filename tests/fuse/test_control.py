@@ -1,0 +1,207 @@
+"""Trip counts, early stops, faults, and loops that do not end."""
+
+import itertools
+import threading
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers import device
+from ortgpu_helpers.device import tally
+from ortgpu_helpers.fuse import launch
+from ortgpu_helpers.fuse.runtime import Unfit
+from tests import support
+from tests.fuse import models
+from tests.fuse.support import Fused, assert_same, normal, parse, stock
+
+
+@pytest.fixture
+def emulator():
+    return device.get("emulator")
+
+
+COUNT_UP = """g (int64 most, bool start, int64 stop, int64[N] x) => (int64[N] last, uint8[T] steps) {
+  last, steps = Loop(most, start, x) <body=b (int64 t, bool go, int64[N] v)
+      => (bool on, int64[N] w, uint8 small) {
+    next = Add(t, one)  on = Less(next, stop)  w = Add(v, next)  small = Cast <to=2> (t) }> }"""
+
+
+@pytest.mark.parametrize(
+    ("most", "start", "stop", "steps"),
+    [
+        (5, True, 9, 5),
+        (9, True, 5, 5),
+        (2**63 - 1, True, 3, 3),
+        (0, True, 3, 0),
+        (-3, True, 3, 0),
+        (4, False, 3, 0),
+    ],
+)
+def test_the_count_and_the_condition_each_end_it(gpu, most, start, stop, steps):
+    x = np.array([2**60, -7])
+    results = Fused(parse(COUNT_UP, one=1), gpu)(most, start, stop, x)
+    assert_same(results, [x + steps * (steps + 1) // 2, np.arange(steps, dtype=np.uint8)])
+
+
+def test_an_output_of_unknown_length_grows_in_few_launches(emulator, monkeypatch):
+    monkeypatch.setattr(launch, "ROOM", 4)
+    with tally.counting() as counts:
+        last, steps = Fused(parse(COUNT_UP, one=1), emulator)(
+            2**63 - 1, True, 70_001, np.zeros(1, int)
+        )
+    assert_same([last, steps], [[70_001 * 35_001], np.arange(70_001).astype(np.uint8)])
+    assert 5 <= counts["launches"] <= 15
+
+
+@pytest.mark.parametrize("kind", ["average along the last axis", "lstm", "distances", "decoder"])
+def test_it_resumes_where_a_launch_ended(kind, emulator, monkeypatch):
+    monkeypatch.setattr(launch, "SPAN", 2)
+    model, feeds = models.KINDS[kind][0]()
+    with tally.counting() as counts:
+        assert_same(Fused(model, emulator)(*feeds(9, 45)), stock(model, *feeds(9, 45)))
+    assert counts["launches"] > 1
+
+
+def test_tensors_need_only_the_alignment_of_their_elements(gpu):
+    model, feeds = models.mamba()
+    assert_same(Fused(model, gpu, offset=4)(*feeds(2, 3)), stock(model, *feeds(2, 3)))
+
+
+def test_states_that_feed_each_other_see_the_old_values(gpu):
+    text = """g (int64 n, int64[N] a0, int64[N] b0) => (int64[N] aT, int64[N] bT, int64[T, N] seen, int64[T] ts) {
+      aT, bT, seen, ts = Loop(n, "", a0, b0) <body=s (int64 t, bool go, int64[N] a, int64[N] b)
+        => (bool go, int64[N] b, int64[N] c, int64[N] a, int64 t) { c = Add(a, b) }> }"""
+    results = Fused(parse(text), gpu)(5, [0], [1])
+    assert_same(results, [[5], [8], [[0], [1], [1], [2], [3]], np.arange(5)])
+
+
+PICK = """g (float[N, 2] x, int64[T] picks) => (float[T, 2] y) {
+  y = Scan(picks) <num_scan_inputs=1, body=b (int64 i) => (float[2] row) { row = Gather(x, i) }> }"""
+PUT = """g (float[N] x, int64[T, 1, 1] picks) => (float[N] y) {
+  y = Scan(x, picks) <num_scan_inputs=1, body=b (float[N] v, int64[1, 1] i) => (float[N] w) {
+    w = ScatterND(v, i, nine) }> }"""
+
+
+@pytest.mark.parametrize(("size", "bad"), [(3, 3), (3, -4), (3, 2**63 - 1), (3, -(2**63)), (0, 0)])
+def test_an_index_out_of_range_is_named(gpu, size, bad):
+    message = f"index {bad} is out of range for an axis of size {size}"
+    with pytest.raises(IndexError, match=f"Gather 'row': {message}"):
+        Fused(parse(PICK), gpu)(normal(size, 2), [0, bad])
+    with pytest.raises(IndexError, match=f"ScatterND 'w': {message}"):
+        Fused(parse(PUT, nine=np.float32([9])), gpu)(normal(size), np.reshape([bad], (1, 1, 1)))
+
+
+def test_a_state_that_is_only_scattered_to_is_never_copied(emulator):
+    fused = Fused(parse(PUT, nine=np.float32([9])), emulator)
+    picks = np.arange(-1, 10_000).reshape(-1, 1, 1) * 2
+    (y,) = fused(np.zeros(200_000, "f4"), picks)  # Copies would come to 8 GB.
+    assert_same([np.flatnonzero(y)], [np.sort(picks.ravel() % 200_000)])
+
+
+def test_a_branch_that_is_not_taken_cannot_fail(gpu):
+    text = """g (int64 n, int64[N] x, int64 s0) => (int64 sT) {
+      size = Size(x)
+      sT = Loop(n, "", s0) <body=b (int64 t, bool go, int64 s) => (bool go, int64 s1) {
+        inside = Less(t, size)
+        s1 = If(inside) <then_branch=y () => (int64 a) { v = Gather(x, t)  a = Div(s, v) },
+                         else_branch=z () => (int64 c) { c = Neg(s) }> }> }"""
+    fused = Fused(parse(text), gpu)
+    assert fused(3, [2, -5], 101) == [10]
+    with pytest.raises(ValueError, match="Div 'a': integer division by zero"):
+        fused(3, [2, 0], 101)
+
+
+def test_scan_inputs_must_be_equally_long(gpu):
+    text = """g (float[T] a, float[U] b) => (float[T] y) {
+      y = Scan(a, b) <num_scan_inputs=2, body=s (float p, float q) => (float r) { r = Add(p, q) }> }"""
+    with pytest.raises(ValueError, match="sequence lengths differ: 4 and 5"):
+        Fused(parse(text), gpu)(normal(4), normal(5))
+
+
+WINDOWS = """g (int64 n, float[N] x) => (float[T] y) {{
+  y = Loop(n, "") <body=b (int64 t, bool go) => (bool go, float out) {{
+    start = Unsqueeze(t, zero)  end = Add(start, width)  part = Slice(x, start, end)  out = {} }}> }}"""
+
+
+def windows(last, width):
+    return parse(WINDOWS.format(last), zero=[0], width=[width])
+
+
+def test_a_slice_that_feeds_a_squeeze_must_have_one_element(gpu):
+    fused, x = Fused(windows("Squeeze(part, zero)", 1), gpu), normal(4)
+    assert_same(fused(4, x), [x])
+    with pytest.raises(IndexError, match="the range from 4, on an axis of size 4, is not the one"):
+        fused(5, x)
+
+
+def test_a_window_that_is_cut_short_is_still_right(emulator):
+    model, x = windows("ReduceSum <keepdims=0> (part)", 3), support.whole_numbers(6)
+    with pytest.raises(Unfit, match="the range from 4 is cut short by a size of 6"):
+        Fused(model, emulator)(5, x)
+    session = oh.InferenceSession(model, device="emulator")
+    for n, path in (4, "fused"), (6, "declined"):
+        expected = np.array([x[k : k + 3].sum() for k in range(n)])
+        assert_same(session.run(None, {"n": np.array(n), "x": x}), [expected])
+        assert session.report().nodes[0].path == path
+
+
+def test_sizes_that_turn_out_to_be_one_broadcast(emulator):
+    text = """g (float[A, B] h0, float[T, C, D] x) => (float[?, ?] hT) {
+      hT = Scan(h0, x) <num_scan_inputs=1, body=b (float[?, ?] h, float[?, ?] v) => (float[?, ?] w) {
+        w = Add(h, v) }> }"""
+    fused = Fused(parse(text), emulator)
+    for shape in (3, 4), (1, 4), (3, 1), (3, 4):
+        h, x = normal(3, 4), normal(5, *shape)
+        assert_same(fused(h, x), [h + x.sum(0)])
+    with pytest.raises(Unfit, match="a state's shape changes"):
+        fused(normal(1, 4), normal(5, 3, 4))
+
+
+NESTED = """g (int64 n, int64 m, int64[N] x) => (int64[N] y) {{
+  y = Loop(n, "", x) <body=b (int64 t, bool go, int64[N] v) => (bool go, int64[N] w) {{
+    w = Loop("", go, v) <body=c (int64 k, bool on, int64[N] p) => (bool more, int64[N] q) {{
+      q = Add(p, k)  {} }}> }}> }}"""
+OWN_COUNT = "same = Equal(k, m)  more = Not(same)"
+SHARED_COUNT = "low = ReduceMin <keepdims=0> (q)  same = Equal(low, m)  more = Not(same)"
+
+
+def test_a_long_inner_loop_gets_more_fuel(emulator, monkeypatch):
+    monkeypatch.setattr(launch, "FUEL", 4)
+    assert Fused(parse(NESTED.format(OWN_COUNT)), emulator)(3, 100, [1]) == [[1 + 3 * 5050]]
+
+
+@pytest.mark.parametrize("inner", [None, OWN_COUNT, SHARED_COUNT])
+def test_an_endless_loop_stops_when_asked(inner, emulator, monkeypatch):
+    monkeypatch.setattr(launch, "FUEL", 64)
+    polls = itertools.count()
+    model = support.endless_loop() if inner is None else parse(NESTED.format(inner))
+    fused = Fused(model, emulator, should_stop=lambda: next(polls) == 3)
+    with pytest.raises(InterruptedError):
+        fused(*((True, normal(2)) if inner is None else (2, -1, [0, 1])))
+
+
+def test_terminate_stops_a_nested_endless_loop():
+    session = oh.InferenceSession(parse(NESTED.format(OWN_COUNT)), device="emulator", loops="fused")
+    options = onnxruntime.RunOptions()
+    feeds = {"n": np.array(2), "m": np.array(3), "x": np.array([1])}
+    assert session.run(None, feeds, options) == [[13]]
+    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    with pytest.raises(Exception, match="terminate"):
+        session.run(None, feeds | {"m": np.array(-1)}, options)
+
+
+def test_runs_on_many_threads_do_not_meet(emulator):
+    from concurrent.futures import ThreadPoolExecutor
+
+    model, feeds = models.lstm()
+    session = oh.InferenceSession(model, device="emulator", loops="fused")
+
+    def check(length):
+        inputs = feeds(2, length)
+        results = session.run(None, dict(zip(("x", "h0", "c0"), inputs, strict=True)))
+        assert_same(results, stock(model, *inputs))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, range(1, 9)))

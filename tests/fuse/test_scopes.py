@@ -1,0 +1,137 @@
+"""Each kind of loop gets its scope and ORT's answers, from a few kernels that are known ahead."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers import device
+from ortgpu_helpers.device import nvrtc, tally
+from ortgpu_helpers.device.base import Limits
+from ortgpu_helpers.fuse import launch, variants
+from ortgpu_helpers.fuse.runtime import preview
+from tests import support
+from tests.fuse import models
+from tests.fuse.models import KINDS
+from tests.fuse.support import Fused, assert_same, stock, wrapped
+
+LARGE = Limits("sm_90", 132, 227 * 1024)
+
+
+def previews(model, limits=LARGE):
+    (loop,) = wrapped(model)[2]
+    return preview(loop, limits)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_session_fuses_it_in_its_scope(kind, gpu):
+    build, scope = KINDS[kind]
+    model, feeds = build()
+    session = oh.InferenceSession(model, device=gpu.name, loops="fused")
+    inputs = feeds(3, 5)
+    names = [value.name for value in session.get_inputs()]
+    results = session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
+    assert_same(results, stock(model, *inputs))
+    assert {(node.path, node.scope) for node in session.report().nodes} == {("fused", scope)}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_batch_and_length_uses_a_previewed_kernel(kind, monkeypatch):
+    gpu, (model, feeds) = device.get("emulator"), KINDS[kind][0]()
+    loaded, load = set(), gpu.load
+    monkeypatch.setattr(gpu, "load", lambda text, *rest: loaded.add(text) or load(text, *rest))
+    monkeypatch.setattr(launch, "BLOCK_WORK", 16)  # so that a grid has several blocks
+    fused = Fused(model, gpu)
+    for batch, length in (1, 1), (7, 7), (70, 2), (2, 37):
+        inputs = feeds(batch, length)
+        assert_same(fused(*inputs), stock(model, *inputs), atol=1e-4)
+    expected = previews(model)
+    assert expected[0].scope == KINDS[kind][1]
+    assert len(loaded) <= 2 and loaded <= {found.source for found in expected}
+    assert len(expected) <= 4
+
+
+@pytest.mark.parametrize("kind", ["average", "lstm", "distances"])
+def test_an_empty_batch_or_length_gives_empty_outputs(kind):
+    model, feeds = KINDS[kind][0]()
+    fused, interpreted = Fused(model, device.get("emulator")), Fused(model)
+    for batch, length in (0, 4), (3, 0):
+        results = fused(*feeds(batch, length))
+        assert results[-1].size == 0
+        assert_same(results, interpreted(*feeds(batch, length)))
+
+
+@pytest.mark.parametrize("kind", ["average", "joined cell", "sinkhorn"])
+def test_launches_and_waits_do_not_grow_with_the_steps(kind):
+    model, feeds = KINDS[kind][0]()
+    session, spent = oh.InferenceSession(model, device="emulator", loops="fused"), []
+    for length in 10, 10_000 if kind != "sinkhorn" else 1000:
+        before = session.report().counts
+        values = map(np.asarray, feeds(1, length))
+        session.run(None, {x.name: y for x, y in zip(session.get_inputs(), values, strict=True)})
+        spent.append([session.report().counts[key] - before[key] for key in ("launches", "syncs")])
+    assert spent[0] == spent[1]
+    assert spent[0][0] <= 2 and spent[0][1] <= 2
+
+
+def test_early_products_are_dropped_past_their_scratch_limit(monkeypatch):
+    model, feeds = models.lstm()
+    for limit, launches in (variants.EARLY_BYTES, 2), (1 << 20, 1):
+        monkeypatch.setattr(variants, "EARLY_BYTES", limit)
+        with tally.counting() as counts:
+            results = Fused(model, device.get("emulator"))(*feeds(2, 6))
+        assert counts["launches"] == launches
+        assert_same(results, stock(model, *feeds(2, 6)))
+
+
+def test_weights_that_do_not_fit_stay_in_global_memory(monkeypatch):
+    gpu, (model, feeds) = device.get("emulator"), models.lstm()
+    monkeypatch.setattr(gpu, "limits", replace(gpu.limits, shared_bytes=8192))
+    assert "weights0" in previews(model)[0].schedule
+    assert "weights0" not in previews(model, gpu.limits)[0].schedule
+    assert_same(Fused(model, gpu)(*feeds(2, 6)), stock(model, *feeds(2, 6)))
+
+
+def test_one_long_row_goes_to_the_whole_grid():
+    model, _ = models.heat()
+    fused, wide = Fused(model, device.get("emulator")), support.whole_numbers((1, 100_000))
+    assert_same(fused(wide, 2), stock(model, wide, 2), rtol=1e-3)
+    assert fused.scopes == ["grid"]
+
+
+def test_threads_never_wait_and_rows_that_stop_together_meet_once_a_step():
+    for build, scope in KINDS.values():
+        if scope == "thread":
+            assert "__syncthreads" not in previews(build()[0])[0].source
+    for build in models.fixed_point, models.decoder:
+        assert "0 grid barriers, 1 reductions" in previews(build()[0])[0].schedule
+
+
+def test_source_is_the_same_in_every_process():
+    script = """
+        import hashlib
+        from tests.fuse.test_scopes import KINDS, previews
+        found = [kernel.source for build, _ in KINDS.values() for kernel in previews(build()[0])]
+        print(hashlib.sha256("".join(found).encode()).hexdigest())"""
+    assert len({support.succeeds(script, PYTHONHASHSEED=seed).stdout for seed in "12"}) == 1
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("kind", KINDS)
+def test_nvrtc_compiles_it_with_no_local_memory(kind):
+    kernels = previews(KINDS[kind][0]()[0])
+    for kernel in kernels:
+        ptx = nvrtc.compile(kernel.source, kernel.options, "compute_75").decode()
+        # CUDA's own sine keeps a table of words for huge arguments.
+        assert "sin(" in kernel.source or not re.search(r"\.local\b", ptx)
+        assert ".ftz" not in re.sub(r"\S+\.approx\S*|fma\.r\w\.ftz\S*", "", ptx)
+    assert nvrtc.compile(kernels[0].source, kernels[0].options, nvrtc.architectures()[-1])
+
+
+def test_the_benchmark_checks_its_results(capsys):
+    from bench.fused.__main__ import main
+
+    assert main(["--quick", "--device", "emulator"]) == 0
+    assert capsys.readouterr().out.count("| True") == 8

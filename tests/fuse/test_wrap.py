@@ -1,0 +1,155 @@
+"""Which loops are wrapped, why others are not, and what a fused node stores."""
+
+import numpy as np
+import onnx
+import pytest
+
+import ortgpu_helpers as oh
+from ortgpu_helpers import device
+from ortgpu_helpers.fuse import stored
+from ortgpu_helpers.fuse.runtime import FusedLoop, Tensor, Unfit, preview
+from ortgpu_helpers.graph import io
+from tests.fuse import models
+from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
+
+STEP = """g (int64 n, {kind}[B, {width}] x) => ({kind}[?, ?] y) {{
+  y = Loop(n, "", x) <body=b (int64 t, bool go, {kind}[?, ?] v) => (bool go, {kind}[?, ?] w) {{
+    {body} }}> }}"""
+
+
+def step(body, kind="float", width=4, opset=21, **weights):
+    return parse(STEP.format(body=body, kind=kind, width=width), opset, **weights)
+
+
+def chain(op, length):
+    names = ["v", *(f"v{k}" for k in range(length - 1)), "w"]
+    return "\n".join(
+        f"{new} = {op.format(old)}" for old, new in zip(names, names[1:], strict=False)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (step("w, i = TopK(v, k)", k=[4]), "TopK 'w' is not among the operators that fuse"),
+        (step("w = Identity(v)", "string"), "tensors of type STRING are not fused"),
+        (step("w = Concat <axis=1> (v, v)"), r"a state's shape changes from [n2, 4] to [n2, 8]"),
+        (step("e = Unsqueeze(t, k)  w = Slice(v, k, e)", k=[0]), "differs between iterations"),
+        (step("w = Add(v, t)"), "Add 'w': input 1 cannot be of type INT64"),
+        (step("w = Transpose <perm=[0, 0]> (v)"), "Transpose 'w'"),
+        (step("w = Neg(v)", opset=8), "its opset is 8"),
+        (step(chain("Neg({})", 2001)), "more than 2,000 nodes"),
+        (step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")), "on cuBLAS"),
+    ],
+)
+def test_a_loop_that_does_not_fit_is_left_as_it_was(model, reason):
+    loaded, (verdict,), loops = wrapped(model, force=False)
+    assert not verdict.fused and reason in verdict.reason and not loops
+    assert io.to_proto(loaded) == io.to_proto(io.load(model))
+
+
+def test_large_products_are_refused_at_run_time_unless_forced():
+    model = step("w = MatMul(v, W)", width=256, W=np.zeros((256, 256), "f4"))
+    _, (verdict,), (loop,) = wrapped(model, force=False)
+    assert verdict.fused
+    inputs = [Tensor(0, (3, 0, 0)), Tensor(0, (10**5, 256)), Tensor(0, (256, 256))]
+    with pytest.raises(Unfit, match="6,553,600,000 multiply-adds a step"):
+        FusedLoop(loop, device.get("emulator")).run(inputs, pytest.fail, 0, bool)
+    assert wrapped(step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")))[1][0].fused
+
+
+def test_a_long_scatter_with_a_reduction_is_left_to_atomics():
+    places = np.zeros((5000, 1), np.int64)
+    body = 'w = ScatterND <reduction="add"> (v, places, ones)'
+    model = step(body, places=places, ones=np.ones((5000, 4), "f4"))
+    assert "it scatters" in wrapped(model, force=False)[1][0].reason
+
+
+@pytest.mark.parametrize("op", ["Transpose({})", "Max({0}, {0})", "Pad({}, k)"])
+def test_long_chains_stay_small(op):
+    model = step(chain(op, 300), k=[0, 1, 0, -1] if op.startswith("Pad") else [0])
+    assert_same(Fused(model)(2, normal(3, 4)), stock(model, 2, normal(3, 4)))
+
+
+def test_loops_fuse_inside_branches_and_inside_loops_that_do_not():
+    text = """g (int64 n, bool which, float[B, 4] x) => (float[B, 4] y) {
+      y = Loop(n, "", x) <body=b (int64 t, bool go, float[B, 4] v) => (bool go, float[B, 4] w) {
+        sorted, order = TopK(v, four)
+        w = If(which) <else_branch=e () => (float[B, 4] same) { same = Identity(sorted) },
+          then_branch=a () => (float[B, 4] inner) {
+            inner = Loop(t, "", sorted) <body=c (int64 k, bool on, float[B, 4] p)
+              => (bool on, float[B, 4] q) {
+                big = Constant <value=float[40] {NUMBERS}> ()
+                bit = Gather(big, k)  q = Sub(bit, p) }> }> }> }"""
+    model = parse(text.replace("NUMBERS", ",".join(map(str, range(40)))), four=[4])
+    session = oh.InferenceSession(model, device="emulator")
+    feeds = {"n": np.array(4), "which": np.array(True), "x": normal(3, 4)}
+    assert_same(session.run(None, feeds), stock(model, *feeds.values()))
+    assert {node.name: node.path for node in session.report().nodes} == {
+        "y": "helpers",
+        "inner": "fused",
+    }
+
+
+def test_nested_loops_are_reported_with_the_outer_one():
+    _, verdicts, loops = wrapped(models.kalman()[0])
+    assert [(v.name, v.op_type, v.fused, v.reason) for v in verdicts] == [
+        ("xT", "Scan", True, ""),
+        ("x2", "Loop", True, "inside the fused node 'xT'"),
+    ]
+    assert len(loops) == 1
+
+
+def test_the_stored_model_stands_alone_and_needs_no_value_on_the_host():
+    text = """g (int64 n, float[B, 6] x, float[B, T] other) => (float[B, 6] y) {
+      rows = Shape <end=1> (other)  shape = Concat <axis=0> (rows, parts)
+      y = Loop(n, "", x) <body=b (int64 t, bool go, float[B, 6] v) => (bool go, float[B, 6] w) {
+        cube = Reshape(v, shape)  turned = Transpose <perm=[0, 2, 1]> (cube)
+        flat = Flatten(turned)  w = MatMul(flat, W) }> }"""
+    weights = normal(6, 6)
+    model, x = parse(text, parts=[2, 3], W=weights), normal(5, 6)
+    loaded, _, (loop,) = wrapped(model)
+    inner = onnx.load_from_string(loop)
+    onnx.checker.check_model(inner, full_check=True)
+    (node,) = filter(stored.is_ours, loaded.graph)
+    assert len({*node.inputs}) == len(inner.graph.input) == 4
+    arguments = np.empty((3, 0, 0), np.uint8), x, np.empty((0, 5, 9), np.uint8), weights
+    expected = stock(model, 3, x, normal(5, 9))
+    assert_same(stock(inner, *arguments), expected)
+    assert_same(Fused(model, device.get("emulator"))(3, x, normal(5, 9)), expected)
+
+
+def test_declared_shapes_are_only_a_guess():
+    text = """g (int64 n, float[B, 4] x) => (float[?, ?] y) <float[2, 7] z> {
+      z = com.microsoft.QuickGelu(x)
+      y = Loop(n, "", z) <body=b (int64 t, bool go, float[9, 9] v) => (bool go, float[9, 9] w) {
+        w = Softmax(v) }> }"""
+    model = parse(text)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    (loop,) = wrapped(model)[2]
+    from tests.fuse.support import launch
+
+    x, gpu = normal(3, 4), device.get("emulator")
+    results = launch(FusedLoop(loop, gpu), gpu, ["f4"], [np.empty((1, 0, 0), np.uint8), x])
+    assert_same(results, [np.exp(x) / np.exp(x).sum(1, keepdims=True)])
+    assert_same(stock(onnx.load_from_string(loop), np.empty((1, 0, 0), np.uint8), x), results)
+
+
+def test_no_text_from_the_model_reaches_the_source():
+    model, hostile = models.decoder()[0], '"*/ #error {0} XYZZY'
+    loaded = io.load(model)
+    for k, node in enumerate(loaded.graph.all_nodes()):
+        node.name = node.doc_string = f"{hostile}{k}"
+        for j, value in enumerate(node.outputs):
+            value.name = f"{hostile}{k}.{j}"
+    for value in loaded.graph.inputs:
+        value.shape = type(value.shape)([hostile if str(n) == "B" else n for n in value.shape])
+    limits = device.get("emulator").limits
+    sources = [[k.source for k in preview(wrapped(m)[2][0], limits)] for m in (loaded, model)]
+    assert sources[0] == sources[1] != []
+
+
+@pytest.mark.parametrize("data", [b"\xff\xff", b"", models.lstm()[0].graph.SerializeToString()])
+def test_a_damaged_stored_loop_is_refused(data):
+    with pytest.raises(ValueError, match="the stored"):
+        FusedLoop(data, device.get("emulator"))

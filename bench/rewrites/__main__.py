@@ -54,7 +54,7 @@ def race(sessions: list[onnxruntime.InferenceSession], feeds: Feeds, seconds: fl
     return best
 
 
-def measure(case: Case, lengths: list[int], seconds: float) -> Result:
+def measure(case: Case, lengths: list[int], batch: int | None, seconds: float) -> Result:
     start = time.process_time()
     oh.optimize(case.model)
     optimize_s = time.process_time() - start
@@ -64,7 +64,10 @@ def measure(case: Case, lengths: list[int], seconds: float) -> Result:
         onnxruntime.InferenceSession(case.model, options, ["CPUExecutionProvider"]),
         oh.InferenceSession(case.model, options, device="cpu"),
     ]
-    inputs = [(None, case.samples[0]), *((length, case.resized(length)) for length in lengths)]
+    inputs = [
+        (None, case.samples[0]),
+        *((length, case.resized(length, batch)) for length in lengths),
+    ]
     timings = [Timing(n, *race(sessions, feeds, seconds)) for n, feeds in inputs if feeds]
     return Result(case.name, optimize_s, timings)
 
@@ -110,19 +113,20 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="short lengths: only shows that it runs"
     )
+    parser.add_argument("--batch", type=int, help="the size of the other dynamic axes")
     parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each figure")
     parser.add_argument(
         "--output",
         type=Path,
-        default=Path("build/bench/rewrites.json"),
+        default=Path("bench-rewrites.json"),
         help="the JSON file; the plot goes beside it",
     )
     arguments = parser.parse_args()
     cases = list(from_folder(arguments.folder) if arguments.folder else built_in())
     if not cases:
         parser.error(f"{arguments.folder} holds no model.onnx with a test_data_set_* beside it")
-    if not arguments.seconds > 0:
-        parser.error(f"--seconds must be positive, not {arguments.seconds}")
+    if not arguments.seconds > 0 or (arguments.batch is not None and arguments.batch < 1):
+        parser.error("--seconds and --batch must be positive")
     lengths, seconds = (
         ([32, 128], 0.02) if arguments.quick else ([256, 1024, 4096], arguments.seconds)
     )
@@ -131,9 +135,13 @@ def main() -> None:
     print("|---" * 7 + "|")
     results = []
     for case in cases:
-        results.append(measure(case, lengths, seconds))
+        results.append(measure(case, lengths, arguments.batch, seconds))
         print(row(results[-1]), flush=True)
-    report = {"environment": common.environment(), "results": [*map(asdict, results)]}
+    report = {
+        "environment": common.environment(),
+        "batch": arguments.batch,
+        "results": [*map(asdict, results)],
+    }
     common.save_json(arguments.output, report)
     if any(result.curve for result in results):
         plot(results, arguments.output.with_suffix(".png"))

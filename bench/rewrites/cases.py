@@ -13,6 +13,7 @@ from ortgpu_helpers.graph import io, sym
 from ortgpu_helpers.graph.analysis import Analysis
 
 Feeds = dict[str, NDArray[Any]]
+Axis = tuple[str, int]  # of the input with that name
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,17 @@ class Case:
     model: Path | bytes
     samples: list[Feeds]
 
-    def resized(self, length: int) -> Feeds | None:
-        """The first sample, repeated or cut to a length. `None` if no input's size is the length."""
-        feeds, axes = dict(self.samples[0]), self._time_axes()
-        for (name, axis), extra in axes.items():
-            rows = np.arange(length + extra) % feeds[name].shape[axis]
-            feeds[name] = np.take(feeds[name], rows, axis)
+    def resized(self, length: int, batch: int | None = None) -> Feeds | None:
+        """The first sample, repeated or cut. `None` if no input's size is the length."""
+        feeds, (dynamic, axes) = dict(self.samples[0]), self._time_axes()
+        for name, axis in dynamic:
+            old = feeds[name].shape[axis]
+            size = length + axes[name, axis] if (name, axis) in axes else batch or old
+            feeds[name] = np.take(feeds[name], np.arange(size) % old, axis)
         return feeds if axes else None
 
-    def _time_axes(self) -> dict[tuple[str, int], int]:
-        """The input axes that go with a trip count, and by how much each exceeds it."""
+    def _time_axes(self) -> tuple[list[Axis], dict[Axis, int]]:
+        """The dynamic axes; then those that go with a trip count, and by how much they pass it."""
         model = io.load(self.model)
         known = Analysis(model.opset_imports, assume=lambda *_: None)
         known.run(model.graph)
@@ -43,16 +45,16 @@ class Case:
         }
         main = next((place for place, size in sizes.items() if size in counted), None)
         if main is None:
-            return {}
-        labels = {str(value.name): list(value.shape or ()) for value in model.graph.inputs}
+            return [], {}
         found = {main: 0}
-        for name, axis in sizes:
+        for (name, axis), size in sizes.items():
             gaps = {s[name].shape[axis] - s[main[0]].shape[main[1]] for s in self.samples}
-            label = str(labels[name][axis])
-            namesake = label != "None" and label == str(labels[main[0]][main[1]])
+            namesake = known.label(size) is not None and known.label(size) == known.label(
+                sizes[main]
+            )
             if name != main[0] and (namesake or (len(self.samples) > 1 and gaps in ({0}, {1}))):
                 found[name, axis] = min(gaps)
-        return found
+        return list(sizes), found
 
 
 def from_folder(folder: Path) -> Iterator[Case]:

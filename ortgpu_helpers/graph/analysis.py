@@ -10,7 +10,8 @@ To evaluate one node, `known.facts.update(...)` what it reads and call `known.vi
 A fact in a body holds in every iteration. It is written in the sizes of the model's inputs, the
 counters of the loops round it, and symbols that stand for a size or an integer "in this iteration";
 `varies` tells those apart. The only declared shapes read are those of the model's inputs, which the
-runtime enforces, and the ranks that custom operators give. A scan output has its piece's shape even when empty, as `repair` makes it.
+runtime enforces, and the ranks that custom operators give. A scan output has its piece's shape even
+when empty, as `repair` makes it.
 """
 
 from __future__ import annotations
@@ -59,6 +60,8 @@ class Analysis:
         self.loops: dict[ir.Node, LoopFacts] = {}
         self.opaque: set[Symbol] = set()
         """Sizes that are unknown only for want of a rule for some operator."""
+        self.labels: dict[Int, str] = {}
+        """The declared names of the inputs' sizes. Nothing makes sizes of one name equal."""
         self._assume = assume
         self._names: dict[object, str] = {}
         self._homes: dict[str, ir.Graph | None] = {}
@@ -86,6 +89,11 @@ class Analysis:
         if shape is None:
             raise ops.Unknown("a rank is not known before the model runs")
         return shape
+
+    def label(self, size: Int) -> str | None:
+        """The name of the inputs' sizes that this one comes from unchanged, if they share one."""
+        label, *others = {self.labels.get(part) for part in sym.broadcast_parts(size)}
+        return None if others else label
 
     def inputs(self, node: ir.Node) -> list[Fact | None]:
         """The facts of a node's inputs, as `infer` and `ops` take them."""
@@ -129,6 +137,9 @@ class Analysis:
                     size if isinstance(size, int) and size >= 0 else self._symbol(graph, (value, k))
                     for k, size in enumerate(value.shape)
                 )
+                for declared, size in zip(value.shape, shape, strict=True):
+                    if isinstance(declared, ir.SymbolicDim) and declared.value:
+                        self.labels[size] = declared.value
             self._record(value, Fact(ops.element_type(value), shape))
 
     def run(self, graph: ir.Graph, inputs: Sequence[Fact] | None = None) -> list[Fact]:
@@ -245,11 +256,10 @@ class Analysis:
         def evaluate(bound: Int | None) -> tuple[Expr, list[State]]:
             counter = self._symbol(body, "counter", below=bound)
             # ORT feeds these two as scalars, or with shape [1] if the body declares a rank above 0.
+            shapes = [(1,) if value.shape else () for value in body.inputs[:2]]
             lead = [
-                facts.of_values(dtype, (1,) if value.shape else (), [x])
-                for value, dtype, x in zip(
-                    body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), (counter, 1), strict=False
-                )
+                facts.of_values(ir.DataType.INT64, shapes[0], [counter]),
+                facts.of_values(ir.DataType.BOOL, shapes[1], [1]),
             ]
             return counter, self._settle(
                 node, counter, [self[v] for v in node.inputs[2:]], lead, []
@@ -383,7 +393,10 @@ class Analysis:
         return states
 
     def _either(self, home: ir.Graph | None, a: Int, b: Int) -> Int:
-        return self._symbol(home, ("either", a, b))
+        size = self._symbol(home, ("either", a, b))
+        if (label := self.label(a)) is not None and label == self.label(b):
+            self.labels[size] = label
+        return size
 
     def _revisit_inner_loops(self, body: ir.Graph) -> None:
         """Their trip counts are those of the later iterations alone, until they are redone."""

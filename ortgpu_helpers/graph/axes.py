@@ -25,8 +25,8 @@ def _moves_only(perm: list[int], axis: int) -> bool:
 
 
 def _reverses(known: Analysis, node: ir.Node, axis: int) -> bool:
-    shape = known[node.inputs[0]].shape
-    if ops.op(node) == "Slice" and shape and shape == known[node.outputs[0]].shape:
+    shape = known[node.inputs[0]].shape if ops.op(node) == "Slice" else None
+    if shape and shape == known[node.outputs[0]].shape:
         with contextlib.suppress(ops.Unknown):
             ranges = slice_ranges(node, known.inputs(node))
             taken = ranges.pop(ops.axis(axis, len(shape)), None)
@@ -51,6 +51,8 @@ def fold(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
                 for n in before.outputs[0].consumers()
                 if n is not node and ops.op(n) not in ("Shape", "Identity")
             ]
+            if known.loop_round(before.graph) is not known.loop_round(node.graph):
+                break  # It runs less often than the Scan.
             if _reverses(known, before, way[0]):
                 way[1] ^= 1
             elif not -len(perm) <= way[0] < len(perm):
@@ -58,7 +60,9 @@ def fold(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
             elif not _moves_only(perm, perm[way[0]]):
                 refused.add("a Transpose before it also reorders the other axes")
                 break
-            elif any(map(_is_used, others)) or before.outputs[0].is_graph_output():
+            elif (
+                any(ops.is_used(*n.outputs) for n in others) or before.outputs[0].is_graph_output()
+            ):
                 refused.add("a Transpose before it has other readers")
                 break
             else:
@@ -70,7 +74,7 @@ def fold(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
     for value, way in zip(node.outputs[layout.states :], outputs, strict=True):
         last = value
         while (
-            len(readers := [n for n in last.consumers() if _is_used(n)]) == 1
+            len(readers := [n for n in last.consumers() if ops.is_used(*n.outputs)]) == 1
             and not last.is_graph_output()
         ):
             (after,) = readers
@@ -99,10 +103,6 @@ def fold(known: Analysis, node: ir.Node) -> Iterator[Rewrite]:
         )
     for reason in sorted(refused):
         yield note(node, "scan-axes", reason, made=False)
-
-
-def _is_used(node: ir.Node) -> bool:
-    return any(value.uses() or value.is_graph_output() for value in node.outputs)
 
 
 def _measure_before(known: Analysis, transpose: ir.Node, perm: list[int]) -> None:

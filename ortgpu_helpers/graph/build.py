@@ -171,15 +171,11 @@ class Builder:
         if isinstance(atom, sym.Symbol):
             raise ops.Unknown("a size is not known before the loop runs")
         if atom is None:
-            terms = (
-                functools.reduce(
-                    functools.partial(self.op, "Mul"),
-                    map(
-                        self.size, [*map(sym.of, atoms), *([] if scale == 1 and atoms else [scale])]
-                    ),
-                )
-                for atoms, scale in x.terms
-            )
+            terms = []
+            for atoms, scale in x.terms:
+                factors = [self.size(sym.of(each)) for each in atoms]
+                factors += [] if atoms and scale == 1 else [self.size(scale)]
+                terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
             return functools.reduce(functools.partial(self.op, "Add"), terms)
         a, b = self.size(atom.a), self.size(atom.b)
         if atom.op == "broadcast":

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
@@ -28,7 +28,7 @@ class Piece:
 
     node: ir.Node
     value: ir.Value
-    where: object
+    where: Any
     """The rule's own note of where the piece goes."""
 
 
@@ -282,7 +282,7 @@ def conform(build: Builder, part: ir.Value, other: ir.Value, axis: int) -> ir.Va
 def remember(
     known: Analysis, node: ir.Node, piece: ir.Value, earlier: Sequence[ir.Value]
 ) -> list[ir.Value]:
-    """Carry the last pieces, newest first. `earlier` stands for those before the first iteration."""
+    """Carry the last pieces, newest first. `earlier` holds those from before the loop."""
     history = [piece]
     for initial in earlier:
         history.append(loop.new_state(known[initial].dtype))

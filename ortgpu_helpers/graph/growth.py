@@ -46,7 +46,7 @@ def collect(known: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
     """Says what was done; `None` if this is not such a tensor. Raises `Unknown` with why not."""
     tracer = Tracer(partial(_extension, known, _extensions(state.current)))
     run = tracer.body(node, state) if node.op_type == "Loop" else None
-    if run is None or not run.links or (run.links and not _is_used(state.final)):
+    if run is None or not run.links or not ops.is_used(state.final):
         return None
     body = ops.body(node)
     where, *others = {piece.where for piece in chain.pieces(run.links)}
@@ -77,10 +77,6 @@ def collect(known: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
     if reach:
         _keep_window(known, node, state, chain.single(known, run.links), axis, reach)
     return f"the tensor that it grows on axis {axis} is now a scan output"
-
-
-def _is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def _reach(known: Analysis, node: ir.Node, axis: int) -> int:

@@ -18,27 +18,26 @@ from ortgpu_helpers.graph.build import Builder, Size, new_value
 from ortgpu_helpers.graph.facts import Fact
 from ortgpu_helpers.graph.sym import Int
 
+_COPIED_BYTES = 2**20  # A larger weight never stands twice in a model.
+
+SPARE = " (empty)"
+"""Ends the name of a Scan's copy, which runs only for empty tensors."""
+
 GUARDED = "scan_not_empty"
 """The name of the If branch that a guarded Scan runs in."""
 
 
 def _factors(size: Int) -> list[Int]:
     """Expressions of which one is zero if `size` is."""
-    atom = sym.as_atom(size)
-    if isinstance(atom, sym.Call) and atom.op == "broadcast":
-        return _factors(atom.a) + _factors(atom.b)
-    return [] if sym.le(1, size) else [size]
+    return [part for part in sym.broadcast_parts(size) if not sym.le(1, part)]
 
 
 def _namesakes(known: Analysis, node: ir.Node) -> dict[Int, Int]:
     """For each named size of the model's inputs, the first size that has its name."""
     first: dict[str, Int] = {}
-    return {
-        size: first.setdefault(declared.value, size)
-        for value in [*known.enclosing(node.graph)][-1].inputs
-        for declared, size in zip(value.shape or (), known[value].shape or (), strict=False)
-        if isinstance(declared, ir.SymbolicDim) and declared.value
-    }
+    main = [*known.enclosing(node.graph)][-1]
+    sizes = (size for value in main.inputs for size in known[value].shape or ())
+    return {size: first.setdefault(label, size) for size in sizes if (label := known.label(size))}
 
 
 def _all_vanish(results: list[Fact], risks: Iterable[Int], same: dict[Int, Int]) -> bool:
@@ -56,22 +55,20 @@ def guard(known: Analysis, node: ir.Node) -> str | None:
     if known.opsets[""] < 9:
         return _guard_batched(known, node)
     layout, body = ops.ScanLayout.of(node), ops.body(node)
-    scanned = [value for value in node.inputs[layout.states :] if value is not None]
     pieces = [known[value] for value in body.outputs[layout.states :]]
     inputs = [known[value] for value in body.inputs[layout.states :]]
     pairs = zip([*inputs, *pieces], [*layout.input_axes, *layout.output_axes], strict=True)
     transposed = [fact for fact, axis in pairs if axis != 0]
     risks = {zero: None for f in transposed for size in f.shape or () for zero in _factors(size)}
     unranked = any(fact.shape is None for fact in transposed)
-    if (
-        not risks
-        and not unranked
-        and all(
-            sym.le(1, _length(known[v], a)) for v, a in zip(scanned, layout.input_axes, strict=True)
-        )
-    ):
+    lengths = [
+        (known[v].shape or ())[a:][:1]
+        for v, a in zip(node.inputs[layout.states :], layout.input_axes, strict=True)
+    ]
+    if not risks and not unranked and all(found and sym.le(1, found[0]) for found in lengths):
         return None
 
+    _sink_weights(known, node)
     build = Builder.before(known, node)
     changing = [s.result for s in loop.states(node) if ops.source(s.result) is not s.current]
     results = [*pieces, *(known[value] for value in changing)]
@@ -89,17 +86,17 @@ def guard(known: Analysis, node: ir.Node) -> str | None:
         _skip_if_empty(known, node, sizes, [(x, same[x]) for x in involved if same.get(x, x) != x])
         return "an If gives the results for an empty axis or batch"
     # The steps must still run, so a copy with Transpose nodes of its own takes these cases.
-    _lift_weights(node)
-    _, other = _branch(known, node, build, sizes)
+    _share_weights(node)
+    choice, other = _branch(known, node, build, sizes)
     graph = body.clone(allow_outer_scope_values=True)
     attributes = {**node.attributes, "body": ir.AttrGraph("body", graph)}
     outputs = [new_value() for _ in node.outputs]
-    twin = ir.node("Scan", node.inputs, attributes, outputs=outputs, name=f"{node.name} (empty)")
+    twin = ir.node("Scan", node.inputs, attributes, outputs=outputs, name=f"{node.name}{SPARE}")
     other.append(twin)
     _finish(known, node, other, outputs)
-    for each in (node, twin):
-        known.visit(known.owner(other) or each)
+    known.visit(choice)
     for inner in loop.loops(graph):
+        inner.name = f"{inner.name}{SPARE}"
         if inner.op_type == "Scan" and ops.home(inner).name != GUARDED:
             unfold(known, inner)
     unfold(known, twin)
@@ -107,15 +104,37 @@ def guard(known: Analysis, node: ir.Node) -> str | None:
     return "an If gives the results for an empty axis, and runs a copy for an empty batch"
 
 
-def _length(fact: Fact, axis: int) -> Int:
-    return fact.shape[axis] if fact.shape and -len(fact.shape) <= axis < len(fact.shape) else 0
+def _sink_weights(known: Analysis, node: ir.Node) -> None:
+    """ORT packs a matrix for speed only if it is at most one graph away, and the If adds one."""
+    inside = set(ops.nodes_within(node)) - {node}
+    for value in ops.captures(node):
+        tensor = ir.convenience.get_const_tensor(value) if ops.is_constant(value) else None
+        uses = [use for use in value.uses() if use[0] in inside]
+        alone = len(uses) == len(value.uses()) and not value.is_graph_output()
+        if (
+            tensor is None
+            or len(tensor.shape.numpy()) < 2
+            or not (alone or tensor.nbytes <= _COPIED_BYTES)
+        ):
+            continue
+        copy = ir.Value(name=value.name, const_value=tensor)
+        known.facts[copy] = known[value]
+        loop.adopt(ops.body(node), copy)
+        for reader, index in uses:
+            reader.replace_input_with(index, copy)
+        if alone and (producer := value.producer()) is not None:
+            ops.discard(producer)
+        elif alone and value.graph is not None:
+            del value.graph.initializers[value.name or ""]
 
 
-def _lift_weights(node: ir.Node) -> None:
+def _share_weights(node: ir.Node) -> None:
+    """Move large weights out of a body that is about to be copied."""
     body = ops.body(node)
     for graph in (body, *body.subgraphs()):
         for value in [*graph.initializers.values(), *(n.outputs[0] for n in graph)]:
-            if ops.is_constant(value):
+            tensor = ir.convenience.get_const_tensor(value) if ops.is_constant(value) else None
+            if tensor is not None and tensor.nbytes > _COPIED_BYTES:
                 loop.move_out(value, node)
 
 

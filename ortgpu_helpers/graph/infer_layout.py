@@ -245,8 +245,9 @@ def _pad(site: Site) -> Fact:
     pads = site.attribute("pads") or site.elements(1)
     axes = ops.axes(site.node, site.inputs, len(sizes)) or range(len(sizes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        unknown = before is None or after is None
-        sizes[axis] = site.fresh() if unknown else sizes[axis] + before + after
+        sizes[axis] = (
+            site.fresh() if before is None or after is None else sizes[axis] + before + after
+        )
     return site.result(sizes)
 
 

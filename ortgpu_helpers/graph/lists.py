@@ -51,52 +51,38 @@ def collect(known: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
             return None  # The outer loop's list.
         raise ops.Unknown(f"the list itself is an output, {escaped[0].name!r}")
     tracer = Tracer(partial(_insertion, known))
-    readers = {v: [n for n in v.consumers() if ops.op(n) in _READERS] for v in later}
-    readers = {
-        v: nodes for v, found in readers.items() if (nodes := [n for n in found if _is_read(n)])
-    }
+    readers = {value: found for value in later if (found := _readers(value))}
     chains = {value: _whole_chain(tracer, value) for value in readers}
     runs = {
-        link.current: link for links in chains.values() for link in links if isinstance(link, Run)
+        link.current: (link, links[:k])
+        for links in chains.values()
+        for k, link in enumerate(links)
+        if isinstance(link, Run)
     }
     if state.current not in runs:
         return None
     for value, links in chains.items():
         _check_shapes(known, value, links, readers[value])
-    lookbacks = {
-        run: _check_run(
-            known,
-            run,
-            next(
-                c
-                for c in chains.values()
-                if any(isinstance(x, Run) and x.current is current for x in c)
-            ),
-        )
-        for current, run in runs.items()
-    }
+    lookbacks = {run: _check_run(known, run, before) for run, before in runs.values()}
 
     stacked = {}
-    for current, run in runs.items():
+    for run in lookbacks:
         build = Builder.after(known, run.node)
-        stacked[current] = chain.stack(known, run, build)
-        if _where(run) == "front":
-            stacked[current] = build.flip(stacked[current])
+        whole = chain.stack(known, run, build)
+        stacked[run.current] = build.flip(whole) if _where(run) == "front" else whole
     for value, links in chains.items():
         _replace_readers(known, links, stacked, readers[value])
-    for run, (looks, earlier) in lookbacks.items():
-        history = (
-            chain.remember(known, run.node, chain.single(known, run.links), earlier)
-            if looks
-            else []
-        )
-        for reader, distance in looks.items():
-            loop.replace(known, reader.outputs[0], history[distance])
+    # Last loop first: a new state renews a loop's outputs, which a later loop may start from.
+    for run, (looks, earlier) in reversed(lookbacks.items()):
+        if looks:
+            history = chain.remember(known, run.node, chain.single(known, run.links), earlier)
+            for reader, distance in looks.items():
+                loop.replace(known, reader.outputs[0], history[distance])
     return "the list that it builds is now a scan output"
 
 
-def _is_read(node: ir.Node) -> bool:
-    return bool(node.outputs[0].uses()) or node.outputs[0].is_graph_output()
+def _readers(value: ir.Value) -> list[ir.Node]:
+    return [n for n in value.consumers() if ops.op(n) in _READERS and ops.is_used(*n.outputs)]
 
 
 def _where(link: Link) -> object:
@@ -139,7 +125,7 @@ def _check_shapes(
 
 
 def _check_run(
-    known: Analysis, run: Run, links: Sequence[Link]
+    known: Analysis, run: Run, before: Sequence[Link]
 ) -> tuple[dict[ir.Node, int], list[ir.Value]]:
     """The body's reads of recent pieces, by how many iterations back, and the pieces before it."""
     chain.check(known, run)
@@ -155,11 +141,8 @@ def _check_run(
                 looks[reader] = -offset - (ops.source(reader.inputs[0]) is not run.current)
                 continue
         raise ops.Unknown(f"the body reads more than its last pieces, by {reader.op_type}")
-    position = next(
-        k for k, x in enumerate(links) if isinstance(x, Run) and x.current is run.current
-    )
     depth = max(looks.values(), default=0)
-    recent = links[:position][::-1][:depth]
+    recent = before[::-1][:depth]
     earlier = [link.value for link in recent if isinstance(link, Piece) and link.where == "back"]
     if len(earlier) < depth:
         raise ops.Unknown("the body reads pieces that it did not start with")

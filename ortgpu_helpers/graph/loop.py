@@ -45,7 +45,7 @@ def state_count(loop: ir.Node) -> int:
 
 def results(loop: ir.Node) -> list[ir.Value]:
     """The body's output for each of the node's."""
-    return ops.body(loop).outputs[_offsets(loop)[1] :]
+    return list(ops.body(loop).outputs[_offsets(loop)[1] :])
 
 
 def state(loop: ir.Node, k: int) -> Carried:
@@ -85,7 +85,7 @@ def replace(known: Analysis, old: ir.Value, new: ir.Value) -> None:
 
 
 def wrap(known: Analysis, old: ir.Value, readers: Collection[ops.Use], new: ir.Value) -> None:
-    """`replace`, where `new` is computed from `old`: only `readers` and the graph's outputs move."""
+    """`replace`, where `new` is computed from `old`: only `readers` and outputs move."""
     others = [use for use in old.uses() if use not in readers]
     replace(known, old, new)
     for node, index in others:

@@ -19,7 +19,7 @@ def normalize(model: ir.Model) -> None:
     for graph in bodies:
         _bind_outputs(graph, [])
     _inline(model, model.graph)
-    RemoveUnusedFunctionsPass()(model)
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     if model.ir_version < 4:  # Every initializer had to be listed as an input, yet was constant.
         model.ir_version = 4
         for graph in model.graphs():

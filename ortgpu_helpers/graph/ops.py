@@ -225,6 +225,11 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None] + captures(node)
 
 
+def is_used(*outputs: ir.Value) -> bool:
+    """Whether anything reads one of these values."""
+    return any(value.uses() or value.is_graph_output() for value in outputs)
+
+
 def source(value: ir.Value) -> ir.Value:
     """The value behind any chain of Identity nodes."""
     while (node := value.producer()) is not None and op(node) == "Identity" and node.inputs[0]:

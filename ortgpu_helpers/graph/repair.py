@@ -35,9 +35,9 @@ def repair(model: ir.Model) -> list[Rewrite]:
         if node.op_type == "Loop" and ops.has_plain_body(node):
             records += [*_separate_controls(known, node), *_restore_shapes(known, node)]
     for node in found:
-        if node.op_type == "Scan" and (ops.has_plain_body(node) or known.opsets[""] < 9):
-            if detail := guard(known, node):
-                records.append(note(node, "empty-scan", detail))
+        readable = ops.has_plain_body(node) or known.opsets[""] < 9
+        if node.op_type == "Scan" and readable and (done := guard(known, node)):
+            records.append(note(node, "empty-scan", done))
     names.make_unique(model)
     return records
 
@@ -121,7 +121,9 @@ def _redeclare(known: Analysis, value: ir.Value, public: bool = False) -> bool:
     stale = old is not None and len(old) != len(sizes)
     for k, (declared, size) in enumerate(zip(() if stale else old or (), fact.shape, strict=False)):
         if not isinstance(declared, int):
-            sizes[k] = declared if public else sizes[k]
+            # ORT fuses nodes and shares buffers on the strength of these names.
+            named = declared.value is not None and declared.value == known.label(size)
+            sizes[k] = declared if public or named else sizes[k]
         elif isinstance(size, int):
             stale |= size != declared
         elif sym.symbols(size) <= known.opaque or (public and not value.uses()):

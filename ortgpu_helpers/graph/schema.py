@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import onnx
@@ -38,8 +39,9 @@ def fault(node: ir.Node, opset: int) -> str | None:
         return "has no output"
     for name, wanted in found.attributes.items():
         given = node.attributes.get(name)
-        if wanted.required if given is None else given.type != int(wanted.type):
-            return f"needs an attribute {name} of type {wanted.type.name}"
+        kind = ir.AttributeType(int(cast(int, wanted.type)))
+        if wanted.required if given is None else given.type != kind:
+            return f"needs an attribute {name} of type {kind.name}"
     if node.op_type == "If" and len({len(graph.outputs) for graph in ops.branches(node)}) > 1:
         return "has branches with different numbers of outputs"
     counts = (len(graph.outputs) - (node.op_type == "Loop") for graph in ops.subgraphs(node))

@@ -64,7 +64,7 @@ def _simplify_graph(
 def _simplify_node(known: Analysis, node: ir.Node) -> str | None:
     (output,), operand = node.outputs, next(iter(node.inputs), None)
     fact, name, build = known[output], node.op_type, Builder.before(known, node)
-    if operand is None or not (output.uses() or output.is_graph_output()):
+    if operand is None or not ops.is_used(output):
         return None
     if name == "Identity":
         for user, index in output.uses():

@@ -328,7 +328,7 @@ def broadcast(a: Int, b: Int) -> Int:
     if a == b or b == 1:
         return a
     sizes = sorted(
-        {*_broadcast_parts(a), *_broadcast_parts(b)} - {1},
+        {*broadcast_parts(a), *broadcast_parts(b)} - {1},
         key=lambda size: (isinstance(size, Expr), len(str(size)), str(size)),
     )
     for size in sizes:
@@ -337,10 +337,11 @@ def broadcast(a: Int, b: Int) -> Int:
     return functools.reduce(lambda x, y: of(Call("broadcast", x, y)), sizes)
 
 
-def _broadcast_parts(x: Int) -> list[Int]:
+def broadcast_parts(x: Int) -> list[Int]:
+    """The sizes that `x` is the broadcast of."""
     atom = as_atom(x)
     if isinstance(atom, Call) and atom.op == "broadcast":
-        return [*_broadcast_parts(atom.a), *_broadcast_parts(atom.b)]
+        return [*broadcast_parts(atom.a), *broadcast_parts(atom.b)]
     return [x]
 
 

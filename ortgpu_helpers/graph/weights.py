@@ -66,12 +66,14 @@ def lazy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """The same data under a name of its own. It is embedded when the model is serialised."""
     if tensor.dtype == ir.DataType.STRING:
         return tensor
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape), name=tensor.name)
+    return ir.LazyTensor(
+        lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()), name=tensor.name
+    )
 
 
 def pointer(tensor: ir.TensorProtocol, location: Path, offset: int | None) -> ir.ExternalTensor:
     """A reference to this tensor's bytes in a file."""
-    shape = ir.Shape(tensor.shape)
+    shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(
         location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
     )

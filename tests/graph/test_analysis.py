@@ -68,7 +68,8 @@ def test_counters_invariants_growth_and_the_trip_count_of_a_while_loop():
     model = io.load(
         parse(f"""g (float[N] x) => (k, same, grown) {CONSTANTS} {{
             n = Size(x) go = Less(o, n)
-            k, same, grown = Loop("", go, o, x, x) <body = b (int64 j, bool c, a, s, r) => (c2, a2, s2, r2) {{
+            k, same, grown = Loop("", go, o, x, x) <body = b (int64 j, bool c, a, s, r)
+                => (c2, a2, s2, r2) {{
                 t = Add(a, i) a2 = Add(t, i) s2 = Identity(s) r2 = Concat<axis = 0>(r, s)
                 next = Add(j, i) c2 = Less(next, n) }}> }}""")
     )

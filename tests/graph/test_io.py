@@ -76,7 +76,8 @@ def test_large_embedded_weights_go_through_a_file(tmp_path, monkeypatch):
 
 def test_over_2_gb_of_weights_are_never_read(tmp_path):
     proto = parse("""g (int64 n) => (float[?,?] y) {
-        y = Loop(n, "") <body = b (int64 i, bool c) => (bool c, float[?] row) { row = Gather(w, i) }> }""")
+        y = Loop(n, "") <body = b (int64 i, bool c) => (bool c, float[?] row) {
+            row = Gather(w, i) }> }""")
     weight = proto.graph.initializer.add(
         name="w", data_type=1, dims=[2**27 + 8, 4], data_location=1
     )
@@ -155,7 +156,8 @@ def test_missing_empty_and_damaged_files(tmp_path):
 )
 def test_malformed_graphs_are_named(nodes, message):
     text = f"""g (int64 n, float x) => (float y) {{
-        y = Loop(n, "", x) <body = b (int64 i, bool c, float h) => (bool c, float h2) {{ {nodes} }}> }}"""
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float h)
+            => (bool c, float h2) {{ {nodes} }}> }}"""
     with pytest.raises(io.ModelError, match=message):
         io.load(parse(text))
 
@@ -192,7 +194,8 @@ def test_an_initializer_that_is_also_an_input_is_not_a_constant():
 
 def test_map_outputs_and_sparse_weights():
     proto = parse("""g (int64 n, float[1,2] x) => (seq(map(int64, float)) y) {
-        f = Loop(n, "", x) <body = b (int64 i, bool c, float[1,2] h) => (bool c, float[1,2] h2) { h2 = Add(h, w) }>
+        f = Loop(n, "", x) <body = b (int64 i, bool c, float[1,2] h) => (bool c, float[1,2] h2) {
+            h2 = Add(h, w) }>
         y = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 9]>(f) }""")
     parts = numpy_helper.from_array(np.float32([5]), "w"), numpy_helper.from_array(np.array([1]))
     proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [1, 2]))

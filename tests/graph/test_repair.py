@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import ortgpu_helpers as oh
 from tests.graph.support import END, assert_same, data, made, optimized, parse, session
@@ -39,7 +40,8 @@ def test_scan_over_any_empty_axis(runner, first, second):
         scan(
             "float[?,?] s, float[?,?,?] x",
             "float[?,?] f, float[?,?,?] y",
-            "(float[?,?] h, float[?,?] p) => (float[?,?] h2, float[?,?] q) { h2 = Add(h, p) q = Neg(h2) }",
+            """(float[?,?] h, float[?,?] p) => (float[?,?] h2, float[?,?] q) { h2 = Add(h, p)
+                q = Neg(h2) }""",
             "s, x",
             f"num_scan_inputs = 1, scan_input_axes = [{first}], scan_output_axes = [{second}]",
         )
@@ -55,7 +57,8 @@ def test_steps_still_run_when_only_some_tensors_are_empty(runner):
         scan(
             "float s, float[?,?,?] x",
             "float f, float[?,?] y",
-            """(float h, float[?,?] p) => (float h2, float[?] q) <float k = {2}, int64[1] last = {1}> {
+            """(float h, float[?,?] p) => (float h2, float[?] q)
+                <float k = {2}, int64[1] last = {1}> {
                 h2 = Mul(h, k) r = ReduceSum<keepdims = 0>(p, last) q = Add(r, h) }""",
             "s, x",
             "num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1]",
@@ -72,7 +75,8 @@ def test_nested_scans_take_empty_tensors(runner):
             "float s, float[?,?,?,?] x",
             "float f, float[?,?,?,?] y",
             """(float h, float[?,?,?] p) => (float h2, float[?,?,?] q) {
-                h2, q = Scan(h, p) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
+                h2, q = Scan(h, p) <num_scan_inputs = 1, scan_input_axes = [1],
+                scan_output_axes = [1],
                 body = c (float a, float[?,?] r) => (float a2, float[?,?] w) <float k = {1}> {
                     a2 = Add(a, k) w = Neg(r) }> }""",
             "s, x",
@@ -88,7 +92,8 @@ def test_sizes_of_one_name_need_no_second_scan():
     proto = scan(
         "float[B,2] s, float[B,T,2] x",
         "float[B,2] f, float[B,T,2] y",
-        "(float[?,2] h, float[?,2] p) => (float[?,2] h2, float[?,2] q) { h2 = Tanh(h) q = Add(h, p) }",
+        """(float[?,2] h, float[?,2] p) => (float[?,2] h2, float[?,2] q) { h2 = Tanh(h)
+            q = Add(h, p) }""",
         "s, x",
         "num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1]",
     )
@@ -99,12 +104,30 @@ def test_sizes_of_one_name_need_no_second_scan():
         stock.run(None, {"s": data(1, 2), "x": data(0, 3, 2)})
 
 
+@pytest.mark.parametrize(("width", "copies"), [(4, 2), (600, 1)])
+def test_a_spare_scan_shares_large_weights(width, copies):
+    proto = scan(
+        "float[?,?] s, float[?,?,?] x",
+        "float[?,?] f",
+        "(float[?,?] h, float[?,?] p) => (float[?,?] h2) { h2 = MatMul(h, w) }",
+        "s, x",
+        "num_scan_inputs = 1, scan_input_axes = [1]",
+    )
+    w, s = data(width, width), data(2, width)
+    proto.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    result, _ = optimized(proto)
+    assert result.SerializeToString().count(w.tobytes()) == copies
+    for x in (data(0, 1, 3), data(2, 1, 3)):
+        assert_same(session(result).run(None, {"s": s, "x": x}), [s @ w])
+
+
 def test_opset_8_scan_over_nothing(runner):
     run = runner(
         scan(
             "float[?,2] s, float[?,?,2] x",
             "float[?,2] f, float[?,?,2] y",
-            "(float[2] h, float[2] p) => (float[2] h2, float[2] q) { h2 = Add(h, p) q = Identity(h2) }",
+            """(float[2] h, float[2] p) => (float[2] h2, float[2] q) { h2 = Add(h, p)
+                q = Identity(h2) }""",
             '"", s, x',
             "num_scan_inputs = 1",
             opset=8,
@@ -135,7 +158,9 @@ def test_scan_outputs_that_are_inputs_repeats_or_outer_values(runner):
         scan(
             "float[2] s, float[?,2] x",
             "float[2] f, float[?,2] a, float[?,2] b, float[?,2] c, float[?,2] d",
-            "(float[2] h, float[2] p) => (float[2] n, float[2] n, float[2] h, float[2] p, float[2] s) { n = Add(h, p) }",
+            """(float[2] h, float[2] p)
+                => (float[2] n, float[2] n, float[2] h, float[2] p, float[2] s) {
+                n = Add(h, p) }""",
             "s, x",
             "num_scan_inputs = 1",
         )
@@ -184,7 +209,8 @@ def test_stale_declared_shapes_are_not_believed(runner):
         n = Size(x)
         f = Loop(n, "", s) <body = b (int64 i, bool c, float[1] h) => (bool c, float[1] h2) {
             v = Gather(x, i) keep = Greater(v, o)
-            h2 = If(keep) <then_branch = t () => (float[2] a) { w = Add(s, v) a = Concat<axis = 0>(h, w) },
+            h2 = If(keep) <then_branch = t () => (float[2] a) { w = Add(s, v)
+                a = Concat<axis = 0>(h, w) },
                            else_branch = e () => (float[1] z) { z = Identity(h) }> }>
         count = Size(f) }""")
     assert "stale-shape" in made(optimized(proto)[1])
@@ -194,7 +220,8 @@ def test_stale_declared_shapes_are_not_believed(runner):
 def test_a_state_whose_rank_changes(runner):
     run = runner(
         parse("""g (int64 n, float[3] x) => (int64[?] y) <float s = {0}> {
-            f = Loop(n, "", s) <body = b (int64 i, bool c, float h) => (bool c, float h2) { h2 = Add(h, x) }>
+            f = Loop(n, "", s) <body = b (int64 i, bool c, float h) => (bool c, float h2) {
+                h2 = Add(h, x) }>
             y = Shape(f) }""")
     )
     assert [run(n=n, x=data(3))[0].tolist() for n in (0, 2)] == [[], [3]]
@@ -205,7 +232,8 @@ def test_swapped_states_a_break_with_no_condition_input_and_rank_1_counters(runn
         parse(f"""g (int64[1] a, int64[1] b) => (int64[1] f, int64[1] s, int64[?,1] y)
             <int64[1] most = {{{END}}}, int64[1] two = {{2}}> {{
             f, s, y = Loop(most, "", a, b) <body = g (int64[1] i, bool[1] c, int64[1] p, int64[1] q)
-                => (bool[1] go, int64[1] q, int64[1] r, int64[1] p) {{ r = Add(p, q) go = Less(i, two) }}> }}""")
+                => (bool[1] go, int64[1] q, int64[1] r, int64[1] p) {{ r = Add(p, q)
+                    go = Less(i, two) }}> }}""")
     )
     a, b = 2**55 + 1, 3
     want = [np.array([a + 2 * b]), np.array([2 * a + 3 * b]), np.array([[a], [b], [a + b]])]

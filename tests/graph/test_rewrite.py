@@ -45,9 +45,11 @@ def listing(finish="y = ConcatFromSequence<axis = 1, new_axis = 1>(s9)", first="
 
 def filling(index="t = Identity(i)", **keywords):
     add = f"""{index} old = Gather<axis = 1>(s, t) size = Shape(old) new = Expand(h2, size)
-        now = Shape(s) batch = Gather(now, o) rows = Range(o, batch, one) column = Unsqueeze(rows, a1)
+        now = Shape(s) batch = Gather(now, o) rows = Range(o, batch, one)
+            column = Unsqueeze(rows, a1)
         both = Add(column, t) lead = Shape(both) times = Expand(t, lead)
-        left = Unsqueeze(column, back) right = Unsqueeze(times, back) at = Concat<axis = -1>(left, right)
+        left = Unsqueeze(column, back) right = Unsqueeze(times, back)
+            at = Concat<axis = -1>(left, right)
         rest = Slice(now, a2, end) to = Concat<axis = 0>(lead, rest) piece = Reshape(new, to)
         s2 = ScatterND(s, at, piece)"""
     return summing("float[?,?,?]", "s0 = Neg(x)", add, "y = Identity(s9)", **keywords)
@@ -140,7 +142,8 @@ def test_a_slice_that_drops_or_reorders_is_kept(arguments, taken):
 def repeated(work, trips="n"):
     return parse(f"""g (float[N] x, float[M] w, int64 n, int64 k) => (float[?] y)
         <int64 three = {{3}}> {{
-        y = Loop({trips}, "", x) <body = b (int64 i, bool c, float[?] h) => (bool c2, float[?] h2) {{
+        y = Loop({trips}, "", x) <body = b (int64 i, bool c, float[?] h)
+            => (bool c2, float[?] h2) {{
             c2 = Identity(c) {work} h2 = Add(h, t) }}> }}""")
 
 
@@ -175,8 +178,10 @@ def test_dead_and_invariant_state_go_in_any_opset(opset):
         parse(
             f"""g (float[T,2] x, int64 n) => (float[?,2] y) <int64[1] axes = {{0}}> {{
             dead, same, y = Loop(n, "", x, x, x) <body = b (int64 i, bool c, float[?,2] d,
-                float[?,2] w, float[?,2] s) => (bool c2, float[?,2] d2, float[?,2] w2, float[?,2] s2) {{
-                c2 = Identity(c) d2 = Tanh(d) w2 = Identity(w) row = Gather(w, i) piece = {unsqueeze}
+                float[?,2] w, float[?,2] s)
+                    => (bool c2, float[?,2] d2, float[?,2] w2, float[?,2] s2) {{
+                c2 = Identity(c) d2 = Tanh(d) w2 = Identity(w)
+                    row = Gather(w, i) piece = {unsqueeze}
                 s2 = Concat<axis = 0>(s, piece) }}> }}""",
             opset,
         )
@@ -192,7 +197,8 @@ def scanning(before, after, flip=""):
         f"Slice({v}, back, start, a0, back)" if flip else f"Identity({v})" for v in "tu"
     )
     return parse(f"""g (float[A,B,C] x) => (float[?,?,?] y) {CONSTANTS} {{
-        t = Transpose<perm = {before}>(x) f = {flip_in} size = Shape<start = 1>(t) h0 = ConstantOfShape(size)
+        t = Transpose<perm = {before}>(x) f = {flip_in} size = Shape<start = 1>(t)
+            h0 = ConstantOfShape(size)
         h9, u = Scan(h0, f) <num_scan_inputs = 1, body = b (float[?,?] h, float[?,?] row)
             => (float[?,?] h2, float[?,?] out) {{ h2 = Add(h, row) out = Identity(h2) }}>
         r = {flip_out} y = Transpose<perm = {after}>(r) }}""")
@@ -225,12 +231,14 @@ def test_transposes_beside_a_scan_fold_into_its_axes(before, after, left, flip):
 def test_rewrites_hold_in_an_if_in_a_loop_whose_state_is_the_stacked_list():
     model, records = optimized(
         parse(f"""g (float[B,T] x, int64 n) => (float[?,?] y) {CONSTANTS} {{
-        y = Loop(n, "", x) <body = layer (int64 l, bool c, float[?,?] v) => (bool c2, float[?,?] v2) {{
+        y = Loop(n, "", x) <body = layer (int64 l, bool c, float[?,?] v)
+            => (bool c2, float[?,?] v2) {{
             c2 = Identity(c) later = Greater(l, o)
             v2 = If(later) <else_branch = e () => (float[?,?] z) {{ z = Neg(v) }},
             then_branch = t () => (float[?,?] r) {{
                 size = Shape(v) length = Gather(size, one) s0 = SequenceEmpty()
-                s9 = Loop(length, "", s0) <body = b (int64 i, bool d, seq(float[]) s) => (bool d2, seq(float[]) s2) {{
+                s9 = Loop(length, "", s0) <body = b (int64 i, bool d, seq(float[]) s)
+                    => (bool d2, seq(float[]) s2) {{
                     d2 = Identity(d) row = Gather<axis = 1>(v, i) twice = Add(row, row)
                     s2 = SequenceInsert(s, twice, o) }}>
                 r = ConcatFromSequence<axis = 1, new_axis = 1>(s9) }}> }}> }}""")

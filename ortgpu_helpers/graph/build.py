@@ -81,7 +81,13 @@ class Builder:
         return node.outputs[0]
 
     def constant(self, values: Any, dtype: Any = np.int64) -> ir.Value:
-        return self.op("Constant", value=ir.tensor(np.array(values, dtype)))
+        tensor = ir.tensor(np.array(values, dtype))
+        if self.opset >= 9:
+            return self.op("Constant", value=tensor)
+        weight = new_value()  # Until then a Constant held only floats.
+        weight.const_value = tensor
+        ops.adopt(self.graph, weight)
+        return weight
 
     def _with_axes(self, name: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         if self.opset < 13:

@@ -119,7 +119,7 @@ def _sink_weights(known: Analysis, node: ir.Node) -> None:
             continue
         copy = ir.Value(name=value.name, const_value=tensor)
         known.facts[copy] = known[value]
-        loop.adopt(ops.body(node), copy)
+        ops.adopt(ops.body(node), copy)
         for reader, index in uses:
             reader.replace_input_with(index, copy)
         if alone and (producer := value.producer()) is not None:

@@ -92,13 +92,6 @@ def wrap(known: Analysis, old: ir.Value, readers: Collection[ops.Use], new: ir.V
         node.replace_input_with(index, old)
 
 
-def adopt(graph: ir.Graph, weight: ir.Value) -> None:
-    """Take in an initializer that has left another graph."""
-    while weight.name in graph.initializers:
-        weight.name = f"{weight.name}_"
-    graph.register_initializer(weight)
-
-
 def move_out(value: ir.Value, before: ir.Node) -> None:
     """Move an initializer or a node from within `before`'s subgraphs to just in front of it."""
     graph, node = value.graph, value.producer()
@@ -111,7 +104,7 @@ def move_out(value: ir.Value, before: ir.Node) -> None:
             copy.type, copy.shape = output.type, output.shape
             graph.outputs[:] = [copy if old is output else old for old in graph.outputs]
     if node is None:
-        adopt(ops.home(before), graph.initializers.pop(value.name or ""))
+        ops.adopt(ops.home(before), graph.initializers.pop(value.name or ""))
     else:
         graph.remove(node)
         ops.home(before).insert_before(before, node)

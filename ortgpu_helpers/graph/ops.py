@@ -277,3 +277,10 @@ def discard(node: ir.Node) -> None:
             inner.replace_input_with(index, None)
     if node.graph is not None:
         node.graph.remove(node)
+
+
+def adopt(graph: ir.Graph, weight: ir.Value) -> None:
+    """Make a value an initializer of this graph, under a name that is free there."""
+    while weight.name in graph.initializers:
+        weight.name = f"{weight.name}_"
+    graph.register_initializer(weight)

@@ -29,6 +29,11 @@ def repair(model: ir.Model) -> list[Rewrite]:
             detail = f"copied {count(copied, 'body output')} that shared another value's memory"
             records.append(note(node, "aliased-output", detail))
     known = Analysis.of(model)
+    for node in nodes:
+        if ops.op(node) == "SplitToSequence" and ops.splits_singly(node, known.inputs(node)):
+            # Given a split of 1, ORT honours `keepdims` but infers shapes as if it did not.
+            node.resize_inputs(1)
+            node.outputs[0].shape = None
     records += _correct_declarations(known, model, found)
     # A guard may copy its Scan, so the Loops within come first, and then Scans from the outside in.
     for node in found:

@@ -129,7 +129,7 @@ def _inline_decided_if(known: Analysis, node: ir.Node) -> str | None:
     results, inner = list(taken.outputs), list(taken)
     taken.outputs.clear()
     for name in list(taken.initializers):
-        loop.adopt(graph, taken.initializers.pop(name))
+        ops.adopt(graph, taken.initializers.pop(name))
     taken.remove(inner)
     graph.insert_before(node, inner)
     for output, result in zip(node.outputs, results, strict=True):

@@ -32,13 +32,13 @@ def run(model, **feeds):
     return session(model).run(None, {name: np.asarray(x) for name, x in feeds.items()})
 
 
-def optimized(proto, *, speed=True):
+def optimized(proto, *, speed=True, strict=False):
     """The rewritten model, which must pass ONNX's checker, and the records."""
     model = io.load(proto)
     records = (rewrite(model) if speed else []) + repair(model)
     assert repair(model) == []
     result = io.to_proto(model)
-    onnx.checker.check_model(result)
+    onnx.checker.check_model(result, full_check=strict)
     return result, records
 
 

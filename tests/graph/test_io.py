@@ -235,9 +235,10 @@ def nested(depth):
 
 
 def test_the_deepest_nest_works_and_a_deeper_one_is_refused():
+    got = run(optimized(nested(5))[0], n=2, x=np.float32([2]), h5=np.float32([1]))
+    assert_same(got, [np.float32([1] + [2] * 32)])
     depth = protos.MAX_NESTING
-    got = run(optimized(nested(depth))[0], n=1, x=np.float32([2]), **{f"h{depth}": np.float32([1])})
-    assert_same(got, [np.float32([1, 2])])
+    optimized(nested(depth))  # Older ORT takes time exponential in the depth to load this.
     with pytest.raises(io.ModelError, match=f"limit is {depth}"):
         io.load(nested(depth + 1))
 

@@ -66,7 +66,7 @@ def growing(**keywords):
     ("build", "rule"), [(listing, "list"), (filling, "scatter"), (growing, "concat")]
 )
 def test_collected_results_become_a_scan_output(build, rule, shape, opset):
-    model, records = optimized(build(opset=opset))
+    model, records = optimized(build(opset=opset), strict=True)
     assert {rule, "whole-slice"} <= made(records)
     assert body_ops(model) <= {"Add", "Constant", "Gather", "Identity", "Unsqueeze"}
     assert_same(run(model, x=data(*shape), n=0), [data(*shape).cumsum(1)])
@@ -115,7 +115,10 @@ def test_a_list_that_is_an_output_stays_and_says_why():
 )
 def test_unbind_becomes_indexing(split, read):
     first = f"parts = SplitToSequence{split} count = SequenceLength(parts) more = Add(count, n)"
-    model, records = optimized(listing(first=first, read=read, trips="more"))
+    proto = listing(first=first, read=read, trips="more")
+    repaired, _ = optimized(proto, speed=False, strict=True)
+    assert_same(run(repaired, x=data(2, 4, 3), n=0), [data(2, 4, 3).cumsum(1)])
+    model, records = optimized(proto, strict=True)
     assert "unbind" in made(records)
     assert not [node for node in model.graph.node if "Sequence" in node.op_type]
     assert_same(run(model, x=data(2, 4, 3), n=0), [data(2, 4, 3).cumsum(1)])
@@ -254,3 +257,15 @@ def test_rewriting_twice_finds_nothing_more():
         twice, records = optimized(once)
         assert not made(records) & {"list", "scatter", "concat", "hoist"}
         assert_same(run(twice, x=data(2, 0, 3), n=0), [data(2, 0, 3)])
+
+
+def test_many_loops_in_a_row_are_all_rewritten():
+    layer = """size{k} = Shape(x{k}) n{k} = Gather(size{k}, one) e{k} = SequenceEmpty()
+        s{k} = Loop(n{k}, "", e{k}) <body = b (int64 i, bool c, seq(float[]) s)
+            => (bool c, seq(float[]) s2) {{
+            row = Gather<axis = 1>(x{k}, i) y = Neg(row) s2 = SequenceInsert(s, y) }}>
+        x{next} = ConcatFromSequence<axis = 1, new_axis = 1>(s{k})"""
+    layers = " ".join(layer.format(k=k, next=k + 1) for k in range(21))
+    model, _ = optimized(parse(f"g (float[B,T] x0) => (float[?,?] x21) {CONSTANTS} {{ {layers} }}"))
+    assert "SequenceInsert" not in body_ops(model)
+    assert_same(run(model, x0=data(2, 3)), [-data(2, 3)])

@@ -5,6 +5,7 @@ import math
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnxruntime
@@ -13,6 +14,8 @@ from matplotlib.figure import Figure
 import ortgpu_helpers as oh
 from bench import common
 from bench.rewrites.cases import Case, Feeds, built_in, from_folder
+
+Session: TypeAlias = onnxruntime.InferenceSession
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,28 @@ class Result:
         ]
 
 
-def race(sessions: list[onnxruntime.InferenceSession], feeds: Feeds, seconds: float) -> list[float]:
-    """Each session's best time, in turns, once their outputs are seen to agree."""
-    best, spent, outputs = [math.inf] * len(sessions), [0.0] * len(sessions), {}
-    while min(spent) < seconds:
-        for k, session in enumerate(sessions):
-            if spent[k] < 4 * seconds:
-                start = time.perf_counter()
-                outputs[k] = session.run(None, feeds)
-                taken = time.perf_counter() - start
-                best[k], spent[k] = min(best[k], taken), spent[k] + taken
-    for want, got in zip(*outputs.values(), strict=True):
-        tolerance = 1e-2 if want.dtype == np.float16 else 1e-4
-        np.testing.assert_allclose(got, want, rtol=10 * tolerance, atol=tolerance, strict=True)
-    return best
+def race(sessions: list[Session], inputs: list[Feeds], seconds: float) -> list[list[float]]:
+    """The best time of each session on each input, once their outputs are seen to agree.
+
+    Whichever pair has had the least time runs next, so all of them meet the same noise.
+    """
+    spent = np.zeros((len(inputs), len(sessions)))
+    best = spent + math.inf
+
+    def run(k: int, j: int) -> Any:
+        start = time.perf_counter()
+        outputs = sessions[j].run(None, inputs[k])
+        taken = time.perf_counter() - start
+        best[k, j], spent[k, j] = min(best[k, j], taken), spent[k, j] + taken
+        return outputs
+
+    for k in range(len(inputs)):
+        for want, got in zip(run(k, 0), run(k, 1), strict=True):
+            tolerance = 1e-2 if want.dtype == np.float16 else 1e-4
+            np.testing.assert_allclose(got, want, rtol=10 * tolerance, atol=tolerance, strict=True)
+    while spent.min() < seconds:
+        run(*divmod(int(spent.argmin()), len(sessions)))
+    return [[float(taken) for taken in times] for times in best]
 
 
 def measure(case: Case, lengths: list[int], batch: int | None, seconds: float) -> Result:
@@ -64,11 +75,10 @@ def measure(case: Case, lengths: list[int], batch: int | None, seconds: float) -
         onnxruntime.InferenceSession(case.model, options, ["CPUExecutionProvider"]),
         oh.InferenceSession(case.model, options, device="cpu"),
     ]
-    inputs = [
-        (None, case.samples[0]),
-        *((length, case.resized(length, batch)) for length in lengths),
-    ]
-    timings = [Timing(n, *race(sessions, feeds, seconds)) for n, feeds in inputs if feeds]
+    inputs: dict[int | None, Feeds] = {None: case.samples[0]}
+    inputs.update({n: feeds for n in lengths if (feeds := case.resized(n, batch))})
+    times = race(sessions, list(inputs.values()), seconds)
+    timings = [Timing(n, *pair) for n, pair in zip(inputs, times, strict=True)]
     return Result(case.name, optimize_s, timings)
 
 

@@ -161,6 +161,8 @@ def _adds(known: Analysis, links: Sequence[Link]) -> Int:
 def check(known: Analysis, run: Run, *, inner: bool = False) -> None:
     """Raise `Unknown` unless `stack` can turn this run into a scan output."""
     body = ops.body(run.node)
+    if any(known[piece.value].dtype == ir.DataType.STRING for piece in pieces(run.links)):
+        raise ops.Unknown("it holds strings")
     if is_single(run.links):
         if (adds := _adds(known, run.links)) == 1:
             return
@@ -208,8 +210,8 @@ def single(known: Analysis, links: Sequence[Link], blank: ir.Value | None = None
 
 def _blank(build: Builder, like: ir.Value) -> ir.Value:
     dtype = build.known[like].dtype
-    if dtype is None or dtype == ir.DataType.STRING:
-        raise ops.Unknown("its pieces are not numbers")
+    if dtype is None:
+        raise ops.Unknown("the type of its pieces is not known")
     zero = build.cast(build.constant(0), dtype)
     return build.op("Expand", zero, build.sizes(build.known.shape(like)))
 

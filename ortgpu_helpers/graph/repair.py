@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ortgpu_helpers.graph import loop, names, ops, sym
+from ortgpu_helpers.graph import loop, names, ops, strings, sym
 from ortgpu_helpers.graph.analysis import Analysis
 from ortgpu_helpers.graph.build import Builder, Size, new_value
 from ortgpu_helpers.graph.guard import guard
@@ -38,7 +38,8 @@ def repair(model: ir.Model) -> list[Rewrite]:
     # A guard may copy its Scan, so the Loops within come first, and then Scans from the outside in.
     for node in found:
         if node.op_type == "Loop" and ops.has_plain_body(node):
-            records += [*_separate_controls(known, node), *_restore_shapes(known, node)]
+            for mend in (_separate_controls, strings.carry, _restore_shapes):
+                records += mend(known, node)
     for node in found:
         readable = ops.has_plain_body(node) or known.opsets[""] < 9
         if node.op_type == "Scan" and readable and (done := guard(known, node)):

@@ -254,6 +254,16 @@ def test_strings_ragged_lists_and_a_state_that_ends_the_loop_by_its_size(runner)
     assert_same(run(x=words, s=np.float32([1])), [words[:3], np.ones(7, np.float32)])
 
 
+@pytest.mark.parametrize("opset", [11, 13, 18])
+def test_scan_outputs_of_strings(runner, opset):
+    text = """g (int64 n, string[?,?] x) => (string[?,?] y, int64[?] z, string[?,?] w) {
+        y, z, w = Loop(n, "") <body = b (int64 i, bool c)
+            => (bool c, string[?] q, int64 i, string[?] q) { q = Gather(x, i) }> }"""
+    run, words = runner(parse(text, opset)), np.array([["", "größe"], ["x" * 100, "a"]], object)
+    for n in range(3):
+        assert_same(run(n=n, x=words), [words[:n], np.arange(n), words[:n]])
+
+
 def test_a_ragged_scan_output_is_refused(runner):
     run = runner(
         parse("""g (int64 n, float[4] x) => (float[?,?] y) <int64[1] o = {0}, int64[1] one = {1}> {

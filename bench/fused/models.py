@@ -42,7 +42,8 @@ def _random(scale: float, **shapes: tuple[int, ...]) -> Arrays:
 
 def lstm(batch: int, steps: int, width: int) -> Case:
     state, sequence = f"float[B, {width}]", f"float[B, T, {width}]"
-    text = f"""lstm ({sequence} x, {state} h0, {state} c0) => ({state} hT, {state} cT, {sequence} y) {{
+    text = f"""lstm ({sequence} x, {state} h0, {state} c0)
+        => ({state} hT, {state} cT, {sequence} y) {{
       hT, cT, y = Scan(h0, c0, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
         body=cell ({state} h, {state} c, {state} xt) => ({state} h1, {state} c1, {state} yt) {{
           a = Gemm <transB=1> (xt, W, bias)  gates = Gemm <transB=1> (h, U, a)

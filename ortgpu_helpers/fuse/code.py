@@ -117,7 +117,7 @@ class Code:
         self._unrolled = outer
 
     def _share(self, axes: Axes) -> tuple[str, str, str, str, str]:
-        """The counter's type, the range of positions, this thread's number, and how many share it."""
+        """A position's type and range, this thread's number, and how many threads there are."""
         count = sym.product(program.extents(axes))
         if self.team.banded(axes):
             each = sym.product(program.extents(axes[1:]))
@@ -233,7 +233,7 @@ class Code:
             self.store(assign, f"across_grid<{threads}>({arguments})")
 
     def _reduce_in_lanes(self, phase: Phase) -> None:
-        """A warp's lanes stay together to the end, for the shuffles. Spare ones repeat an element."""
+        """A warp's lanes stay together, for the shuffles. Spare ones repeat an element."""
         (assign, *rest), lanes = phase.assigns, phase.lanes
         kind, low, high, thread, stride = self._share(phase.axes)
         start = f"{low} + {thread} / 32 * {32 // lanes}"

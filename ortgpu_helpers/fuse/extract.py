@@ -165,7 +165,7 @@ class _Cutter:
             elif ops.op(producer) == "Shape":
                 found = self.known[producer.inputs[0]].rank is not None
             else:
-                # Only what lowering is sure to take: arithmetic that the evaluator follows, or casts.
+                # Only what lowering is sure to take.
                 plain = _followed(fact) or ops.op(producer) in _PLAIN
                 found = plain and ops.op(producer) in OPERATORS and depth < _DEEPEST
                 found = found and all(self._is_derived(x, depth + 1) for x in ops.reads(producer))
@@ -173,7 +173,7 @@ class _Cutter:
         return self._derived[value]
 
     def _saves_a_launch(self, node: ir.Node) -> bool:
-        """Whether this is arithmetic on single values, or fills a tensor, which a kernel does free."""
+        """Arithmetic on single values, and filling a tensor, cost the kernel next to nothing."""
         given = [value for value in node.inputs if value is not None]
         if not all(self.known[value].dtype in TYPES for value in (*given, *node.outputs)):
             return False
@@ -242,7 +242,7 @@ class _Cutter:
         return copy
 
     def _clone_graph(self, graph: ir.Graph) -> ir.Graph:
-        """Declared sizes, which can be stale, are left behind. Each output gets a node of its own."""
+        """Declared sizes can be stale, so they stay behind. Each output gets its own node."""
         inputs = [self._typed(value, ir.Value()) for value in graph.inputs]
         self.copies.update(zip(graph.inputs, inputs, strict=True))
         nodes = _Nodes()

@@ -10,7 +10,6 @@ import numpy as np
 from ..device.base import Buffer as Memory
 from ..device.base import Gpu
 from ..graph import sym
-from . import program
 from .cost import operations
 from .expr import TRUE
 from .program import Program, Unfit
@@ -21,7 +20,7 @@ from .variants import SPAN, Variant
 FUEL = 1 << 14
 """How many inner iterations a step may take before the host is asked, at first."""
 ROOM = 1 << 28
-"""The bytes first set aside for scan outputs of unknown length."""
+"""The bytes first set aside for scan outputs of unknown length, and for all blocks' scratch."""
 BLOCK_WORK = 1 << 13
 """A grid has a block for this many operations a step, and is one block up to 8 times as many."""
 
@@ -44,45 +43,34 @@ class _Launcher:
     """A loaded kernel, with what follows from the sizes."""
 
     def __init__(self, gpu: Gpu, source: Source, values: Values) -> None:
-        self._gpu, self._source, self._plan = gpu, source, source.schedule
-        plan, team = self._plan, self._plan.team
+        self._gpu, self._source = gpu, source
+        plan, team, units = source.schedule, source.schedule.team, gpu.limits.multiprocessors
         self._kernel = gpu.load(source.text, OPTIONS, ENTRY)
-        self.blocks = self._kernel.resident_blocks(team.threads, plan.shared_bytes)
-        one_step = {**values, "first": 0, "last": 1}
-        self._rows = value(sym.product(program.extents(plan.rows)), one_step)
-        if team.scope == "grid":
+        self._rows, self._scratch = plan.row_count(values), value(plan.scratch_bytes, values)
+        self.most_blocks = self._kernel.resident_blocks(team.threads, plan.shared_bytes)
+        if team.scope == "thread":
+            self.most_blocks *= 16  # Many short waves leave fewer multiprocessors idle at the end.
+        elif team.scope == "block":
+            self.most_blocks = min(self.most_blocks, max(ROOM // (self._scratch + 1), units))
+        else:
             wanted = value(operations(plan.row.loop.body), values) // BLOCK_WORK
-            most = min(
-                self.blocks, 2 * gpu.limits.multiprocessors, value(team.band or wanted, values)
-            )
-            self.blocks = max(min(wanted, most), 1) if wanted > 8 else 1
-        elif team.scope == "thread":
-            self.blocks *= 16  # Many short waves leave fewer multiprocessors idle at the end.
-        elif not plan.steps_are_rows:
-            self.blocks = min(self.blocks, self._rows)
-        self.scratch = {
-            buffer.name: value(buffer.nbytes, values)
-            * (self.blocks if team.scope == "block" else 1)
-            for buffer, place in plan.places.items()
-            if place == "scratch"
-        }
+            most = min(self.most_blocks, 2 * units, wanted, value(team.band or wanted, values))
+            self.most_blocks = max(most, 1) if wanted > 8 else 1
 
-    def __call__(self, arguments: Mapping[str, int], stream: int) -> None:
-        plan, source, blocks = self._plan, self._source, self.blocks
-        if plan.team.scope != "grid":
-            rows = self._rows * (
-                arguments["last"] - arguments["first"] if plan.steps_are_rows else 1
-            )
-            blocks = min(
-                blocks, -(-rows // (plan.team.threads if plan.team.scope == "thread" else 1))
-            )
-        if blocks:
-            args = [np.uint64(arguments[name]) for name in source.pointers + source.integers]
-            cooperative = plan.team.scope == "grid" and blocks > 1
-            block = (plan.team.threads,)
-            self._gpu.launch(
-                self._kernel, (blocks,), block, args, plan.shared_bytes, stream, cooperative
-            )
+    def __call__(self, given: Mapping[str, int], stream: int) -> None:
+        source, plan, team = self._source, self._source.schedule, self._source.schedule.team
+        rows = self._rows * (given["last"] - given["first"] if plan.steps_are_rows else 1)
+        wanted = {"thread": -(-rows // team.threads), "block": rows, "grid": self.most_blocks}
+        if not (blocks := min(wanted[team.scope], self.most_blocks)):
+            return
+        nbytes = self._scratch * (blocks if team.scope == "block" else 1)
+        scratch = self._gpu.allocate(nbytes, stream) if nbytes else None
+        given = {**given, "scratch": scratch.ptr if scratch else 0, "pitch": self._scratch}
+        args = [np.uint64(given[name]) for name in source.parameters]
+        cooperative = team.scope == "grid" and blocks > 1
+        self._gpu.launch(
+            self._kernel, (blocks,), (team.threads,), args, plan.shared_bytes, stream, cooperative
+        )
 
 
 class Job:
@@ -104,9 +92,9 @@ class Job:
         self.passed = {buffer.name: value(buffer.nbytes, longest) for buffer in variant.passed}
         self.faults = list(variant.main.schedule.row.faults.values())
         self.stops = whole.loop.go != TRUE
-        self.metered = "fuel" in variant.main.integers
+        self.metered = "fuel" in variant.main.parameters
         self.reports = bool(self.stops or self.metered or self.faults)
-        self.has_status = "status" in variant.main.pointers
+        self.has_status = "status" in variant.main.parameters
         endless = self.count * sum(self.step_bytes.values()) > _UNREACHABLE_BYTES
         self.grows = self.stops or endless
         self.may_be_unfit = any(fault.error is Unfit for fault in self.faults)
@@ -146,7 +134,7 @@ class Run:
         for name, nbytes in job.passed.items():
             self._allocate(name, nbytes)
         if job.has_status:
-            self._allocate("status", _STATUS.itemsize + 16 * job.launchers[-1].blocks)
+            self._allocate("status", _STATUS.itemsize + 16 * job.launchers[-1].most_blocks)
         steps = self._iterate()
         for k, (buffer, shape) in enumerate(zip(job.program.outputs, job.shapes, strict=True)):
             if buffer.name in job.step_bytes:
@@ -220,8 +208,6 @@ class Run:
         if job.has_status:
             gpu.fill(self._arguments["status"], 0, _STATUS.itemsize, stream)
         for launcher in job.launchers:
-            for name, nbytes in launcher.scratch.items():
-                self._allocate(name, nbytes)
             launcher(self._arguments, stream)
         if job.reports:
             gpu.download(status, self._arguments["status"], stream)

@@ -30,7 +30,7 @@ from .sizes import Restart, Shapes, Signature, Sizes
 
 MOST_NODES = 2000
 MOST_LEVELS = 8
-MOST_TENSORS = 100  # inputs and outputs, which keeps a kernel's parameters under 4 KiB
+MOST_TENSORS = 100  # inputs and outputs
 OLDEST_OPSET = 9
 
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
@@ -315,7 +315,7 @@ class _Recurrence:
             self.scope[value] = x.view(put(x.shape, strip.axis), partial(strip.place, counter))
 
     def _bind_states(self, counter: Axis) -> list[Tensor]:
-        """State that passes through is no state, and one that only counts is read in closed form."""
+        """State that passes through is no state, and a counter is read in closed form."""
         carried = list(zip(self.states, self.initial, self.returned, strict=False))
         self.scope.update((state, x) for state, x, out in carried if ops.source(out) is state)
         strides = {state: self._stride(state, x, out) for state, x, out in carried}
@@ -366,7 +366,7 @@ class _Recurrence:
         return stacks
 
     def _advance(self, finals: list[Tensor]) -> None:
-        """All new values are worked out before any state changes, since they may feed each other."""
+        """All new values are worked out before any state changes, as they may feed each other."""
         builder = self.builder
         updates: list[Callable[[], None]] = []
         for state, old, out in zip(self.states, finals, self.returned, strict=False):

@@ -1,4 +1,4 @@
-"""From a schedule to the source of one kernel: its parameters, its rows, and the loop over steps."""
+"""From a schedule to the source of a kernel: its parameters, its rows, and the loop over steps."""
 
 import re
 from dataclasses import dataclass
@@ -11,21 +11,27 @@ from .code import Code
 from .cxx import bare, integer
 from .expr import HALVES, TRUE, TYPES, Buffer
 from .phases import Barrier, Steps
-from .program import Assign
+from .program import Assign, Unfit
 from .schedule import TILE, Schedule
 
 ENTRY = "fused_loop"
 OPTIONS: tuple[str, ...] = ()
 
+_MOST_PARAMETERS = 500  # within 4 KiB
+_OTHER_PARAMETERS = {
+    **dict.fromkeys(("first", "last", "keep", "fuel", "pitch"), "const i64"),
+    "scratch": "char*",
+    "status": "Status*",
+}
+
 
 @dataclass(frozen=True)
 class Source:
-    """A kernel. Its parameters are `pointers`, then `integers`, all of 8 bytes."""
+    """A kernel. Each of its parameters is a pointer or an integer of 8 bytes."""
 
     schedule: Schedule
     text: str
-    pointers: tuple[str, ...]
-    integers: tuple[str, ...]
+    parameters: tuple[str, ...]
 
 
 @cache
@@ -39,37 +45,34 @@ def render(schedule: Schedule) -> Source:
     with body.braces():
         body.everything(used)
     words = set(re.findall(r"\w+", "\n".join(body.lines)))
-    passed = [buffer for buffer in used if buffer.kind in ("input", "output")]
-    passed += (buffer for buffer in used if schedule.places.get(buffer) == "scratch")
-    passed.sort(key=lambda buffer: (buffer.kind, len(buffer.name), buffer.name))
-    pointers = {buffer.name: _pointer(buffer) for buffer in passed}
-    if "status" in words:
-        pointers["status"] = "Status*"
-    sizes = sorted(
-        (word for word in words if re.fullmatch(r"n\d+", word)), key=lambda n: int(n[1:])
-    )
-    integers = [*sizes, *(name for name in ("first", "last", "keep", "fuel") if name in words)]
+    passed = sorted(used, key=lambda buffer: (buffer.kind, len(buffer.name), buffer.name))
+    parameters = {
+        buffer.name: f"{'const ' * (buffer.kind == 'input')}{TYPES[buffer.dtype]}* __restrict__"
+        for buffer in passed
+        if buffer.kind in ("input", "output")
+    }
+    sizes = sorted((len(word), word) for word in words if re.fullmatch(r"n\d+", word))
+    parameters |= {name: "const i64" for _, name in sizes}
+    parameters |= {name: kind for name, kind in _OTHER_PARAMETERS.items() if name in words}
+    if len(parameters) > _MOST_PARAMETERS:
+        raise Unfit(f"its kernel would have more than {_MOST_PARAMETERS} parameters")
 
-    head = [cxx.table(buffer) for buffer in used if buffer.kind == "table"]
-    head.append(f'extern "C" __global__ void __launch_bounds__({schedule.team.threads}) {ENTRY}(')
-    parameters = [f"{kind} {name}" for name, kind in pointers.items()]
-    parameters += (f"const i64 {name}" for name in integers)
-    head.append("    " + ",\n    ".join(parameters) + ")")
     halves = words & {TYPES[dtype] for dtype in HALVES} or any(b.dtype in HALVES for b in used)
     headers = ["scalar", *["half"] * bool(halves), *["team"] * (schedule.team.scope != "thread")]
-    text = "\n".join([*map(_header, headers), *head, *body.lines, ""])
-    return Source(schedule, text, tuple(pointers), tuple(integers))
-
-
-def _pointer(buffer: Buffer) -> str:
-    """Other threads write scratch, so the compiler must not take it to be this thread's alone."""
-    kind = f"{'const ' * (buffer.kind == 'input')}{TYPES[buffer.dtype]}*"
-    return kind if buffer.kind == "local" else f"{kind} __restrict__"
+    lines = [
+        *map(_header, headers),
+        *(cxx.table(buffer) for buffer in used if buffer.kind == "table"),
+        f'extern "C" __global__ void __launch_bounds__({schedule.team.threads}) {ENTRY}(',
+        ",\n".join(f"    {kind} {name}" for name, kind in parameters.items()) + ")",
+        *body.lines,
+    ]
+    return Source(schedule, "\n".join(lines) + "\n", tuple(parameters))
 
 
 class _Kernel(Code):
     def everything(self, used: list[Buffer]) -> None:
         self._declare(used)
+        self._clear_padding()
         setup, *_ = self.schedule.parts
         self._part(setup)
         if self.team.scope == "grid":
@@ -85,9 +88,8 @@ class _Kernel(Code):
             head = f"for (i64 {name} = {start}; {name} < rows; {name} += {stride})"
         with self.braces(head):
             if self.schedule.tiles:
-                self.line(
-                    "const i64 row = least(lead + thread % 32, rows - 1);  // Spare lanes repeat it."
-                )
+                self.line("// Spare lanes repeat the last row.")
+                self.line("const i64 row = least(lead + thread % 32, rows - 1);")
             self.unravel(rows, "row")
             self._row()
 
@@ -101,27 +103,37 @@ class _Kernel(Code):
         if scope != "thread":
             self.line("int turn = 0;")
         if self.team.band is not None:
-            self.line(
-                f"const i64 band_start = {integer(self.team.band)} * i64(blockIdx.x) / gridDim.x;"
-            )
-            self.line(
-                f"const i64 band_end = {integer(self.team.band)} * (blockIdx.x + 1LL) / gridDim.x;"
-            )
+            band = integer(self.team.band)
+            self.line(f"const i64 band_start = {band} * i64(blockIdx.x) / gridDim.x;")
+            self.line(f"const i64 band_end = {band} * (blockIdx.x + 1LL) / gridDim.x;")
+        if scope == "block" and schedule.scratch_bytes != 0:
+            self.line("scratch += blockIdx.x * pitch;")
         if schedule.offsets:
             self.line("extern __shared__ __align__(16) char shared[];")
         for buffer, offset in schedule.offsets.items():
             kind, name = TYPES[buffer.dtype], buffer.name + "_tile" * (scope == "thread")
             self.line(f"{kind}* const {name} = ({kind}*)(shared + {offset});")
         for buffer in used:
-            place, name = schedule.places.get(buffer), buffer.name
+            place, kind, name = schedule.places.get(buffer), TYPES[buffer.dtype], buffer.name
             if buffer.kind in ("input", "output"):
                 self.line(f"{name} = aligned({name});")
             elif place == "registers":
-                self.line(
-                    f"{TYPES[buffer.dtype]} {name}{f'[{buffer.size}]' * bool(buffer.shape)} = {{}};"
-                )
-            elif place == "scratch" and scope == "block":
-                self.line(f"{name} += i64(blockIdx.x) * {integer(buffer.size)};")
+                self.line(f"{kind} {name}{f'[{buffer.size}]' * bool(buffer.shape)} = {{}};")
+            elif place == "scratch":
+                self.line(f"{kind}* const {name} = take<{kind}>(scratch, {integer(buffer.size)});")
+
+    def _clear_padding(self) -> None:
+        """The compiler widens shared loads to 16 bytes, and should never read undefined ones."""
+        if self.team.scope != "block":
+            return
+        ends = [
+            sym.evaluate(at + buffer.nbytes, {}) for buffer, at in self.schedule.offsets.items()
+        ]
+        ragged = [end for end in ends if end % 16]
+        for end in ragged:
+            self.line(f"if (thread < {-end % 16}) shared[{end} + thread] = 0;")
+        if ragged:
+            self.line("__syncthreads();")
 
     def _part(self, steps: Steps) -> None:
         """Code whose memory the next part may read or overwrite from any thread."""

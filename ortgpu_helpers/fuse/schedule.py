@@ -13,7 +13,7 @@ from .expr import TRUE, Buffer, Expr
 from .phases import Barrier, Phase, Steps, Team
 from .program import Assign, Axes, Axis, Block, Program
 from .simplify import defined_once, independent
-from .sizes import typical
+from .sizes import Values, typical, value
 
 # What one thread may take on, unrolled: the work of a statement, of a step, and values of state.
 THREAD_STATEMENT, THREAD_STEP, THREAD_STATE = 64, 1024, 48
@@ -108,6 +108,17 @@ class Schedule:
     @property
     def shared_bytes(self) -> int:
         return self._layout[2]
+
+    @property
+    def scratch_bytes(self) -> Int:
+        """Of global memory, for one team. Each buffer starts on a sector."""
+        spilt = (buffer for buffer, place in self.places.items() if place == "scratch")
+        return sum(sym.ceildiv(buffer.nbytes, 32) * 32 for buffer in spilt)
+
+    def row_count(self, values: Values) -> int:
+        """Where steps are rows, those of one step."""
+        count = sym.product(program.extents(self.rows))
+        return value(count, {**values, "first": 0, "last": 1})
 
     @staticmethod
     def pitch(tile: Assign) -> int:

@@ -66,7 +66,7 @@ def _with_copies(row: Program, change: Callable[[Assign, list[Assign]], Assign])
 
 
 def weights_on_chip(row: Program, room: int) -> Program:
-    """Copies the inputs that every step's reductions read into local buffers, within `room` bytes."""
+    """Copies the inputs that each step's reductions read into local buffers, up to `room` bytes."""
     counters = _counters(row.block)
 
     def change(assign: Assign, copies: list[Assign]) -> Assign:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from ..graph import ops, sym
-from . import cost, program, rows, schedule, staging
+from ..graph import ops
+from . import cost, rows, schedule, staging
 from .cost import operations
 from .expr import Buffer
 from .lower import lower
@@ -91,7 +91,7 @@ class Compiled:
         if self.in_two and sum(value(b.nbytes, values) for b in self.in_two.passed) <= EARLY_BYTES:
             variant = self.in_two
         plan = variant.main.schedule
-        count = value(sym.product(program.extents(plan.rows)), values)
+        count = plan.row_count(values)
         if count == 0 or cost.too_few_rows(count, value(operations(plan.row.loop.body), values)):
             return self.grid
         return variant

@@ -1,4 +1,4 @@
-"""Loops of the kinds that users bring. Each gives a model, and its inputs for a batch and a length."""
+"""Loops of the usual kinds. Each gives a model, and its inputs for a batch and a length."""
 
 import numpy as np
 
@@ -39,7 +39,8 @@ def joined_cell():
 
 def two_ways():
     """Two recurrences that never meet."""
-    text = """g (float[B, T, 12] x, float[B, 12] h0) => (float[B, 12] f, float[B, 12] r, float[B, T, 12] y) {
+    text = """g (float[B, T, 12] x, float[B, 12] h0)
+        => (float[B, 12] f, float[B, 12] r, float[B, T, 12] y) {
       f, r, y = Scan(h0, h0, x, x) <num_scan_inputs=2, scan_input_axes=[1, -2],
         scan_input_directions=[0, 1], scan_output_axes=[1], scan_output_directions=[1],
         body=b (float[B, 12] p, float[B, 12] q, float[B, 12] u, float[B, 12] v)
@@ -76,13 +77,15 @@ def heat():
 def kalman():
     """An inner loop over two sensors."""
     state = "float[B, 4, 1] {}, float[B, 4, 4] {}".format
-    text = f"""g (float[B, T, 2] z, {state("x0", "P0")}) => ({state("xT", "PT")}, float[T, B, 4, 1] xs) {{
+    text = f"""g (float[B, T, 2] z, {state("x0", "P0")})
+        => ({state("xT", "PT")}, float[T, B, 4, 1] xs) {{
       xT, PT, xs = Scan(x0, P0, z) <num_scan_inputs=1, scan_input_axes=[1],
         body=b ({state("x", "P")}, float[B, 2] zt) => ({state("x2", "P2")}, float[B, 4, 1] out) {{
           x1 = MatMul(F, x)  P1 = Einsum <equation="ij,bjk,lk->bil"> (F, P, F)
           x2, P2 = Loop(sensors, "", x1, P1) <body=c (int64 j, bool go, {state("m", "C")})
               => (bool on, {state("m1", "C1")}) {{
-            on = Identity(go)  h = Gather(H, j)  hC = MatMul(h, C)  Ct = Transpose <perm=[0, 2, 1]> (hC)
+            on = Identity(go)  h = Gather(H, j)  hC = MatMul(h, C)
+            Ct = Transpose <perm=[0, 2, 1]> (hC)
             hCh = MatMul(h, Ct)  spread = Add(hCh, noise)  K = Div(Ct, spread)
             seen = Gather <axis=1> (zt, j)  column = Reshape(seen, shape)  hm = MatMul(h, m)
             miss = Sub(column, hm)  move = Mul(K, miss)  m1 = Add(m, move)
@@ -127,7 +130,8 @@ def decoder():
           e = Gather(table, token)  a = Gemm <transB=1> (e, W, h)  h1 = Sin(a)
           scores = MatMul(h1, V)  next = ArgMax <axis=1, keepdims=0> (scores)
           more = Cast <to=9> (next)  live1 = And(live, more)  out = Identity(next)
-          flags = Cast <to=7> (live1)  any = ReduceMax <keepdims=0> (flags)  on = Cast <to=9> (any) }> }"""
+          flags = Cast <to=7> (live1)  any = ReduceMax <keepdims=0> (flags)
+          on = Cast <to=9> (any) }> }"""
     model = parse(text, table=normal(5, 24), W=normal(24, 24), V=normal(24, 5))
     return model, lambda b, length: [normal(b, 24), np.ones(b, np.int64), np.ones(b, bool), length]
 

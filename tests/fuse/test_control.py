@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -22,7 +23,8 @@ def emulator():
     return device.get("emulator")
 
 
-COUNT_UP = """g (int64 most, bool start, int64 stop, int64[N] x) => (int64[N] last, uint8[T] steps) {
+COUNT_UP = """g (int64 most, bool start, int64 stop, int64[N] x)
+    => (int64[N] last, uint8[T] steps) {
   last, steps = Loop(most, start, x) <body=b (int64 t, bool go, int64[N] v)
       => (bool on, int64[N] w, uint8 small) {
     next = Add(t, one)  on = Less(next, stop)  w = Add(v, next)  small = Cast <to=2> (t) }> }"""
@@ -70,7 +72,8 @@ def test_tensors_need_only_the_alignment_of_their_elements(gpu):
 
 
 def test_states_that_feed_each_other_see_the_old_values(gpu):
-    text = """g (int64 n, int64[N] a0, int64[N] b0) => (int64[N] aT, int64[N] bT, int64[T, N] seen, int64[T] ts) {
+    text = """g (int64 n, int64[N] a0, int64[N] b0)
+        => (int64[N] aT, int64[N] bT, int64[T, N] seen, int64[T] ts) {
       aT, bT, seen, ts = Loop(n, "", a0, b0) <body=s (int64 t, bool go, int64[N] a, int64[N] b)
         => (bool go, int64[N] b, int64[N] c, int64[N] a, int64 t) { c = Add(a, b) }> }"""
     results = Fused(parse(text), gpu)(5, [0], [1])
@@ -78,7 +81,8 @@ def test_states_that_feed_each_other_see_the_old_values(gpu):
 
 
 PICK = """g (float[N, 2] x, int64[T] picks) => (float[T, 2] y) {
-  y = Scan(picks) <num_scan_inputs=1, body=b (int64 i) => (float[2] row) { row = Gather(x, i) }> }"""
+  y = Scan(picks) <num_scan_inputs=1,
+    body=b (int64 i) => (float[2] row) { row = Gather(x, i) }> }"""
 PUT = """g (float[N] x, int64[T, 1, 1] picks) => (float[N] y) {
   y = Scan(x, picks) <num_scan_inputs=1, body=b (float[N] v, int64[1, 1] i) => (float[N] w) {
     w = ScatterND(v, i, nine) }> }"""
@@ -105,8 +109,9 @@ def test_a_branch_that_is_not_taken_cannot_fail(gpu):
       size = Size(x)
       sT = Loop(n, "", s0) <body=b (int64 t, bool go, int64 s) => (bool go, int64 s1) {
         inside = Less(t, size)
-        s1 = If(inside) <then_branch=y () => (int64 a) { v = Gather(x, t)  a = Div(s, v) },
-                         else_branch=z () => (int64 c) { c = Neg(s) }> }> }"""
+        s1 = If(inside) <
+          then_branch=y () => (int64 a) { v = Gather(x, t)  a = Div(s, v) },
+          else_branch=z () => (int64 c) { c = Neg(s) }> }> }"""
     fused = Fused(parse(text), gpu)
     assert fused(3, [2, -5], 101) == [10]
     with pytest.raises(ValueError, match="Div 'a': integer division by zero"):
@@ -115,14 +120,16 @@ def test_a_branch_that_is_not_taken_cannot_fail(gpu):
 
 def test_scan_inputs_must_be_equally_long(gpu):
     text = """g (float[T] a, float[U] b) => (float[T] y) {
-      y = Scan(a, b) <num_scan_inputs=2, body=s (float p, float q) => (float r) { r = Add(p, q) }> }"""
+      y = Scan(a, b) <num_scan_inputs=2,
+        body=s (float p, float q) => (float r) { r = Add(p, q) }> }"""
     with pytest.raises(ValueError, match="sequence lengths differ: 4 and 5"):
         Fused(parse(text), gpu)(normal(4), normal(5))
 
 
 WINDOWS = """g (int64 n, float[N] x) => (float[T] y) {{
   y = Loop(n, "") <body=b (int64 t, bool go) => (bool go, float out) {{
-    start = Unsqueeze(t, zero)  end = Add(start, width)  part = Slice(x, start, end)  out = {} }}> }}"""
+    start = Unsqueeze(t, zero)  end = Add(start, width)
+    part = Slice(x, start, end)  out = {} }}> }}"""
 
 
 def windows(last, width):
@@ -149,7 +156,8 @@ def test_a_window_that_is_cut_short_is_still_right(emulator):
 
 def test_sizes_that_turn_out_to_be_one_broadcast(emulator):
     text = """g (float[A, B] h0, float[T, C, D] x) => (float[?, ?] hT) {
-      hT = Scan(h0, x) <num_scan_inputs=1, body=b (float[?, ?] h, float[?, ?] v) => (float[?, ?] w) {
+      hT = Scan(h0, x) <num_scan_inputs=1,
+        body=b (float[?, ?] h, float[?, ?] v) => (float[?, ?] w) {
         w = Add(h, v) }> }"""
     fused = Fused(parse(text), emulator)
     for shape in (3, 4), (1, 4), (3, 1), (3, 4):
@@ -193,8 +201,6 @@ def test_terminate_stops_a_nested_endless_loop():
 
 
 def test_runs_on_many_threads_do_not_meet(emulator):
-    from concurrent.futures import ThreadPoolExecutor
-
     model, feeds = models.lstm()
     session = oh.InferenceSession(model, device="emulator", loops="fused")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ortgpu_helpers as oh
+from bench.fused.__main__ import main
 from ortgpu_helpers import device
 from ortgpu_helpers.device import nvrtc, tally
 from ortgpu_helpers.device.base import Limits
@@ -131,7 +132,5 @@ def test_nvrtc_compiles_it_with_no_local_memory(kind):
 
 
 def test_the_benchmark_checks_its_results(capsys):
-    from bench.fused.__main__ import main
-
     assert main(["--quick", "--device", "emulator"]) == 0
     assert capsys.readouterr().out.count("| True") == 8

@@ -1,5 +1,7 @@
 """Which loops are wrapped, why others are not, and what a fused node stores."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +12,7 @@ from ortgpu_helpers.fuse import stored
 from ortgpu_helpers.fuse.runtime import FusedLoop, Tensor, Unfit, preview
 from ortgpu_helpers.graph import io
 from tests.fuse import models
-from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
+from tests.fuse.support import Fused, assert_same, launch, normal, parse, stock, wrapped
 
 STEP = """g (int64 n, {kind}[B, {width}] x) => ({kind}[?, ?] y) {{
   y = Loop(n, "", x) <body=b (int64 t, bool go, {kind}[?, ?] v) => (bool go, {kind}[?, ?] w) {{
@@ -23,9 +25,7 @@ def step(body, kind="float", width=4, opset=21, **weights):
 
 def chain(op, length):
     names = ["v", *(f"v{k}" for k in range(length - 1)), "w"]
-    return "\n".join(
-        f"{new} = {op.format(old)}" for old, new in zip(names, names[1:], strict=False)
-    )
+    return "\n".join(f"{new} = {op.format(old)}" for old, new in pairwise(names))
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,6 @@ def test_declared_shapes_are_only_a_guess():
     model = parse(text)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     (loop,) = wrapped(model)[2]
-    from tests.fuse.support import launch
-
     x, gpu = normal(3, 4), device.get("emulator")
     results = launch(FusedLoop(loop, gpu), gpu, ["f4"], [np.empty((1, 0, 0), np.uint8), x])
     assert_same(results, [np.exp(x) / np.exp(x).sum(1, keepdims=True)])

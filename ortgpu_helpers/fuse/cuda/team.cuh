@@ -1,4 +1,11 @@
-// Reductions and barriers for the threads that share a row. Every thread gets the same result.
+// Scratch, reductions and barriers for the threads that share a row.
+GENERIC T* take(char*& scratch, i64 count) {
+  T* const taken = aligned((T*)scratch);
+  scratch += (count * sizeof(T) + 31) / 32 * 32;
+  return taken;
+}
+
+// In each reduction, every thread gets the same result.
 template <int LANES, class T, class Fold> FUNCTION T across_lanes(T value, Fold fold) {
 #pragma unroll
   for (int apart = 1; apart < LANES; apart *= 2) {

@@ -1,4 +1,4 @@
-"""Operators whose indices can come from the data. Each index is checked, and each access guarded."""
+"""Operators whose indices can come from the data. Each is checked, and each access guarded."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -91,9 +91,8 @@ def main() -> None:
 
     on_gpu = isinstance(device.get("auto"), device.Gpu)
     where = "cuda" if on_gpu else "emulator"
-    print(
-        f"Timing to {'the first result' if on_gpu else f'{_ARCH} code in hand, as there is no GPU'}."
-    )
+    goal = "the first result" if on_gpu else f"{_ARCH} code in hand, as there is no GPU"
+    print(f"Timing to {goal}.")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         given = {f.name: (f / "model.onnx", f / "test_data_set_0") for f in args.folders}

@@ -7,7 +7,7 @@ use, so importing the package needs neither CuPy nor ONNX Runtime.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import raw

@@ -21,7 +21,6 @@ from .ort.state import State, Target
 from .plan import variants
 
 PathLike = str | os.PathLike[str]
-_MOST_EMBEDDED = 2**31 - 2**27  # Protobuf's limit, less room for the graph.
 
 
 def compile_model(
@@ -179,7 +178,7 @@ class _Layout:
 def _is_huge(model: ir.Model) -> bool:
     graphs = model.graphs()
     tensors = (value.const_value for graph in graphs for value in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MOST_EMBEDDED
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > io.MOST_EMBEDDED
 
 
 def _session_options(entries: dict[str, str], used: tuple[CustomOp, ...]) -> Any:

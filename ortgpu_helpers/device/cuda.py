@@ -34,7 +34,8 @@ def run_nvrtc(source: str, flags: list[str], *, ptx: bool) -> bytes:
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, flags)
-        return bytes(nvrtc.getPTX(program) if ptx else nvrtc.getCUBIN(program))
+        # CuPy takes the last byte of both for a terminator, but a cubin's is part of the file.
+        return bytes(nvrtc.getPTX(program) if ptx else nvrtc.getCUBIN(program) + b"\0")
     except nvrtc.NVRTCError as error:
         raise DeviceError(f"NVRTC failed: {error}\n{nvrtc.getProgramLog(program)}") from None
     finally:

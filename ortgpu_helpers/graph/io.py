@@ -23,7 +23,7 @@ __all__ = ["ModelError", "OrtModel", "for_ort", "load", "save", "to_proto"]
 
 FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
-_MOST_EMBEDDED = 2**31 - 2**27  # Protobuf's limit, less room for the graph.
+MOST_EMBEDDED = 2**31 - 2**27  # Protobuf's limit, less room for the graph.
 _MOST_HANDED_OVER = 2**27  # ORT would hold weights above this twice more: as bytes, and parsed.
 
 
@@ -104,7 +104,7 @@ def _survey(model: ir.Model) -> tuple[list[ir.ExternalTensor], int]:
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model, self-contained if it fits in 2 GB. Else external data stays where it was."""
     external, embedded = _survey(model)
-    fits = embedded + sum(tensor.nbytes for tensor in external) <= _MOST_EMBEDDED
+    fits = embedded + sum(tensor.nbytes for tensor in external) <= MOST_EMBEDDED
 
     def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if not isinstance(tensor, ir.ExternalTensor):
@@ -130,7 +130,7 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
     external, embedded = _survey(model)
     with tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=target.parent) as scratch:
         staged, data = Path(scratch, "model"), Path(scratch, "data")
-        if external or embedded > _MOST_EMBEDDED:
+        if external or embedded > MOST_EMBEDDED:
             in_use = {Path(tensor.path) for tensor in external}
             numbers = itertools.chain([""], (f".{n}" for n in itertools.count(1)))
             choices = (Path(f"{target.name}{number}.data") for number in numbers)

@@ -4,8 +4,8 @@ import ctypes
 import re
 from collections.abc import Callable, Sequence
 
-from .. import __version__
 from ..fuse import stored
+from ..version import __version__
 from . import api, native, state
 from .allocator import Decoy, Shared
 from .copies import Transfer

@@ -129,6 +129,6 @@ def _batched(given: list[Piece], plan: Callable[[list[Piece], int, int], Step]) 
     for first, count, table in variants.batches(len(given), variants.RAGGED_TABLES):
         batch = given[first : first + count]
         step = plan(batch, table, offset)
-        found.append(step._replace(table=table, first=first, count=count, offset=offset))
+        found.append(step._replace(table=table, first=first, inputs=count, offset=offset))
         offset += sum(piece.nbytes for piece in batch)
     return found

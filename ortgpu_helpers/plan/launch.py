@@ -40,13 +40,13 @@ class Step(NamedTuple):
     shared_bytes: int = 0
     table: int = 1  # the addresses that the kernel has room for
     first: int = 0  # the inputs that it takes
-    count: int = 1
+    inputs: int = 1
     offset: int = 0  # where it starts in the output
 
     def args(self, srcs: Pointers, dst: int) -> tuple[np.generic, ...]:
         if self.table == 1:
             return np.uint64(srcs[self.first]), np.uint64(dst + self.offset), self.geometry
-        inputs = srcs[self.first : self.first + self.count].tobytes().ljust(8 * self.table, b"\0")
+        inputs = srcs[self.first : self.first + self.inputs].tobytes().ljust(8 * self.table, b"\0")
         return np.void(inputs), np.uint64(dst + self.offset), self.geometry
 
 

@@ -47,7 +47,7 @@ def uniform(
         head = divisor(piece_chunks) + struct.pack("=I2qI12x", chunks, run, step, len(outer))
         variant = variants.pieces(table, tuning, ragged=False)
         launch = _step(variant, chunks, head + walk(outer), why, tuning)
-        found.append(launch._replace(table=table, first=first, count=count, offset=first * step))
+        found.append(launch._replace(table=table, first=first, inputs=count, offset=first * step))
     return found
 
 

@@ -23,7 +23,7 @@ def plan(
     """The same move for each of `inputs`, whose results lie `step` bytes apart."""
     each, threads = prod(axis.extent for axis in axes), tuning.rows_threads
     per_block = threads * tuning.rows_unroll[by_width(width)]
-    tables = variants.ROWS_TABLES[1:]
+    tables: tuple[int, ...] = variants.ROWS_TABLES[1:]
     if inputs == 1 and axes[-1].extent * axes[-1].dst == each * width:
         tables, step, axes = variants.ROWS_TABLES[:1], axes[-1].src, axes[:-1] or axes
     steps = []

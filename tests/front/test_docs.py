@@ -16,7 +16,7 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_a_page_s_examples_run(page, tmp_path):
     code = examples(page)
     if "ORT_INCLUDE" in code and "ORT_INCLUDE" not in os.environ:

@@ -258,7 +258,12 @@ def test_strings_ragged_lists_and_a_state_that_ends_the_loop_by_its_size(runner)
 def test_scan_outputs_of_strings(runner, opset):
     text = """g (int64 n, string[?,?] x) => (string[?,?] y, int64[?] z, string[?,?] w) {
         y, z, w = Loop(n, "") <body = b (int64 i, bool c)
-            => (bool c, string[?] q, int64 i, string[?] q) { q = Gather(x, i) }> }"""
+            => (bool c, string[?] q, int64 i, string[?] q) {
+                columns = Constant<value = int64[2] {0, 1}>()
+                row = Constant<value = int64 {2}>()
+                flat = Constant<value = int64[1] {-1}>()
+                all = Reshape(x, flat) start = Mul(i, row) at = Add(start, columns)
+                q = Gather(all, at) }> }"""  # ORT's Gather copies one string of each row.
     run, words = runner(parse(text, opset)), np.array([["", "größe"], ["x" * 100, "a"]], object)
     for n in range(3):
         assert_same(run(n=n, x=words), [words[:n], np.arange(n), words[:n]])

@@ -51,7 +51,7 @@ def _side(side: Side, strides: list[int], layout: banks.Layout, width: int) -> b
     long_runs, fewer_slots = side.runs, 0
     if side.last_slot:
         long_runs = side.runs // side.digits[-1].extent * side.last_slot
-        fewer_slots = side.slot_count - side.slot_count // side.slots[-1].count
+        fewer_slots = side.slot_count - side.slot_count // side.slots[-1].number
     head = struct.pack(
         "8I",
         *(side.inner, len(side.digits), side.runs, long_runs, side.slot_count, fewer_slots),

@@ -23,7 +23,7 @@ class Slots(NamedTuple):
     """An axis that a thread steps along."""
 
     axis: int
-    count: int
+    number: int
     step: int
 
 
@@ -42,7 +42,7 @@ class Side:
 
     @cached_property
     def slot_count(self) -> int:
-        return prod(slots.count for slots in self.slots)
+        return prod(slots.number for slots in self.slots)
 
     @property
     def word_threads(self) -> int:
@@ -101,7 +101,7 @@ def _split(
             digits.append(edge._replace(extent=step))
         if step < edge.extent:
             slots.append(Slots(edge.axis, edge.extent // step, step))
-    room = most_slots // prod(s.count for s in slots)
+    room = most_slots // prod(s.number for s in slots)
     if not room:
         return None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from . import device, ops, options, pipeline, plugin
@@ -110,11 +111,17 @@ def compile_model(
                     pieces.append(compiler.compile_to_bytes())
                 else:
                     compiler.compile_to_stream(pieces.append)
-        if callable(output):
+        # ORT stamps its own newest IR version, which older ones refuse. A later field overrides it.
+        stamp = onnx.ModelProto(ir_version=max(staged.model.ir_version, 4))
+        pieces.append(stamp.SerializeToString())
+        if layout.model:
+            with (stage / layout.model.name).open("ab") as file:
+                file.writelines(pieces)
+        elif callable(output):
             for piece in pieces:
                 output(piece)
         layout.publish(stage)
-    return pieces[0] if output is None else None
+    return b"".join(pieces) if output is None else None
 
 
 @dataclass(frozen=True)

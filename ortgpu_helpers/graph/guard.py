@@ -217,7 +217,11 @@ def _empty(build: Builder, like: ir.Value, sizes: list[Size]) -> ir.Value:
     if dtype == ir.DataType.STRING:
         blank = ir.StringTensor([], shape=ir.Shape([0] * len(sizes)))
     nothing = build.cast(build.op("Constant", value=blank), dtype)
-    return build.op("Reshape", nothing, build.target(sizes))  # A 0 keeps the old size, which is 0.
+    # ORT folds constants even in a branch that is never taken, where no size need be 0.
+    count = functools.reduce(functools.partial(build.op, "Mul"), map(build.size, sizes))
+    is_empty = build.cast(build.op("Not", build.cast(count, ir.DataType.BOOL)), ir.DataType.INT64)
+    target = build.op("Mul", build.sizes(sizes), is_empty)
+    return build.op("Reshape", nothing, target)  # A 0 keeps the old size, which is 0.
 
 
 def _skip_if_empty(

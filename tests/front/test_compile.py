@@ -331,3 +331,11 @@ def test_on_a_matching_gpu_nothing_is_compiled(tmp_path, loops):
         cache = str(tmp_path / f"{name}-cache")
         done = succeeds(code, tmp_path / f"{name}.onnx", loops, ORTGPU_HELPERS_CACHE=cache)
         assert done.stdout.strip() == compiles
+
+
+def test_the_ir_version_is_kept_so_that_an_older_ort_can_load_it(tmp_path):
+    pieces = []
+    compiled(running_sum(), pieces.append)
+    compiled(running_sum(), tmp_path / "m.onnx")
+    for data in compiled(running_sum()), b"".join(pieces), (tmp_path / "m.onnx").read_bytes():
+        assert onnx.load_from_string(data).ir_version == running_sum().ir_version

@@ -1,0 +1,41 @@
+"""A corpus's thread and block kernels as real PTX, through real CuPy: mocked.py CORPUS
+
+The mock driver faults on a stray access or a race. It cannot run a grid's barrier.
+"""
+
+import sys
+from pathlib import Path
+
+import onnxruntime
+import standin
+
+import ortgpu_helpers as oh
+from bench.rewrites.cases import from_folder
+from ortgpu_helpers.cli.compare import difference
+
+CPU = ["CPUExecutionProvider"]  # The CUDA provider's own kernels do nothing here.
+STEPS, BATCH = 32, 32
+LEAST_EFFICIENCY = 0.7
+
+onnxruntime.set_default_logger_severity(3)
+standin.launch_options["max_steps"] = 10**8
+for case in from_folder(Path(sys.argv[1])):
+    probe = oh.InferenceSession(case.model, device="emulator")
+    probe.run(None, case.samples[0])
+    if any(node.scope == "grid" for node in probe.report().nodes):
+        continue
+    feeds = case.resized(STEPS, BATCH) or case.samples[0]
+    standin.launches.clear()
+    session = oh.InferenceSession(case.model, providers=CPU, device="cuda", loops="fused")
+    found = session.run(None, feeds)
+    wanted = onnxruntime.InferenceSession(case.model, providers=CPU).run(None, feeds)
+    problem = difference([x.name for x in session.get_outputs()], found, wanted, None, None)
+    assert not problem, f"{case.name}: {problem}"
+    assert standin.launches
+    for launch in standin.launches:
+        report = launch.report
+        read, written = report.load.block_efficiency, report.store.block_efficiency
+        print(f"{case.name}: {read:.2f} of each sector read is used, {written:.2f} of each written")
+        assert not report.local_bytes and written >= LEAST_EFFICIENCY
+        # A thread that follows pointers, as Viterbi's backtrace does, needs one item of a sector.
+        assert read >= LEAST_EFFICIENCY or report.load.bytes <= 2 * report.store.bytes

@@ -154,7 +154,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def report(self) -> Report:
         """Which device and path each Loop and Scan takes, why, and the counts so far."""
         counts = dict(self._state.counts)
-        counts["concat_output"] += self._state.host_concats.value
+        for name, calls in self._state.host_calls.items():
+            counts[name] += calls.value
         return Report(
             self._target.device.name,
             self._target.mode,

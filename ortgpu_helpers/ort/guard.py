@@ -1,6 +1,6 @@
 """Wraps a call into ONNX Runtime, so that errors, Ctrl-C and exit reach it and come back out."""
 
-import signal
+import _signal as signal  # type: ignore[import-not-found]  # The wrappers would add 30 us to a run.
 import threading
 import time
 from types import FrameType, TracebackType

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ctypes import addressof, c_uint64
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,16 +15,26 @@ Working = Callable[[int], AbstractContextManager[object]]  # told of each use of
 
 
 class _Helper(Struct):
+    on_host: ClassVar[tuple[str, str]]  # the slot, and the shim's function for it
+
     def __init__(
         self,
         device: Device,
         where: str,
         counts: tally.Counts | None = None,
         working: Working = nullcontext,
+        host_calls: c_uint64 | None = None,
     ) -> None:
+        """On the host, the shim serves ordinary calls alone, and counts them in `host_calls`."""
         super().__init__()
         self.device, self.counts = device, counts
         self._where, self._working = where, working
+        if not isinstance(device, Gpu):
+            self._host_calls = c_uint64() if host_calls is None else host_calls
+            name, symbol = self.on_host
+            general = self.fill(name, native.symbol(symbol))
+            types = sum(1 << number for number in values.PLAIN_TYPES)
+            self.set_tail(general, addressof(self._host_calls), types)
 
     @slot("Release", native.PLAIN)
     def release(self) -> None:
@@ -52,22 +63,7 @@ class _Helper(Struct):
 
 class LoopHelper(_Helper):
     layout = "OrtLoopKernelHelper"
-
-    def __init__(
-        self,
-        device: Device,
-        where: str,
-        counts: tally.Counts | None = None,
-        working: Working = nullcontext,
-        host_calls: c_uint64 | None = None,
-    ) -> None:
-        """On the host, the shim serves ordinary calls alone, and counts them in `host_calls`."""
-        super().__init__(device, where, counts, working)
-        if not isinstance(device, Gpu):
-            self._host_calls = c_uint64() if host_calls is None else host_calls
-            general = self.fill("ConcatOutput", native.symbol("ortgpu_concat_on_host"))
-            types = sum(1 << number for number in values.PLAIN_TYPES)
-            self.set_tail(general, addressof(self._host_calls), types)
+    on_host = "ConcatOutput", "ortgpu_concat_on_host"
 
     @slot("ConcatOutput")
     def concat_output(self, stream: int, pieces: int, count: int, output: int, room: int) -> None:
@@ -98,6 +94,7 @@ class LoopHelper(_Helper):
 
 class ScanHelper(_Helper):
     layout = "OrtScanKernelHelper"
+    on_host = "Transpose", "ortgpu_transpose_on_host"
 
     @slot("Transpose")
     def transpose(self, permutation: int, count: int, source: int, stream: int, out: int) -> None:

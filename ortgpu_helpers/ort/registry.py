@@ -19,8 +19,9 @@ class UncopyableError(RuntimeError):
 def _control_flow(provider: ProviderBase, op_type: str, info: int) -> int:
     where = f"{op_type} {api.get_bytes('KernelInfo_GetNodeName', info).decode(errors='replace')!r}"
     state = provider.state
-    common = provider.target.device, where, state.counts, provider.working
-    helper = LoopHelper(*common, state.host_concats) if op_type == "Loop" else ScanHelper(*common)
+    kind, count = (LoopHelper, "concat_output") if op_type == "Loop" else (ScanHelper, "transpose")
+    host_calls = state.host_calls[count]
+    helper = kind(provider.target.device, where, state.counts, provider.working, host_calls)
     try:
         return api.get(f"Create{op_type}Kernel", info, helper.address)
     except api.OrtError:

@@ -1,5 +1,6 @@
 """What one session tells its provider, and what the provider tells it back."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from ctypes import c_uint64
@@ -53,7 +54,8 @@ class State:
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     counts: tally.Counts = field(default_factory=tally.new)
-    host_concats: c_uint64 = field(default_factory=c_uint64)  # counted by the shim
+    # The shim's own counts, under the same names.
+    host_calls: dict[str, c_uint64] = field(default_factory=lambda: defaultdict(c_uint64))
     config: dict[str, str] = field(default_factory=dict)  # the session's entries
     runs: set[Run] = field(default_factory=set)  # under way
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
@@ -102,10 +103,13 @@ def test_concat_output_refuses_before_it_writes(concat):
     assert not out.any()
 
 
-def test_transpose_takes_any_permutation(transpose):
-    x, out = whole_numbers((2, 3, 4, 5)), np.zeros((4, 2, 5, 3), "f4")
-    assert transpose(x, (2, 0, 3, 1), out) is None
-    assert_same(out, x.transpose(2, 0, 3, 1))
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "i8"])
+def test_transpose_takes_any_permutation(transpose, dtype):
+    x = whole_numbers((19, 3, 1, 35), dtype=dtype)
+    for axes in itertools.permutations(range(4)):
+        out = np.zeros(x.transpose(axes).shape, dtype)
+        assert transpose(x, axes, out) is None
+        assert_same(out, x.transpose(axes))
 
 
 def test_transpose_refuses_before_it_writes(transpose):

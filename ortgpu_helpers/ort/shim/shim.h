@@ -32,3 +32,13 @@ struct Api {
   void* (*RunOptionsSetTerminate)(void* options);
 };
 extern EXPORT struct Api ortgpu_api;
+
+struct Tensor {
+  const void* data;
+  size_t bytes, rank;
+  const int64_t* shape;
+  int type;
+};
+
+EXPORT void* ortgpu_describe(const void* value, struct Tensor* out);
+EXPORT void* ortgpu_collect(const void* const* values, size_t count, const void** pointers, size_t* alike);

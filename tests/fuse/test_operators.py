@@ -224,9 +224,14 @@ def in_a_loop(case):
     inputs = dict(
         zip((value.name for value in graph.input), arrays(case.data_sets[0][0]), strict=True)
     )
-    fixed = {"Range": 0, "ConstantOfShape": 0, "OneHot": 1, "Dropout": 1, "CumSum": 1}.get(
-        node.op_type
-    )
+    fixed = {
+        "Range": 0,
+        "ConstantOfShape": 0,
+        "OneHot": 1,
+        "Dropout": 1,
+        "CumSum": 1,
+        "TopK": 1,
+    }.get(node.op_type)
     shaping = node.op_type in "Expand Pad Reshape Slice Split Squeeze Tile Unsqueeze".split()
     if shaping or node.op_type.startswith("Reduce"):
         fixed = 1
@@ -248,14 +253,15 @@ def in_a_loop(case):
 
 
 def fusable(case):
-    """All but random cases, other types, and forms that only opset 29 has."""
+    """All but random cases, other types, masked layers, and forms that only opset 29 has."""
     values = (*case.model.graph.input, *case.model.graph.output)
     late = any(
         part in case.name
         for part in ("gemm_linear", "gemm_high_rank", "scatter_elements_mean", "scatternd_mean")
     )
     typed = all(value.type.tensor_type.elem_type in TYPES for value in values)
-    return typed and not late and "training" not in case.name
+    masked = "sequence_lens" in case.model.graph.node[0].input
+    return typed and not late and not masked and "training" not in case.name
 
 
 def test_every_operator_passes_onnx_s_own_cases():

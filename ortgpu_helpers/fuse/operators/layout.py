@@ -26,13 +26,13 @@ def _constant_of_shape(call: Call) -> Tensor:
     return Tensor.filled(call.shape(), fill)
 
 
-def _chain(parts: Sequence[Tensor], axis: int) -> Tensor:
+def chain(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The parts one after another. An element is found by bisection."""
     if len(parts) == 1:
         return parts[0]
     a, b = (
-        _chain(parts[: len(parts) // 2], axis),
-        _chain(parts[len(parts) // 2 :], axis),
+        chain(parts[: len(parts) // 2], axis),
+        chain(parts[len(parts) // 2 :], axis),
     )
     seam = index(a.shape[axis])
 
@@ -52,13 +52,13 @@ def _concat(call: Call) -> Tensor:
         rest = put(call[0].shape, axis), put(x.shape, axis)
         call.sizes.same_shape(*rest, "its inputs differ on another axis than the joined one")
     parts = [x for x in call.operands if x.shape[axis] != 0] or [call[0]]
-    return replace(_chain(parts, axis), joined=(axis, parts))
+    return replace(chain(parts, axis), joined=(axis, parts))
 
 
 def _shape(call: Call) -> Tensor:
     sizes = call[0].shape[call.attribute("start", 0) : call.attribute("end")]
     parts = [Tensor.filled((1,), index(size)) for size in sizes]
-    return _chain(parts or [Tensor.filled((0,), expr.ZERO)], 0)
+    return chain(parts or [Tensor.filled((0,), expr.ZERO)], 0)
 
 
 def _range(call: Call) -> Tensor:

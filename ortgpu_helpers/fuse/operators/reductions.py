@@ -16,6 +16,9 @@ from ..builder import Builder, Call, Element, Operator, Tensor, put, supported
 from ..expr import Expr, Index, apply, cast, const, index, where, widen
 from ..program import Unfit, space
 from .elementwise import real
+from .layout import chain
+
+_MOST_PICKED = 8  # by a TopK, which makes two passes for each
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,24 @@ def _log_sum_exp(x: _Along) -> Element:
     return lambda at: apply("log", total(at)) + cast(top(at), total(at).dtype)
 
 
-def _position(x: _Along, fold: str, last: bool) -> Element:
-    """Where the extreme lies. As in NumPy, a NaN is the extreme."""
-    best, (axis,) = x.fold(fold, x), x.axes
+def _extreme(
+    x: _Along, fold: str, last: bool = False, taken: Sequence[Element] = ()
+) -> tuple[Element, Element]:
+    """The extreme outside the `taken` places, and its place. As in NumPy, a NaN is the extreme."""
+    (axis,) = x.axes
+
+    def is_free(at: Index) -> Expr:
+        return expr.every(~at[axis].equals(place(at)) for place in taken)
+
+    best = x.fold(fold, lambda at: where(is_free(at), x(at), expr.identity(fold, x(at).dtype)))
 
     def candidate(at: Index) -> Expr:
         hit = x(at).equals(best(at))
         if x.x.dtype.is_floating_point():
             hit |= apply("isnan", x(at))
-        return where(hit, at[axis], index(0 if last else x.count))
+        return where(hit & is_free(at), at[axis], index(0 if last else x.count))
 
-    return x.fold("max" if last else "min", candidate)
+    return best, x.fold("max" if last else "min", candidate)
 
 
 def _reduction(
@@ -96,7 +106,24 @@ def _reduction(
 def _arg(fold: str, call: Call) -> Tensor:
     call.sizes.require(call[0].shape[call.axis()], 1, 2**63, "its axis is empty")
     last = call.attribute("select_last_index", 0)
-    return _reduction(lambda x: _position(x, fold, last), call, expr.INT64)
+    return _reduction(lambda x: _extreme(x, fold, last)[1], call, expr.INT64)
+
+
+def _top_k(call: Call) -> list[Tensor]:
+    axis, fold = call.axis(-1), "max" if call.attribute("largest", 1) else "min"
+    x, (count,) = (
+        _Along(call.builder, call[0], [axis]),
+        ops.constants(call.node, "k", call.facts) or (),
+    )
+    if not 0 < count <= _MOST_PICKED:
+        raise Unfit(f"its k is not from 1 to {_MOST_PICKED}")
+    call.sizes.require(x.count, count, 2**63, "its k is larger than its axis")
+    values, places = [], list[Element]()
+    for _ in range(count):
+        value, place = _extreme(x, fold, taken=tuple(places))
+        values.append(x.result(x.kept, value))
+        places.append(place)
+    return [chain(values, axis), chain([x.result(x.kept, p, expr.INT64) for p in places], axis)]
 
 
 def _softmax_axes(call: Call) -> _Along:
@@ -181,7 +208,7 @@ def _plain(builder: Builder, x: Tensor) -> Tensor:
     return builder.store(x) if any(axis.symbol in tested for axis in axes) else x
 
 
-def _contract(call: Call, operands: Sequence[Labelled], result: Sequence[str]) -> Tensor:
+def contract(call: Call, operands: Sequence[Labelled], result: Sequence[str]) -> Tensor:
     """The product of the operands, summed over each label that the result lacks."""
     sizes: dict[str, Int] = {}
     for x, labels in operands:
@@ -189,7 +216,7 @@ def _contract(call: Call, operands: Sequence[Labelled], result: Sequence[str]) -
             (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
     summed = [label for label in sizes if label not in result]
     if len(pieces := _pieces(operands, summed)) > 1:
-        sums = [_contract(call, piece, result) for piece in pieces]
+        sums = [contract(call, piece, result) for piece in pieces]
         return call.builder.compute(sums[0].shape, lambda at: reduce(add, (x.at(at) for x in sums)))
     operands = [(_plain(call.builder, x), labels) for x, labels in operands]
 
@@ -214,15 +241,15 @@ def _einsum(call: Call) -> Tensor:
         kept = [
             label for label in dict.fromkeys([*waiting[0][1], *waiting[1][1]]) if label in needed
         ]
-        waiting[:2] = [(_contract(call, waiting[:2], kept), kept)]
-    return _rounded(call, _contract(call, waiting, result))
+        waiting[:2] = [(contract(call, waiting[:2], kept), kept)]
+    return _rounded(call, contract(call, waiting, result))
 
 
 def _product(call: Call, left: str, right: str, result: str) -> Tensor:
     labels, out = ops.einsum_labels(f"{left},{right}->{result}", [call[0].rank, call[1].rank])
     a, b = (call[k].shape[labels[k].index("k")] for k in (0, 1))
     call.sizes.same(a, b, "the inner sizes of its matrices differ")
-    return _contract(call, [(call[0], labels[0]), (call[1], labels[1])], out)
+    return contract(call, [(call[0], labels[0]), (call[1], labels[1])], out)
 
 
 def _matmul(call: Call) -> Tensor:
@@ -282,4 +309,5 @@ OPERATORS: dict[str, Operator] = {
     "MatMul": _matmul,
     "RMSNormalization": _normalization,
     "Softmax": _softmax,
+    "TopK": _top_k,
 }

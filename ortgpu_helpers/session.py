@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from . import narrow, options, pipeline, plugin, resident
 from .fuse import ahead, stored
 from .graph import io
-from .ort import loader, state
+from .ort import guard, loader, state
 from .ort.claims import StringLoopError
 from .ort.custom import CustomOp
 from .ort.guard import Guard
@@ -98,6 +98,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             except UncopyableError:
                 create(second)
         self._target, self._why = target, why
+        self._calls_back = target.mode != "host" or bool(ops)
         self._rewrites, self._repairs = (staged.rewrites, staged.repairs) if staged else ([], [])
         self._gives_bfloat16 = any(out.type == "tensor(bfloat16)" for out in self.get_outputs())
         self._model_path = str(self._source) if isinstance(self._source, Path) else None
@@ -194,6 +195,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if self._gives_bfloat16 or narrow.is_needed(input_feed):
             self._validate_input(list(input_feed))
             return narrow.run(self, output_names, input_feed, run_options)
+        if run_options is None and not self._calls_back and guard.is_plain_call():
+            return guard.watched(super().run, output_names, input_feed)
         with self._guard(run_options) as run:
             return super().run(output_names, input_feed, run.options)
 

@@ -3,14 +3,13 @@
 from ..device import Gpu, driver, tally
 from . import api, native, values
 from .native import Struct, slot
-from .streams import Streams
+from .streams import Stream, Streams
 
 _CPU, _GPU = 0, 1  # OrtMemoryInfoDeviceType
 
 
-def _copy(
-    streams: Streams, source: values.Tensor, to: values.Tensor, handle: int, *, wait: bool
-) -> None:
+def _copy(streams: Streams, source: values.Tensor, to: values.Tensor, handle: int) -> None:
+    """On a stream of ours it is only queued."""
     if source.nbytes != to.nbytes or source.type == values.STRING_TYPE:
         raise ValueError(f"{source} cannot be copied to {to} on {streams.gpu.name}")
     if not source.nbytes:
@@ -22,8 +21,6 @@ def _copy(
         streams.gpu.copy(to.address, source.address, source.nbytes, handle)
     if handle not in streams.by_handle:
         streams.gpu.synchronize(handle)
-    elif wait:
-        streams.by_handle[handle].drain()
 
 
 class Transfer(Struct):
@@ -47,15 +44,19 @@ class Transfer(Struct):
 
     @slot("CopyTensors")
     def copy_tensors(self, sources: int, targets: int, outers: int, count: int) -> None:
+        to_host: list[Stream] = []
         for index in range(count):
             source, to = api.word_at(sources, index), api.word_at(targets, index)
             outer = api.word_at(outers, index) if outers else 0
             stream = self._streams.inside(outer)
             place = api.value("Value_GetMemoryDevice", to)
-            wait = api.int32("MemoryDevice_GetDeviceType", place) == _CPU
+            if stream and api.int32("MemoryDevice_GetDeviceType", place) == _CPU:
+                to_host.append(stream)
             tally.current.set(stream.counts if stream else None)
             handle = api.value("SyncStream_GetHandle", outer) if outer else 0
-            _copy(self._streams, values.tensor(source), values.tensor(to), handle, wait=wait)
+            _copy(self._streams, values.tensor(source), values.tensor(to), handle)
+        for stream in to_host:
+            stream.drain()
 
     @slot("Release", native.PLAIN)
     def release(self) -> None:
@@ -79,7 +80,10 @@ class StandaloneCopy(_CopyNode):
     def compute(self, context: int) -> None:
         source = values.input_of(context, 0)
         if source and (to := values.output_of(context, 0, source.shape)):
-            _copy(self._streams, source, to, values.stream_of(context), wait=self._to_host)
+            handle = values.stream_of(context)
+            _copy(self._streams, source, to, handle)
+            if self._to_host and source.nbytes and handle in self._streams.by_handle:
+                self._streams.by_handle[handle].drain()
 
 
 class GuestCopy(_CopyNode):

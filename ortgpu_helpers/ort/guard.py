@@ -3,10 +3,13 @@
 import _signal as signal  # type: ignore[import-not-found]  # The wrappers would add 30 us to a run.
 import threading
 import time
+from collections.abc import Callable
+from ctypes import c_size_t
+from functools import cache
 from types import FrameType, TracebackType
 from typing import Any
 
-from . import api, native, runs
+from . import native, runs
 from .runs import Run
 
 _under_way: set[Run] = set()
@@ -24,6 +27,34 @@ def stop_all() -> None:
         time.sleep(0.001)
 
 
+@cache
+def _watched_thread() -> c_size_t:
+    """While it is this thread's id, the shim lets Ctrl-C stop the run that this thread starts."""
+    return c_size_t.from_address(native.symbol("ortgpu_watched_thread"))
+
+
+def is_plain_call() -> bool:
+    """On the main thread, inside no other run, and with Ctrl-C as Python sets it up."""
+    return (
+        threading.get_ident() == threading.main_thread().ident
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        and runs.current.get() is None
+    )
+
+
+def watched(call: Callable[..., Any], *args: object) -> Any:
+    """All that a plain call needs if it has no callbacks. A `Guard` costs a small run a third."""
+    thread = _watched_thread()
+    try:
+        thread.value = threading.get_ident()
+        return call(*args)
+    except BaseException:
+        native.shim().ortgpu_on_run_end(None, None)
+        raise
+    finally:
+        thread.value = 0
+
+
 class Guard:
     """On the main thread, Ctrl-C is held back until ORT returns.
 
@@ -37,7 +68,7 @@ class Guard:
         self._handler: Any = signal.getsignal(signal.SIGINT) if self._main else None
         self._interrupt: BaseException | None = None
         self._was_terminated = run.options is not None and run.options.terminate
-        self._watched = self._handler is signal.default_int_handler and runs.current.get() is None
+        self._watched = is_plain_call()
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
         try:
@@ -58,7 +89,7 @@ class Guard:
         self._peers.add(self._run)
         self._token = runs.current.set(self._run)
         if self._watched:
-            api.put(native.symbol("ortgpu_watched_thread"), threading.get_ident())
+            _watched_thread().value = threading.get_ident()
         return self._run
 
     def __exit__(
@@ -67,7 +98,7 @@ class Guard:
         run = self._run
         if self._watched:
             native.shim().ortgpu_on_run_end(None, None)
-            api.put(native.symbol("ortgpu_watched_thread"), 0)
+            _watched_thread().value = 0
         runs.current.reset(self._token)
         self._peers.discard(run)
         _under_way.discard(run)

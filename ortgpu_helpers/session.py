@@ -87,8 +87,9 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             create = partial(self._create, source, stack.enter_context(extended), staged)
             others = dict(theirs)
             if target.gpu and target.mode == "guest":
-                given = others.get(plugin.CUDA_PROVIDER, {})
-                others[plugin.CUDA_PROVIDER] = {**given, "device_id": str(target.gpu.index)}
+                # ORT logs a needless warning whenever it is given a device_id.
+                chosen = {"device_id": str(target.gpu.index)} if target.gpu.index else {}
+                others[plugin.CUDA_PROVIDER] = {**others.get(plugin.CUDA_PROVIDER, {}), **chosen}
             others.pop(_CPU_PROVIDER, None)
             last = {_CPU_PROVIDER: theirs.get(_CPU_PROVIDER, {})}
             # On the CPU we have nothing to offer over an accelerator that the caller named.

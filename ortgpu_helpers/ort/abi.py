@@ -32,6 +32,8 @@ FUNCTIONS = {
         "ReleaseValue": 96,
         "ReleaseTypeInfo": 98,
         "ReleaseTensorTypeAndShapeInfo": 99,
+        "CastTypeInfoToSequenceTypeInfo": 104,
+        "GetSequenceElementType": 107,
         "KernelInfoGetAttributeArray_float": 162,
         "KernelInfoGetAttributeArray_int64": 163,
         "KernelContext_GetGPUComputeStream": 193,

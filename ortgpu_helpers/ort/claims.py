@@ -20,17 +20,21 @@ def judge(node: int, op_type: str, owner: str, target: Target, state: State) -> 
 
 
 def _problem(node: int, op_type: str, owner: str, target: Target, state: State) -> str:
+    problems = []
     if api.get_int("Node_GetSinceVersion", node) < FIRST_OPSETS[op_type]:
-        return "Scan of opset 8 has no helper slots"
+        problems.append("Scan of opset 8 has no helper slots")
     roles = {"Inputs": "input", "Outputs": "output", "ImplicitInputs": "outer value"}
     for function, role in roles.items():
         for value in filter(None, api.get_list(f"Node_Get{function}", node)):
-            kind = values.read_type(api.get("GetValueInfoTypeInfo", value))
+            type_info = api.get("GetValueInfoTypeInfo", value)
+            kind = values.read_type(type_info)
             if problem := kind if isinstance(kind, str) else values.unfit_type(kind):
-                problem = f"{role} {api.get_text('GetValueInfoName', value)!r} is {problem}"
-                if kind == values.STRING_TYPE and target.mode == "guest":
-                    raise StringLoopError(f"it crashes on a {op_type} whose {problem}")
-                return problem
+                what = f"{role} {api.get_text('GetValueInfoName', value)!r}"
+                if target.mode == "guest" and values.holds_strings(type_info):
+                    raise StringLoopError(f"it crashes on a {op_type} whose {what} holds strings")
+                problems.append(f"{what} is {problem}")
+    if problems:
+        return problems[0]
     if owner:
         return f"{owner} comes first in this session"
     on_a_bus = target.mode == "standalone" and target.device.name != "emulator"

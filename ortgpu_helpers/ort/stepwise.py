@@ -30,7 +30,7 @@ class Stepwise:
             if self._session is None:
                 model = io.load(self._loop)
                 repair(model)
-                settings = {"device_id": self._index} if self._on_gpu else {}
+                settings = {"device_id": self._index} if self._index else {}
                 self._session = onnxruntime.InferenceSession(
                     io.to_proto(model).SerializeToString(),
                     providers=[(self.provider, settings)],

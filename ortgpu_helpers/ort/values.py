@@ -19,7 +19,7 @@ PLAIN_TYPES = frozenset(
     FLOAT8E5M2 FLOAT8E5M2FNUZ FLOAT8E8M0""".split()
 )
 STRING_TYPE = _Type.STRING
-_TENSOR = 1
+_TENSOR, _SEQUENCE = 1, 2
 _KINDS = {2: "a sequence", 3: "a map", 4: "opaque", 5: "a sparse tensor", 6: "an optional"}
 INT, INTS, FLOAT, FLOATS, STRING, STRINGS, GRAPH, TENSOR = range(1, 9)  # OrtOpAttrType
 
@@ -90,6 +90,16 @@ def read_type(type_info: int) -> int | str:
     if kind != _TENSOR:
         return _KINDS.get(kind, "of unknown type")
     return api.get_int("GetTensorElementType", api.get("CastTypeInfoToTensorInfo", type_info))
+
+
+def holds_strings(type_info: int) -> bool:
+    """Whether it is a tensor of strings, or a sequence of those."""
+    if not type_info or api.get_int("GetOnnxTypeFromTypeInfo", type_info) != _SEQUENCE:
+        return read_type(type_info) == STRING_TYPE
+    piece = api.get("GetSequenceElementType", api.get("CastTypeInfoToSequenceTypeInfo", type_info))
+    found = holds_strings(piece)
+    api.value("ReleaseTypeInfo", piece)
+    return found
 
 
 def names_of(function: str, node: int) -> list[str]:

@@ -6,6 +6,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers.device import driver, moves
+from ortgpu_helpers.fuse import runtime
 from ortgpu_helpers.ort import native
 from tests.support import (
     assert_same,
@@ -163,3 +164,18 @@ def test_shared_allocators_give_gpu_memory():
     check_running_sum(oh.InferenceSession(running_sum(), options))
     x = whole_numbers(3)
     assert_same(ort.OrtValue.ortvalue_from_numpy(x, "cuda").numpy(), x)
+
+
+@pytest.mark.guest
+def test_a_guest_runs_an_unfit_loop_on_the_cuda_provider(monkeypatch):
+    def refuse(*_):
+        raise runtime.Unfit("it was refused")
+
+    session, x = oh.InferenceSession(repeat_loop(), device="cuda"), whole_numbers((2, 3))
+    monkeypatch.setattr(runtime.FusedLoop, "run", refuse)
+    for count in 3, 0:
+        last, kept = session.run(None, {"n": np.array(count), "x": x})
+        assert_same(last, x)
+        assert_same(kept, np.tile(x, (count, 1, 1)))
+    (node,) = session.report().nodes
+    assert node.reason == "runs step by step on CUDAExecutionProvider: it was refused"

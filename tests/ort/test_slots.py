@@ -124,6 +124,13 @@ def test_strings_are_declined_and_still_run(any_place):
     assert node.path == "declined" and "'x' is a string tensor" in node.reason
 
 
+def test_strings_that_are_only_a_scan_output_still_run(any_place):
+    made = model("""g (int64 n) => (string[N] y) {
+      y = Loop(n, "") <body = b (int64 i, bool go) => (bool on, string word) {
+        on = Identity(go)  word = Cast <to = 8> (i) }> }""")
+    assert helpers(made, **any_place).run(None, {"n": np.array(3)})[0].tolist() == ["0", "1", "2"]
+
+
 def test_sequences_are_declined_and_still_run(place):
     session = helpers(
         model("""g (int64 n, float[2] x) => (int64 length) {

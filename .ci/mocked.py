@@ -37,5 +37,6 @@ for case in from_folder(Path(sys.argv[1])):
         read, written = report.load.block_efficiency, report.store.block_efficiency
         print(f"{case.name}: {read:.2f} of each sector read is used, {written:.2f} of each written")
         assert not report.local_bytes and written >= LEAST_EFFICIENCY
-        # A thread that follows pointers, as Viterbi's backtrace does, needs one item of a sector.
-        assert read >= LEAST_EFFICIENCY or report.load.bytes <= 2 * report.store.bytes
+        # Viterbi's backtrace follows pointers, so it needs one item of each sector.
+        backtrace = "viterbi" in case.name and launch is standin.launches[-1]
+        assert read >= LEAST_EFFICIENCY or backtrace

@@ -159,15 +159,16 @@ def _operator(builder: Builder, node: ir.Node, scope: Scope) -> list[Tensor]:
 def _check_types(node: ir.Node, inputs: Sequence[Tensor | None], opset: int) -> None:
     """ORT never sees a fused body, so a node that it would refuse has to be left to it."""
     try:
-        formals = onnx.defs.get_schema(node.op_type, opset).inputs
+        schema = onnx.defs.get_schema(node.op_type, opset)
     except onnx.defs.SchemaError:
         raise Unfit(f"opset {opset} has no such operator") from None
-    chosen: dict[str, ir.DataType] = {}
+    formals, chosen = schema.inputs, dict[str, ir.DataType]()
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     for k, x in enumerate(inputs):
-        formal = formals[min(k, len(formals) - 1)]
+        kind = formals[min(k, len(formals) - 1)].type_str
         if x and (
-            f"tensor({x.dtype.name.lower()})" not in formal.types
-            or chosen.setdefault(formal.type_str, x.dtype) != x.dtype
+            f"tensor({x.dtype.name.lower()})" not in allowed.get(kind, [kind])
+            or chosen.setdefault(kind, x.dtype) != x.dtype
         ):
             raise Unfit(f"input {k} cannot be of type {x.dtype}")
 

@@ -31,7 +31,7 @@ def chain(op, length):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (step("w, i = TopK(v, k)", k=[4]), "TopK 'w' is not among the operators that fuse"),
+        (step("w = Hardmax(v)"), "Hardmax 'w' is not among the operators that fuse"),
         (step("w = Identity(v)", "string"), "tensors of type STRING are not fused"),
         (step("w = Concat <axis=1> (v, v)"), r"a state's shape changes from [n2, 4] to [n2, 8]"),
         (step("e = Unsqueeze(t, k)  w = Slice(v, k, e)", k=[0]), "differs between iterations"),
@@ -74,14 +74,14 @@ def test_long_chains_stay_small(op):
 def test_loops_fuse_inside_branches_and_inside_loops_that_do_not():
     text = """g (int64 n, bool which, float[B, 4] x) => (float[B, 4] y) {
       y = Loop(n, "", x) <body=b (int64 t, bool go, float[B, 4] v) => (bool go, float[B, 4] w) {
-        sorted, order = TopK(v, four)
-        w = If(which) <else_branch=e () => (float[B, 4] same) { same = Identity(sorted) },
+        peak = Hardmax(v)
+        w = If(which) <else_branch=e () => (float[B, 4] same) { same = Identity(peak) },
           then_branch=a () => (float[B, 4] inner) {
-            inner = Loop(t, "", sorted) <body=c (int64 k, bool on, float[B, 4] p)
+            inner = Loop(t, "", peak) <body=c (int64 k, bool on, float[B, 4] p)
               => (bool on, float[B, 4] q) {
                 big = Constant <value=float[40] {NUMBERS}> ()
                 bit = Gather(big, k)  q = Sub(bit, p) }> }> }> }"""
-    model = parse(text.replace("NUMBERS", ",".join(map(str, range(40)))), four=[4])
+    model = parse(text.replace("NUMBERS", ",".join(map(str, range(40)))))
     session = oh.InferenceSession(model, device="emulator")
     feeds = {"n": np.array(4), "which": np.array(True), "x": normal(3, 4)}
     assert_same(session.run(None, feeds), stock(model, *feeds.values()))

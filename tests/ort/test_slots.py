@@ -194,7 +194,7 @@ def onnx_cases():
         )
 
     with np.errstate(all="ignore"):
-        return [case for case in collect_testcases() if has_loop(case.model.graph)]
+        return [case for case in collect_testcases(None) if has_loop(case.model.graph)]
 
 
 def passes(session, case):

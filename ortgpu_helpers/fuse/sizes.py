@@ -19,6 +19,8 @@ from .program import Unfit
 TYPICAL = 64
 """Stands in for an unknown size where a decision cannot wait for the data."""
 
+_NO_CAP = 10**9
+
 EXPECTED = "about "
 """Before a number in the name of a size: it was declared so, but declarations can be stale."""
 
@@ -137,7 +139,22 @@ class Sizes:
                 ]
                 self._ranges.clear()
                 raise Restart
+        for whole, part in (a, b), (b, a):  # as a Reshape's counts, which differ by one size
+            factor = whole // part if part != 0 else 0
+            lone = sym.as_atom(factor) is not None and factor * part == whole and part != 1
+            if lone and not (self.actual and self.now(factor) != 1):
+                self.same(factor, 1, otherwise)
         return agreed((a, b))
+
+    def uncapped(self, size: Int) -> Int:
+        """TensorFlow's exports slice up to a billion, to mean the whole axis."""
+        atom = sym.as_atom(size)
+        if isinstance(atom, sym.Call) and atom.op == "min":
+            for cap, whole in (atom.a, atom.b), (atom.b, atom.a):
+                if isinstance(cap, int) and cap >= _NO_CAP and self.now(whole) <= cap:
+                    self.require(whole, 0, cap, "a size is past the end of a Slice")
+                    return whole
+        return size
 
     def same_shape(self, a: Shape, b: Shape, otherwise: str) -> Shape:
         if len(a) != len(b):

@@ -16,7 +16,7 @@ from ortgpu_helpers.fuse.runtime import preview
 from tests import support
 from tests.fuse import models
 from tests.fuse.models import KINDS
-from tests.fuse.support import Fused, assert_same, stock, wrapped
+from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
 
 LARGE = Limits("sm_90", 132, 227 * 1024)
 
@@ -134,3 +134,20 @@ def test_nvrtc_compiles_it_with_no_local_memory(kind):
 def test_the_benchmark_checks_its_results(capsys):
     assert main(["--quick", "--device", "emulator"]) == 0
     assert capsys.readouterr().out.count("| True") == 8
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "all = Slice(next, zero, billion, zero)  kept = Abs(all)",
+        "size = Shape(v)  same = Reshape(next, size)  kept = Abs(same)",
+    ],
+)
+def test_sizes_that_only_look_different_keep_the_thread_scope(nodes):
+    text = f"""g (float[B, K, 4] start, float[T, B, 1, 4] x) => (float[T, B, ?, 4] y) {{
+      last, y = Scan(start, x) <num_scan_inputs = 1, body = b (float[B, ?, 4] h, float[B, 1, 4] v)
+          => (float[B, ?, 4] next, float[B, ?, 4] kept) {{ next = Add(h, v)  {nodes} }}> }}"""
+    fused = Fused(parse(text, zero=[0], billion=[10**9]), device.get("emulator"))
+    start, x = normal(5, 1, 4), normal(3, 5, 1, 4)
+    assert_same(fused(start, x), [abs(start + x.cumsum(0))])
+    assert fused.scopes == ["thread"]

@@ -196,7 +196,11 @@ def _slice(call: Call) -> Tensor:
     moves: dict[int, tuple[Expr, int]] = {}
     for k, (axis, taken) in enumerate(slice_ranges(call.node, call.facts).items()):
         if taken is not None and call.sizes.fixed(taken.length):
-            start, step, shape[axis] = index(taken.start), taken.step, taken.length
+            start, step, shape[axis] = (
+                index(taken.start),
+                taken.step,
+                call.sizes.uncapped(taken.length),
+            )
         else:
             start, step, shape[axis], inside = _moving_window(call, k, axis)
             valid &= inside

@@ -25,6 +25,7 @@ BLOCK_WORK = 1 << 13
 """A grid has a block for this many operations a step, and is one block up to 8 times as many."""
 
 _GROWTH = 4
+_MOST_PASSES = 64
 _BRIEF, _LONG = 0.05, 0.5  # seconds; launches after the first are kept between these
 _UNREACHABLE_BYTES = 1 << 40
 _STATUS = np.dtype(
@@ -60,12 +61,19 @@ class _Launcher:
     def __call__(self, given: Mapping[str, int], stream: int) -> None:
         source, plan, team = self._source, self._source.schedule, self._source.schedule.team
         rows = self._rows * (given["last"] - given["first"] if plan.steps_are_rows else 1)
-        wanted = {"thread": -(-rows // team.threads), "block": rows, "grid": self.most_blocks}
-        if not (blocks := min(wanted[team.scope], self.most_blocks)):
+        passes = min(rows // (team.threads * self.most_blocks) + 1, _MOST_PASSES)
+        each = team.threads * passes  # the consecutive rows of a block, where a thread has one
+        blocks = {
+            "thread": -(-rows // each),
+            "block": min(rows, self.most_blocks),
+            "grid": self.most_blocks,
+        }[team.scope]
+        if not blocks:
             return
         nbytes = self._scratch * (blocks if team.scope == "block" else 1)
         scratch = self._gpu.allocate(nbytes, stream) if nbytes else None
         given = {**given, "scratch": scratch.ptr if scratch else 0, "pitch": self._scratch}
+        given["each"] = each
         args = [np.uint64(given[name]) for name in source.parameters]
         cooperative = team.scope == "grid" and blocks > 1
         self._gpu.launch(

@@ -19,7 +19,7 @@ OPTIONS: tuple[str, ...] = ()
 
 _MOST_PARAMETERS = 500  # within 4 KiB
 _OTHER_PARAMETERS = {
-    **dict.fromkeys(("first", "last", "keep", "fuel", "pitch"), "const i64"),
+    **dict.fromkeys(("first", "last", "keep", "fuel", "pitch", "each"), "const i64"),
     "scratch": "char*",
     "status": "Status*",
 }
@@ -84,8 +84,10 @@ class _Kernel(Code):
             head = "for (i64 row = blockIdx.x; row < rows; row += gridDim.x)"
         else:
             name, own = ("lead", "thread / 32 * 32") if self.schedule.tiles else ("row", "thread")
-            start, stride = f"{threads}LL * blockIdx.x + {own}", f"{threads}LL * gridDim.x"
-            head = f"for (i64 {name} = {start}; {name} < rows; {name} += {stride})"
+            self.line("const i64 end = least(rows, each * (blockIdx.x + 1LL));")
+            head = (
+                f"for (i64 {name} = each * blockIdx.x + {own}; {name} < end; {name} += {threads})"
+            )
         with self.braces(head):
             if self.schedule.tiles:
                 self.line("// Spare lanes repeat the last row.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import abi
 
-FAIL, INVALID_ARGUMENT, RUNTIME_EXCEPTION = 1, 2, 6
+FAIL, INVALID_ARGUMENT = 1, 2
 
 _addresses: dict[str, int] = {}
 

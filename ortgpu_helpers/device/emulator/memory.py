@@ -25,7 +25,8 @@ class Memory:
     """Not thread-safe: the emulator's lock guards it."""
 
     def __init__(self) -> None:
-        file = os.memfd_create("ortgpu-emulator")
+        libc = ctypes.CDLL(None)
+        file = libc.memfd_create(b"ortgpu-emulator", 0)  # Conda's Python has no `os.memfd_create`.
         os.ftruncate(file, SPAN)
         self._maps = mmap.mmap(file, SPAN), mmap.mmap(file, SPAN)
         os.close(file)
@@ -34,7 +35,7 @@ class Memory:
         for export in self._exports:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(export))
         self._view, self._alias = map(ctypes.addressof, self._exports)
-        self._protect = ctypes.CDLL(None).mprotect
+        self._protect = libc.mprotect
         self._protect.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
         self._protect(self._view, SPAN, 0)
         self._top = 0

@@ -59,10 +59,12 @@ def render(schedule: Schedule) -> Source:
 
     halves = words & {TYPES[dtype] for dtype in HALVES} or any(b.dtype in HALVES for b in used)
     headers = ["scalar", *["half"] * bool(halves), *["team"] * (schedule.team.scope != "thread")]
+    # A grid has few blocks, so the assembler should not spill registers to make room for more.
+    bounds = f"{schedule.team.threads}{', 1' * (schedule.team.scope == 'grid')}"
     lines = [
         *map(_header, headers),
         *(cxx.table(buffer) for buffer in used if buffer.kind == "table"),
-        f'extern "C" __global__ void __launch_bounds__({schedule.team.threads}) {ENTRY}(',
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}(',
         ",\n".join(f"    {kind} {name}" for name, kind in parameters.items()) + ")",
         *body.lines,
     ]

@@ -16,15 +16,19 @@ template <int LANES, class T, class Fold> FUNCTION T across_lanes(T value, Fold 
 }
 
 // Reductions take turns between two sets of slots, so each needs only one barrier.
+template <int THREADS> FUNCTION void* next_slots(int& turn) {
+  __shared__ u64 slots[2][THREADS / 32];
+  return slots[turn ^= 1];
+}
+
 template <int THREADS, class T, class Fold> FUNCTION T across_block(T value, Fold fold, int& turn) {
-  __shared__ T slots[2][THREADS / 32];
+  T* const slots = (T*)next_slots<THREADS>(turn);
   value = across_lanes<32>(value, fold);
-  turn ^= 1;
-  if (threadIdx.x % 32 == 0) slots[turn][threadIdx.x / 32] = value;
+  if (threadIdx.x % 32 == 0) slots[threadIdx.x / 32] = value;
   __syncthreads();
-  value = slots[turn][0];
+  value = slots[0];
 #pragma unroll
-  for (int warp = 1; warp < THREADS / 32; ++warp) value = fold(value, slots[turn][warp]);
+  for (int warp = 1; warp < THREADS / 32; ++warp) value = fold(value, slots[warp]);
   return value;
 }
 

@@ -1,14 +1,16 @@
 """The plugin by itself, and the two helper structs for other people's providers."""
 
+import sys
 import warnings
 from collections.abc import Collection
+from contextlib import redirect_stdout
 from functools import cache
 
 from . import device as devices
 from .fuse.stored import SOURCE
 from .ops import BUILT_IN
 from .ort import api, helpers, loader
-from .ort.state import Target
+from .ort.state import Target, cuda_options
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
@@ -16,12 +18,19 @@ CUDA_PROVIDER = "CUDAExecutionProvider"
 @cache
 def cuda_provider_starts(index: int) -> bool:
     """ORT only logs a CUDA provider that fails to load, and a guest cannot run without it."""
-    session = loader.runtime().InferenceSession(
-        loader.trivial_model(),
-        providers=[(CUDA_PROVIDER, {"device_id": index})],
-        enable_fallback=False,
-    )
-    return CUDA_PROVIDER in session.get_providers()
+
+    def starts() -> bool:
+        providers = [(CUDA_PROVIDER, cuda_options(index))]
+        session = loader.runtime().InferenceSession(
+            loader.trivial_model(), providers=providers, enable_fallback=False
+        )
+        return CUDA_PROVIDER in session.get_providers()
+
+    if starts():
+        return True
+    with redirect_stdout(sys.stderr):  # Not at first, as pip's libraries would hide the system's.
+        loader.runtime().preload_dlls()
+    return starts()
 
 
 def choose_target(device: str, providers: Collection[str] | None = None) -> tuple[Target, str]:

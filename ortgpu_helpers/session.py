@@ -87,8 +87,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             create = partial(self._create, source, stack.enter_context(extended), staged)
             others = dict(theirs)
             if target.gpu and target.mode == "guest":
-                # ORT logs a needless warning whenever it is given a device_id.
-                chosen = {"device_id": str(target.gpu.index)} if target.gpu.index else {}
+                chosen = state.cuda_options(target.gpu.index)
                 others[plugin.CUDA_PROVIDER] = {**others.get(plugin.CUDA_PROVIDER, {}), **chosen}
             others.pop(_CPU_PROVIDER, None)
             last = {_CPU_PROVIDER: theirs.get(_CPU_PROVIDER, {})}

@@ -131,7 +131,7 @@ def _ort() -> Iterator[Finding]:
         yield Finding("CUDA provider", "ok", "loads, so sessions run in guest mode")
     else:
         detail = "does not load: its CUDA or cuDNN libraries are not found"
-        fix = "pip install 'onnxruntime-gpu[cuda,cudnn]', and call onnxruntime.preload_dlls() first"
+        fix = "pip install 'onnxruntime-gpu[cuda,cudnn]'"
         yield Finding("CUDA provider", "broken", detail, fix)
 
 

@@ -15,6 +15,11 @@ from .runs import Run
 Mode = Literal["guest", "standalone", "host"]
 
 
+def cuda_options(index: int) -> dict[str, str]:
+    """The CUDA provider's, for a GPU. ORT logs a needless warning whenever it gets a device_id."""
+    return {"device_id": str(index)} if index else {}
+
+
 @dataclass(frozen=True)
 class Target:
     """A device, and the way into ORT."""

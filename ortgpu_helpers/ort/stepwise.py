@@ -11,7 +11,7 @@ from ..graph import io
 from ..graph.repair import repair
 from . import values
 from .runs import Run
-from .state import Target
+from .state import Target, cuda_options
 
 
 class Stepwise:
@@ -30,10 +30,9 @@ class Stepwise:
             if self._session is None:
                 model = io.load(self._loop)
                 repair(model)
-                settings = {"device_id": self._index} if self._index else {}
                 self._session = onnxruntime.InferenceSession(
                     io.to_proto(model).SerializeToString(),
-                    providers=[(self.provider, settings)],
+                    providers=[(self.provider, cuda_options(self._index))],
                     enable_fallback=False,
                 )
         return self._session

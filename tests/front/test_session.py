@@ -3,6 +3,7 @@
 import pickle
 import sys
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
+from ortgpu_helpers import plugin
 from ortgpu_helpers.device import driver, nvrtc
 from tests.support import (
     assert_same,
@@ -198,3 +200,12 @@ def test_the_library_refuses_to_load_unarmed():
 
 def test_every_public_name_loads():
     assert all(getattr(oh, name) for name in oh.__all__) and np.isin(oh.__all__, dir(oh)).all()
+
+
+@pytest.mark.parametrize(("failures", "preloads"), [(0, 0), (1, 1), (2, 1)])
+def test_pip_s_cuda_libraries_are_loaded_only_if_needed(failures, preloads, monkeypatch):
+    answers = [["CPUExecutionProvider"]] * failures + [["CUDAExecutionProvider"]]
+    runtime = Mock(**{"InferenceSession.return_value.get_providers.side_effect": answers})
+    monkeypatch.setattr(plugin.loader, "runtime", lambda: runtime)
+    assert plugin.cuda_provider_starts.__wrapped__(0) == (failures < 2)
+    assert runtime.preload_dlls.call_count == preloads

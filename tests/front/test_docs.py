@@ -54,3 +54,5 @@ def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):
         kind for cell in notebook.cells for out in cell.outputs for kind in out.get("data", {})
     }
     assert {"text/html", "image/png"} <= shown
+    printed = "".join(out.get("text", "") for cell in notebook.cells for out in cell.outputs)
+    assert "ONNX Runtime" in printed and "__global__ void" in printed

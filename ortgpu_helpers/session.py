@@ -171,7 +171,9 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def _guard(self, run_options: Any) -> Guard:
         if run_options is None:
-            return Guard(Run(onnxruntime.RunOptions(), owns_options=True), self._state.runs)
+            own = onnxruntime.RunOptions()
+            own.add_run_config_entry("gpu_graph_id", "0")  # ORT finds this default by an exception.
+            return Guard(Run(own, owns_options=True), self._state.runs)
         if not isinstance(run_options, onnxruntime.RunOptions):
             raise TypeError(f"run_options must be RunOptions, not {run_options!r}")
         return Guard(Run(run_options), self._state.runs)

@@ -46,7 +46,6 @@ class _Cell:
     def product(self, x: Tensor, side: int, first: int, count: int) -> list[Element]:
         """For `count` gates, `x` times their weights plus their bias. Side 1 is the recurrent."""
         hidden, weights = self.shape[1], _pick(self.call[1 + side], 0, self.way)
-        self.call.sizes.same(x.shape[1], weights.shape[1], "its weights do not fit its input")
         rows = weights.part(0, first * hidden, count * hidden)
         sums, bias = contract(self.call, [(x, "mk"), (rows, "nk")], "mn"), self.call.optional(3)
 

@@ -86,7 +86,7 @@ def test_the_plugin_without_the_cuda_provider_is_an_error_and_no_crash():
         session = onnxruntime.InferenceSession(data, None, [oh.register()], enable_fallback=False)
         support.check_running_sum(session)
     """)
-    assert done.returncode == 1 and "CUDAExecutionProvider" in done.stderr
+    assert done.returncode == 1 and "Failed to find allocator" in done.stderr
 
 
 def test_an_unfused_body_does_not_cross_the_bus_by_default():

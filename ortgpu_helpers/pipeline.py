@@ -11,7 +11,7 @@ import onnx_ir as ir
 from .fuse import stored
 from .fuse.unwrap import unwrap
 from .fuse.wrap import wrap
-from .graph import io
+from .graph import io, ops
 from .graph.records import Rewrite
 from .graph.repair import repair
 from .graph.rewrite import rewrite
@@ -32,16 +32,12 @@ class Staged:
     unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
 
 
-def _is_loop(node: ir.Node) -> bool:
-    return node.domain in ("", "ai.onnx") and node.op_type in ("Loop", "Scan")
-
-
 def load(source: Model, folder: Path | None = None, data_folder: str | None = None) -> Staged:
     """The two folders hold the side files and the weights of a model that is given in memory."""
     model = io.load(source, data_folder or folder)
     if isinstance(source, str | os.PathLike):
         folder = Path(source).absolute().parent
-    has_loops = any(_is_loop(node) or stored.is_ours(node) for node in model.graph.all_nodes())
+    has_loops = any(ops.is_loop(node) or stored.is_ours(node) for node in model.graph.all_nodes())
     return Staged(model, folder, has_loops)
 
 
@@ -64,7 +60,7 @@ def transform(staged: Staged, *, optimize: bool, loops: str, no_fusion: str = ""
     if optimize and prepared is None:
         staged.rewrites = rewrite(model)
     if no_fusion:
-        names = (node.name or "" for node in model.graph.all_nodes() if _is_loop(node))
+        names = (node.name or "" for node in model.graph.all_nodes() if ops.is_loop(node))
         staged.unfused = dict.fromkeys(names, no_fusion)
     elif prepared is None or loops == "fused":
         verdicts = wrap(model, force=loops == "fused")

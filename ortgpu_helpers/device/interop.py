@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from ..plan.axes import contiguous_strides
 from . import get
 
 if TYPE_CHECKING:
@@ -96,18 +97,10 @@ def view(array: Any, gpu: "Cuda | None", stream: int) -> View:
     return View(address, array.shape, strides, array.dtype, array.flags.writeable, array)
 
 
-def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    strides = []
-    for size in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= size
-    return tuple(reversed(strides))
-
-
 def _unless_dense(strides: Any, shape: tuple[int, ...], itemsize: int) -> tuple[int, ...] | None:
     if strides is None or 0 in shape:
         return None
-    axes = zip(strides, dense_strides(shape, itemsize), shape, strict=True)
+    axes = zip(strides, contiguous_strides(shape, itemsize), shape, strict=True)
     return None if all(given == dense or n == 1 for given, dense, n in axes) else tuple(strides)
 
 

@@ -56,13 +56,6 @@ def extract(node: ir.Node, known: Analysis, opset: int, ir_version: int) -> Extr
     return _Cutter(node, known, opset).finish(ir_version)
 
 
-def _constant(value: ir.Value) -> ir.TensorProtocol | None:
-    producer = value.producer()
-    if producer is not None and ops.op(producer) == "Constant":
-        return ops.constant_tensor(producer)
-    return ops.initializer(value)
-
-
 def _followed(fact: Fact) -> bool:
     """Whether the elements are known in terms of sizes. Other unknowns can be negative."""
     return fact.values is not None and all(s.lo >= 0 for x in fact.values for s in sym.symbols(x))
@@ -114,7 +107,7 @@ class _Cutter:
     def _get(self, value: ir.Value, depth: int = 0) -> ir.Value:
         """What stands for an outer value, or an inner one that has been copied."""
         if value not in self.copies:
-            tensor, producer = _constant(value), value.producer()
+            tensor, producer = ops.fixed_tensor(value), value.producer()
             if tensor is not None and tensor.size <= EMBEDDED:
                 self.copies[value] = self.inner.constant(ir.tensor(tensor.numpy(), tensor.dtype))
             elif tensor is not None and value not in self._read:  # a weight of the body's own
@@ -158,7 +151,7 @@ class _Cutter:
     def _is_derived(self, value: ir.Value, depth: int = 0) -> bool:
         """Whether this is a few numbers that follow from shapes and small constants."""
         if value not in self._derived:
-            producer, fact, tensor = value.producer(), self.known[value], _constant(value)
+            producer, fact, tensor = value.producer(), self.known[value], ops.fixed_tensor(value)
             small = fact.dtype in TYPES and facts.small_sizes(fact.shape, EMBEDDED) is not None
             if not small or tensor is not None or producer is None:
                 found = small and tensor is not None

@@ -25,7 +25,7 @@ BLOCK_WORK = 1 << 13
 """A grid has a block for this many operations a step, and is one block up to 8 times as many."""
 
 _GROWTH = 4
-_MOST_PASSES = 64
+_MOST_ROWS = 64  # of one thread
 _BRIEF, _LONG = 0.05, 0.5  # seconds; launches after the first are kept between these
 _UNREACHABLE_BYTES = 1 << 40
 _STATUS = np.dtype(
@@ -61,7 +61,7 @@ class _Launcher:
     def __call__(self, given: Mapping[str, int], stream: int) -> None:
         source, plan, team = self._source, self._source.schedule, self._source.schedule.team
         rows = self._rows * (given["last"] - given["first"] if plan.steps_are_rows else 1)
-        passes = min(rows // (team.threads * self.most_blocks) + 1, _MOST_PASSES)
+        passes = min(rows // (team.threads * self.most_blocks) + 1, _MOST_ROWS)
         each = team.threads * passes  # the consecutive rows of a block, where a thread has one
         blocks = {
             "thread": -(-rows // each),

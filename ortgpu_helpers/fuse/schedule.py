@@ -23,7 +23,7 @@ MOST_PASSES = 4
 """A block's phase is unrolled if no thread has more elements than this."""
 
 _THREAD_BLOCK, _GRID_BLOCK, _WIDEST_BLOCK = 64, 256, 512
-_RESERVED_SHARED = 1024  # for the slots of `across_block`, and what the driver keeps
+_RESERVED_SHARED = 1024  # for the slots of `across_block`
 _TILED_BYTES = 20  # of one row and step, which keeps the tiles within 48 KiB
 _BAND_WORK = 1 << 15
 

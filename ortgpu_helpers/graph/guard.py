@@ -108,7 +108,7 @@ def _sink_weights(known: Analysis, node: ir.Node) -> None:
     """ORT packs a matrix for speed only if it is at most one graph away, and the If adds one."""
     inside = set(ops.nodes_within(node)) - {node}
     for value in ops.captures(node):
-        tensor = ir.convenience.get_const_tensor(value) if ops.is_constant(value) else None
+        tensor = ops.fixed_tensor(value)
         uses = [use for use in value.uses() if use[0] in inside]
         alone = len(uses) == len(value.uses()) and not value.is_graph_output()
         if (
@@ -133,7 +133,7 @@ def _share_weights(node: ir.Node) -> None:
     body = ops.body(node)
     for graph in (body, *body.subgraphs()):
         for value in [*graph.initializers.values(), *(n.outputs[0] for n in graph)]:
-            tensor = ir.convenience.get_const_tensor(value) if ops.is_constant(value) else None
+            tensor = ops.fixed_tensor(value)
             if tensor is not None and tensor.nbytes > _COPIED_BYTES:
                 loop.move_out(value, node)
 

@@ -82,6 +82,11 @@ def is_constant(value: ir.Value) -> bool:
     return op(node) == "Constant" and "sparse_value" not in node.attributes
 
 
+def fixed_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of a value that `is_constant`."""
+    return ir.convenience.get_const_tensor(value) if is_constant(value) else None
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value."""
     found = node.attributes.get(name)

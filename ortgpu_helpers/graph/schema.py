@@ -78,7 +78,7 @@ def infer(
         types[value.name] = onnx.helper.make_tensor_type_proto(
             fact.dtype, None if fact.shape is None else dims
         )
-        tensor = ir.convenience.get_const_tensor(value) if ops.is_constant(value) else None
+        tensor = ops.fixed_tensor(value)
         if tensor is not None and tensor.size <= facts.SMALL:
             data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
         elif fact.values and all(isinstance(x, int) for x in fact.values):

@@ -196,11 +196,8 @@ def _slice(call: Call) -> Tensor:
     moves: dict[int, tuple[Expr, int]] = {}
     for k, (axis, taken) in enumerate(slice_ranges(call.node, call.facts).items()):
         if taken is not None and call.sizes.fixed(taken.length):
-            start, step, shape[axis] = (
-                index(taken.start),
-                taken.step,
-                call.sizes.uncapped(taken.length),
-            )
+            start, step = index(taken.start), taken.step
+            shape[axis] = call.sizes.uncapped(taken.length)
         else:
             start, step, shape[axis], inside = _moving_window(call, k, axis)
             valid &= inside

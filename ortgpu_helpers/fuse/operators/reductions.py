@@ -111,10 +111,8 @@ def _arg(fold: str, call: Call) -> Tensor:
 
 def _top_k(call: Call) -> list[Tensor]:
     axis, fold = call.axis(-1), "max" if call.attribute("largest", 1) else "min"
-    x, (count,) = (
-        _Along(call.builder, call[0], [axis]),
-        ops.constants(call.node, "k", call.facts) or (),
-    )
+    x = _Along(call.builder, call[0], [axis])
+    (count,) = ops.constants(call.node, "k", call.facts) or ()
     if not 0 < count <= _MOST_PICKED:
         raise Unfit(f"its k is not from 1 to {_MOST_PICKED}")
     call.sizes.require(x.count, count, 2**63, "its k is larger than its axis")

@@ -15,7 +15,8 @@ from bench.rewrites.cases import Case, from_folder
 from ortgpu_helpers import device
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import source_key
-from ortgpu_helpers.fuse import ahead, runtime, stored
+from ortgpu_helpers.fuse import aot, runtime
+from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.graph import io
 
 # Words of a model's name.
@@ -45,7 +46,7 @@ def check_slots(case: Case) -> None:
 
 def check_compiled(case: Case, path: Path) -> None:
     """The stored code is a fresh compile's, and covers every kernel that a run loads."""
-    limits, emulator = ahead.limits_of(ARCH), device.get("emulator")
+    limits, emulator = aot.limits_of(ARCH), device.get("emulator")
     nodes = filter(stored.is_ours, io.load(path).graph.all_nodes())
     contexts = [stored.read_node(node, path.parent) for node in nodes]
     kernels = [runtime.preview(context.loop, limits) for context in contexts]

@@ -22,7 +22,8 @@ import onnxruntime
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device
-from ortgpu_helpers.ort import helpers, native, registry
+from ortgpu_helpers.ort import helpers, registry
+from ortgpu_helpers.ort.capi import native
 from ortgpu_helpers.tables import table
 
 from .common import environment, save_json

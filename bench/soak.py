@@ -23,7 +23,7 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device
 from ortgpu_helpers.cli import samples
 from ortgpu_helpers.device.emulator import Emulator
-from ortgpu_helpers.ort import native
+from ortgpu_helpers.ort.capi import native
 
 _SLACK_MIB = 16
 _SAMPLE = samples.scan()

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from .device import Device, get, interop, moves, stream_handle
+from .device import Device, get, interop, stream_handle
 from .device.base import Event
 from .device.interop import View
+from .moves import dispatch
 
 # Inputs that another stream is still reading. Their own libraries would reuse them once dropped.
 _in_flight: deque[tuple[Event, list[View]]] = deque()
@@ -113,7 +114,7 @@ class _Call:
         to = self.target((*first[:axis], total, *first[axis + 1 :]))
         addresses, shapes, strides, *_ = zip(*views, strict=True)
         size = self.dtype.itemsize
-        moves.concatenate(self.device, addresses, to, shapes, axis, size, strides, self.stream)
+        dispatch.concatenate(self.device, addresses, to, shapes, axis, size, strides, self.stream)
         return self.result()
 
 
@@ -148,7 +149,7 @@ def transpose(
     order = permutation(axes, len(source.shape))
     to = call.target(tuple([source.shape[axis] for axis in order]))
     size = call.dtype.itemsize
-    moves.transpose(
+    dispatch.transpose(
         call.device, source.address, to, source.shape, order, size, source.strides, call.stream
     )
     return call.result()
@@ -197,7 +198,7 @@ def stack(
             )
     if axis == 0 and not any(view.strides for view in views):
         to, nbytes = call.target((len(views), *shape)), prod(shape) * call.dtype.itemsize
-        moves.stack(call.device, [view.address for view in views], to, nbytes, call.stream)
+        dispatch.stack(call.device, [view.address for view in views], to, nbytes, call.stream)
         return call.result()
 
     def widened(view: View) -> View:

@@ -11,15 +11,16 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from . import device, ops, options, pipeline, plugin
-from .fuse import ahead, stored
+from . import builtin_ops, device, options, pipeline, plugin
+from .fuse import aot
+from .fuse.context import stored
 from .graph import io
+from .moves.plan import variants
 from .ort import loader, state
+from .ort.capi.runs import OrtCall
 from .ort.custom import CustomOp
-from .ort.guard import Guard
-from .ort.runs import Run
+from .ort.interrupts import Guard
 from .ort.state import State, Target
-from .plan import variants
 
 PathLike = str | os.PathLike[str]
 
@@ -57,7 +58,7 @@ def compile_model(
     layout = _Layout.of(output, embed, context_directory, context_name, external_initializers)
     if layout.model and error_if_output_exists and layout.model.exists():
         raise FileExistsError(f"{str(layout.model)!r} already exists")
-    archs = ahead.architectures(arch)
+    archs = aot.architectures(arch)
     staged = pipeline.for_provider(model, optimize=optimize, loops=loops)
     fused = list(filter(stored.is_ours, staged.model.graph.all_nodes()))
     if error_if_no_nodes_compiled and not fused:
@@ -97,7 +98,7 @@ def compile_model(
         )
         made, pieces = State("helpers", architectures=archs, side=side), list[bytes]()
         stack.callback(state.pending.reset, state.pending.set(made))
-        with Guard(Run(), made.runs):
+        with Guard(OrtCall(), made.runs):
             if layout.model:
                 compiler.compile_to_file(stage / layout.model.name)
             elif weights:  # With no output file, ORT would write them beside the source's weights.
@@ -213,11 +214,11 @@ def _store_what_ort_skips(
     """ORT saves only the main graph's contexts, and knows nothing of the helpers' kernels."""
     for node in fused:
         if node.graph is not model.graph:
-            context = ahead.with_binaries(stored.read_node(node, None), archs)
+            context = aot.with_binaries(stored.read_node(node, None), archs)
             stored.set_attributes(node, stored.store(stored.name_of(node), context, side))
     needed = [(kernel.source, kernel.options) for kernel in _helper_kernels(model)]
     if needed and archs:
-        stored.store_kernels(model, {arch: ahead.build(needed, arch) for arch in archs}, side)
+        stored.store_kernels(model, {arch: aot.build(needed, arch) for arch in archs}, side)
 
 
 def _helper_kernels(model: ir.Model) -> list[variants.Variant]:
@@ -225,7 +226,7 @@ def _helper_kernels(model: ir.Model) -> list[variants.Variant]:
     for node in model.graph.all_nodes():
         kind = node.domain, node.op_type
         axes = [node.attributes.get_ints(f"scan_{end}_axes", ()) for end in ("input", "output")]
-        if node.domain == ops.DOMAIN:
+        if node.domain == builtin_ops.DOMAIN:
             return variants.all_kernels()
         if kind == ("", "Loop") and len(node.outputs) > len(node.inputs) - 2:
             found += variants.for_stack()

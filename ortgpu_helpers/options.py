@@ -8,8 +8,9 @@ from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
-from .ops import BUILT_IN
-from .ort import loader, native
+from .builtin_ops import BUILT_IN
+from .ort import loader
+from .ort.capi import native
 from .ort.custom import CustomOp
 
 Providers = dict[str, dict[str, str]]  # in order, each with its options

@@ -8,13 +8,13 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from .fuse import stored
-from .fuse.unwrap import unwrap
-from .fuse.wrap import wrap
+from .fuse.context import stored
+from .fuse.context.unwrap import unwrap
+from .fuse.context.wrap import wrap
 from .graph import io, ops
 from .graph.records import Rewrite
 from .graph.repair import repair
-from .graph.rewrite import rewrite
+from .graph.rewrite.engine import rewrite
 
 Model = str | os.PathLike[str] | bytes | onnx.ModelProto
 LOOPS = ("auto", "fused", "helpers")

@@ -7,9 +7,10 @@ from contextlib import redirect_stdout
 from functools import cache
 
 from . import device as devices
-from .fuse.stored import SOURCE
-from .ops import BUILT_IN
-from .ort import api, helpers, loader
+from .builtin_ops import BUILT_IN
+from .fuse.context.stored import SOURCE
+from .ort import helpers, loader
+from .ort.capi import api
 from .ort.state import Target, cuda_options
 
 CUDA_PROVIDER = "CUDAExecutionProvider"

@@ -10,13 +10,14 @@ Each call has a `plan_` twin, which needs no GPU and touches no memory.
 
 from collections.abc import Sequence
 
-from .device import get, moves, stream_handle
-from .plan import checks
-from .plan.checks import Addresses, alignment
-from .plan.concatenate import steps as concatenate_steps
-from .plan.launch import Plan, bind
-from .plan.stack import steps as stack_steps
-from .plan.transpose import steps as transpose_steps
+from .device import get, stream_handle
+from .moves import dispatch
+from .moves.plan import checks
+from .moves.plan.checks import Addresses, alignment
+from .moves.plan.concatenate import steps as concatenate_steps
+from .moves.plan.launch import Plan, bind
+from .moves.plan.stack import steps as stack_steps
+from .moves.plan.transpose import steps as transpose_steps
 
 __all__ = ["concatenate", "plan_concatenate", "plan_stack", "plan_transpose", "stack", "transpose"]
 
@@ -34,7 +35,7 @@ def transpose(
 ) -> None:
     """Write the array at `src` to `dst` with its axes permuted, as `numpy.transpose` does."""
     handle = stream_handle(stream)
-    moves.transpose(get(device), src, dst, shape, axes, itemsize, src_strides, handle)
+    dispatch.transpose(get(device), src, dst, shape, axes, itemsize, src_strides, handle)
 
 
 def concatenate(
@@ -50,14 +51,14 @@ def concatenate(
 ) -> None:
     """Join arrays along `axis`, as `numpy.concatenate` does. An empty one may have address 0."""
     handle = stream_handle(stream)
-    moves.concatenate(get(device), srcs, dst, shapes, axis, itemsize, src_strides, handle)
+    dispatch.concatenate(get(device), srcs, dst, shapes, axis, itemsize, src_strides, handle)
 
 
 def stack(
     srcs: Addresses, dst: int, nbytes: int, *, stream: object = None, device: str = "cuda"
 ) -> None:
     """Lay buffers of `nbytes` each end to end. `srcs` is quickest as a NumPy uint64 vector."""
-    moves.stack(get(device), srcs, dst, nbytes, stream_handle(stream))
+    dispatch.stack(get(device), srcs, dst, nbytes, stream_handle(stream))
 
 
 def plan_transpose(

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortgpu_helpers.plan import checks, concatenate, stack, transpose
-from ortgpu_helpers.plan.axes import contiguous_strides
-from ortgpu_helpers.plan.launch import Pointers, Step
-from ortgpu_helpers.plan.tuning import DEFAULT, WIDTHS, Tuning
+from ortgpu_helpers.device.views import contiguous_strides
+from ortgpu_helpers.moves.plan import checks, concatenate, stack, transpose
+from ortgpu_helpers.moves.plan.launch import Pointers, Step
+from ortgpu_helpers.moves.plan.tuning import DEFAULT, WIDTHS, Tuning
 
 SUITE = Path(__file__).with_name("cases.json")
 TINY = Path(__file__).with_name("tiny.json")

@@ -10,7 +10,8 @@ import cupy
 import numpy as np
 
 from ortgpu_helpers import raw
-from ortgpu_helpers.plan.axes import ceil_div, contiguous_strides
+from ortgpu_helpers.device.views import contiguous_strides
+from ortgpu_helpers.moves.plan.axes import ceil_div
 
 from .workload import Workload
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from ortgpu_helpers.device import moves
 from ortgpu_helpers.device.base import Kernel
 from ortgpu_helpers.device.emulator import Emulator
-from ortgpu_helpers.plan.tuning import DEFAULT
+from ortgpu_helpers.moves import dispatch
+from ortgpu_helpers.moves.plan.tuning import DEFAULT
 
 from .cases import Case
 
@@ -40,7 +40,7 @@ def measure(case: Case) -> dict[str, Any]:
         steps, _ = case.steps(_POOL, _OUT, tuning)
         planning.append(time.perf_counter() - start)
     arguments, strides = case.arguments(_POOL, _OUT)
-    call = partial(getattr(moves, case.op), _IdleGpu(), *arguments, *strides.values(), 0)
+    call = partial(getattr(dispatch, case.op), _IdleGpu(), *arguments, *strides.values(), 0)
     call()
     number = max(1, 200 // len(case.inputs))
     return {

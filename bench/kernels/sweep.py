@@ -6,8 +6,8 @@ from functools import partial
 from math import prod
 from typing import Any
 
-from ortgpu_helpers.device import moves
-from ortgpu_helpers.plan.tuning import DEFAULT, Tuning, by_width
+from ortgpu_helpers.moves import dispatch
+from ortgpu_helpers.moves.plan.tuning import DEFAULT, Tuning, by_width
 
 from .cases import Case
 from .contenders import Contender
@@ -41,7 +41,7 @@ def sweep(
                 work.pool.data.ptr, work.out.data.ptr, _tuning(name, width, value)
             )
             card, dst = referee.card, work.out.data.ptr
-            run = partial(moves.launch, card.gpu, steps, srcs, dst, card.stream.ptr)
+            run = partial(dispatch.launch, card.gpu, steps, srcs, dst, card.stream.ptr)
             if not work.is_right(run):
                 raise RuntimeError(f"{case.name} is wrong with {name} = {value}")
             entered.append(Contender(f"{name} = {value}", run))

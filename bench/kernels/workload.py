@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from ortgpu_helpers import device
-from ortgpu_helpers.plan.axes import ceil_div
+from ortgpu_helpers.moves.plan.axes import ceil_div
 
 from .cases import Case
 

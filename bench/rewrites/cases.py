@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from ortgpu_helpers.graph import io, sym
+from ortgpu_helpers import symbolic as sym
+from ortgpu_helpers.graph import io
 from ortgpu_helpers.graph.analysis import Analysis
 
 Feeds = dict[str, NDArray[Any]]
@@ -34,13 +35,13 @@ class Case:
     def _time_axes(self) -> tuple[list[Axis], dict[Axis, int]]:
         """The dynamic axes; then those that go with a trip count, and by how much they pass it."""
         model = io.load(self.model)
-        known = Analysis(model.opset_imports, assume=lambda *_: None)
-        known.run(model.graph)
-        counted = {sym.of(s) for facts in known.loops.values() for s in sym.symbols(facts.trips)}
+        analysis = Analysis(model.opset_imports, assume=lambda *_: None)
+        analysis.run(model.graph)
+        counted = {sym.of(s) for facts in analysis.loops.values() for s in sym.symbols(facts.trips)}
         sizes = {
             (str(value.name), axis): size
             for value in model.graph.inputs
-            for axis, size in enumerate(known[value].shape or ())
+            for axis, size in enumerate(analysis[value].shape or ())
             if value.name in self.samples[0] and not isinstance(size, int)
         }
         main = next((place for place, size in sizes.items() if size in counted), None)
@@ -49,7 +50,7 @@ class Case:
         found = {main: 0}
         for (name, axis), size in sizes.items():
             gaps = {s[name].shape[axis] - s[main[0]].shape[main[1]] for s in self.samples}
-            namesake = known.label(size) is not None and known.label(size) == known.label(
+            namesake = analysis.label(size) is not None and analysis.label(size) == analysis.label(
                 sizes[main]
             )
             if name != main[0] and (namesake or (len(self.samples) > 1 and gaps in ({0}, {1}))):

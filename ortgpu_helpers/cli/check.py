@@ -7,8 +7,8 @@ from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..report import Report
 from ..session import InferenceSession
+from ..session.report import Report
 from ..tables import printable
 from . import files
 from .compare import difference

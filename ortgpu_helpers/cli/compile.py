@@ -5,13 +5,14 @@ from argparse import Namespace
 
 from .. import pipeline
 from ..compiling import compile_model
-from ..fuse import ahead, stored
+from ..fuse import aot
+from ..fuse.context import stored
 from ..tables import table
 from .output import busy, show
 
 
 def main(args: Namespace) -> int:
-    archs = ahead.architectures(args.arch and ",".join(args.arch).split(","))
+    archs = aot.architectures(args.arch and ",".join(args.arch).split(","))
     with busy(f"Compiling for {', '.join(archs)}"):
         compile_model(
             args.model,

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from .. import device
-from ..report import Report
 from ..session import InferenceSession
+from ..session.report import Report
 from . import samples
 from .compare import difference
 from .output import busy, show

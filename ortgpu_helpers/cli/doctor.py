@@ -11,7 +11,8 @@ from typing import Literal
 
 from .. import __version__, device
 from ..device import DeviceError, driver, nvrtc
-from ..ort import loader, native
+from ..ort import loader
+from ..ort.capi import native
 from ..tables import table
 from .output import busy, describe, show
 

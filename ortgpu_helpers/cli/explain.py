@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 from .. import device, pipeline
-from ..fuse import ahead, runtime, stored
+from ..fuse import aot, runtime
+from ..fuse.context import stored
 from ..tables import printable, table
 from .output import busy, rewrites_table, show
 from .run import open_session
@@ -12,7 +13,7 @@ from .run import open_session
 def main(args: Namespace) -> int:
     report = open_session(args, args.model).report()
     here = device.get(report.device)
-    limits = here.limits if isinstance(here, device.Gpu) else ahead.limits_of("sm_90")
+    limits = here.limits if isinstance(here, device.Gpu) else aot.limits_of("sm_90")
     with busy("Planning the kernels"):
         staged = pipeline.for_provider(args.model, optimize=args.optimize, loops=args.loops)
         kernels = {

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..device import Gpu, moves
+from ..device import Gpu
+from ..moves import dispatch
 from . import samples
 from .demo import try_sample
 
@@ -36,21 +37,21 @@ def _compare(
 
 def _transpose(gpu: Gpu, shape: Shape, axes: Shape, dtype: str) -> str:
     def move(sources: list[int], to: int, size: int) -> None:
-        moves.transpose(gpu, sources[0], to, shape, axes, size, None, 0)
+        dispatch.transpose(gpu, sources[0], to, shape, axes, size, None, 0)
 
     return _compare(gpu, [shape], dtype, move, lambda arrays: arrays[0].transpose(axes))
 
 
 def _concatenate(gpu: Gpu, shapes: Sequence[Shape], axis: int, dtype: str) -> str:
     def move(sources: list[int], to: int, size: int) -> None:
-        moves.concatenate(gpu, sources, to, shapes, axis, size, None, 0)
+        dispatch.concatenate(gpu, sources, to, shapes, axis, size, None, 0)
 
     return _compare(gpu, shapes, dtype, move, lambda arrays: np.concatenate(arrays, axis))
 
 
 def _stack(gpu: Gpu, count: int, length: int, dtype: str) -> str:
     def move(sources: list[int], to: int, size: int) -> None:
-        moves.stack(gpu, sources, to, length * size, 0)
+        dispatch.stack(gpu, sources, to, length * size, 0)
 
     return _compare(gpu, [(length,)] * count, dtype, move, np.stack)
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from . import tally
+from . import counters
 
 Array = NDArray[Any]
 Argument = np.generic  # A NumPy scalar or a `numpy.void` struct. Pointers are `numpy.uint64`.
@@ -33,7 +33,7 @@ class Limits:
     shared_bytes: int  # for one block, with the opt-in above 48 KiB
 
 
-class Buffer(Protocol):
+class Memory(Protocol):
     """Device memory that is released when dropped, after the work queued on its stream."""
 
     @property
@@ -114,11 +114,11 @@ class Gpu(_Traced, ABC):
         cooperative: bool = False,
     ) -> None:
         """Queue a kernel. The arguments are copied, so the caller may reuse them at once."""
-        tally.add("launches")
+        counters.add("launches")
         kernel.launch(grid, block, args, shared_bytes, stream, cooperative)
 
     def synchronize(self, stream: int) -> None:
-        tally.add("syncs")
+        counters.add("syncs")
         self._synchronize(stream)
 
     def download(self, to: Array, source: int, stream: int) -> None:
@@ -132,7 +132,7 @@ class Gpu(_Traced, ABC):
         self.copy(to, source.ctypes.data, source.nbytes, stream)
 
     @abstractmethod
-    def allocate(self, nbytes: int, stream: int) -> Buffer:
+    def allocate(self, nbytes: int, stream: int) -> Memory:
         """Pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
 
     def release_pooled(self, stream: int) -> None:

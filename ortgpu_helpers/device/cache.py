@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
-from . import tally
+from . import counters
 
 
 def folder() -> Path:
@@ -26,7 +26,7 @@ def cached(key: object, build: Callable[[], bytes]) -> bytes:
         entry = b""
     if hashlib.sha256(entry[32:]).digest() == entry[:32]:
         return entry[32:]
-    tally.add("compiles")
+    counters.add("compiles")
     binary = build()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

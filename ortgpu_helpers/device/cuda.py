@@ -12,11 +12,11 @@ from cuda.pathfinder import find_nvidia_header_directory
 from cupy.cuda import driver, nvtx, runtime
 from cupy_backends.cuda.libs import nvrtc
 
-from .base import Argument, Buffer, DeviceError, Event, Gpu, Kernel, Limits
+from .base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
 
 P = ParamSpec("P")
 R = TypeVar("R")
-S = TypeVar("S", bound="Cuda | _Kernel")
+S = TypeVar("S", bound="Cuda | _CudaKernel")
 
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's codes
 
@@ -77,7 +77,7 @@ def _on_device(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S
     return call
 
 
-class _Kernel:
+class _CudaKernel:
     def __init__(self, gpu: "Cuda", function: Any) -> None:
         self.index, self._function = gpu.index, function
         self._multiprocessors = gpu.limits.multiprocessors
@@ -126,9 +126,9 @@ class Cuda(Gpu):
         self.limits = Limits(arch, card["multiProcessorCount"], card["sharedMemPerBlockOptin"])
 
     @_on_device
-    def allocate(self, nbytes: int, stream: int) -> Buffer:
+    def allocate(self, nbytes: int, stream: int) -> Memory:
         with self._wrap(stream):
-            buffer: Buffer = cupy.cuda.alloc(nbytes)
+            buffer: Memory = cupy.cuda.alloc(nbytes)
         return buffer
 
     @_on_device
@@ -223,7 +223,7 @@ class Cuda(Gpu):
     ) -> Kernel:
         module = cupy.cuda.Module()
         module.load(binary or self._compile(source, options, self.limits.arch))
-        return _Kernel(self, module.get_function(entry))
+        return _CudaKernel(self, module.get_function(entry))
 
     @_on_device
     def _synchronize(self, stream: int) -> None:

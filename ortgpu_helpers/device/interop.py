@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from ..plan.axes import contiguous_strides
 from . import get
+from .views import contiguous_strides
 
 if TYPE_CHECKING:
     from .cuda import Cuda

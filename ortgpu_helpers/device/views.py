@@ -1,4 +1,4 @@
-"""NumPy arrays over raw host addresses."""
+"""Arrays over raw addresses."""
 
 from collections.abc import Sequence
 from math import prod
@@ -25,3 +25,11 @@ def host_view(address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: o
     if not nbytes:
         return np.empty(shape, dtype)
     return np.asarray(_Window(address, nbytes, owner)).view(dtype).reshape(shape)
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent
+    return tuple(reversed(strides))

@@ -12,10 +12,9 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from ortgpu_helpers.graph import sym
-from ortgpu_helpers.graph.sym import Int
+from .. import symbolic as sym
+from ..symbolic import Int, Shape
 
-Shape: TypeAlias = tuple[Int, ...]
 Formula: TypeAlias = Callable[[Shape], Int | None]
 
 SMALL = 64

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from ortgpu_helpers.graph.facts import Fact, Shape
+from ..symbolic import Shape
+from .facts import Fact
 
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()

@@ -1,6 +1,6 @@
 """Which Loop and Scan nodes go through our helpers, and why the others do not."""
 
-from . import api, values
+from .capi import api, values
 from .state import Outcome, State, Target
 
 FIRST_OPSETS = {"Loop": 1, "Scan": 9}

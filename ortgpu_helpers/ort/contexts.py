@@ -3,8 +3,9 @@
 import ctypes
 from pathlib import Path
 
-from ..fuse import ahead, stored
-from . import api, values
+from ..fuse import aot
+from ..fuse.context import stored
+from .capi import api, values
 from .state import State
 
 
@@ -51,7 +52,7 @@ def save(name: str, context: stored.Context, node: int, fused: int, state: State
 
 
 def _store(name: str, context: stored.Context, state: State) -> stored.Attributes:
-    context = ahead.with_binaries(context, ahead.architectures(state.architectures))
+    context = aot.with_binaries(context, aot.architectures(state.architectures))
     # With no output path there is no folder for a side file, so the context is embedded.
     model = state.config.get("ep.context_file_path")
     if not model or state.config.get("ep.context_embed_mode", "0") != "0":

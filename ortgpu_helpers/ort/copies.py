@@ -1,14 +1,14 @@
 """Copies between host and device: ORT's data transfer, and the two copy nodes."""
 
-from ..device import Gpu, driver, tally
-from . import api, native, values
-from .native import Struct, slot
-from .streams import Stream, Streams
+from ..device import Gpu, counters, driver
+from .capi import api, native, values
+from .capi.native import Struct, slot
+from .standalone.streams import Stream, Streams
 
 _CPU, _GPU = 0, 1  # OrtMemoryInfoDeviceType
 
 
-def _copy(streams: Streams, source: values.Tensor, to: values.Tensor, handle: int) -> None:
+def _copy(streams: Streams, source: values.OrtTensor, to: values.OrtTensor, handle: int) -> None:
     """On a stream of ours it is only queued."""
     if source.nbytes != to.nbytes or source.type == values.STRING_TYPE:
         raise ValueError(f"{source} cannot be copied to {to} on {streams.gpu.name}")
@@ -52,7 +52,7 @@ class Transfer(Struct):
             place = api.value("Value_GetMemoryDevice", to)
             if stream and api.int32("MemoryDevice_GetDeviceType", place) == _CPU:
                 to_host.append(stream)
-            tally.current.set(stream.counts if stream else None)
+            counters.current.set(stream.counts if stream else None)
             handle = api.value("SyncStream_GetHandle", outer) if outer else 0
             _copy(self._streams, values.tensor(source), values.tensor(to), handle)
         for stream in to_host:
@@ -72,7 +72,7 @@ class _CopyNode(Struct):
 
 
 class StandaloneCopy(_CopyNode):
-    def __init__(self, streams: Streams, counts: tally.Counts, *, to_host: bool) -> None:
+    def __init__(self, streams: Streams, counts: counters.Counts, *, to_host: bool) -> None:
         super().__init__()
         self._streams, self.counts, self._to_host = streams, counts, to_host
 

@@ -4,15 +4,16 @@ import ctypes
 import re
 from collections.abc import Callable, Sequence
 
-from ..fuse import stored
+from ..fuse.context import stored
 from ..version import __version__
-from . import api, native, state
-from .allocator import Decoy, Shared
+from . import state
+from .capi import api, native
+from .capi.native import Struct, slot
 from .copies import Transfer
-from .native import Struct, slot
 from .provider import Provider
+from .standalone.allocator import Decoy, Shared
+from .standalone.streams import Stream, Streams
 from .state import State, Target
-from .streams import Stream, Streams
 
 _CPU, _GPU = 0, 1  # both OrtHardwareDeviceType and OrtMemoryInfoDeviceType
 _NOBODY = 0x0E3B  # a vendor id that no device has

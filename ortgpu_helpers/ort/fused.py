@@ -5,12 +5,13 @@ from math import prod
 
 import onnx
 
-from ..fuse import ahead, runtime, stored
-from . import api, values
-from .native import Struct, slot
+from ..fuse import aot, runtime
+from ..fuse.context import stored
+from .capi import api, values
+from .capi.native import Struct, slot
+from .fallback import Stepwise
 from .provider_base import ProviderBase
 from .state import Outcome
-from .stepwise import Stepwise
 
 
 def _loops(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -43,7 +44,7 @@ class FusedNode(Struct):
         self._stepwise = Stepwise(context.loop, provider.target)
         self._gpu, self._loop = provider.target.gpu, None
         if self._gpu:
-            self._gpu.preload(ahead.matching(context.binaries, self._gpu.limits.arch))
+            self._gpu.preload(aot.matching(context.binaries, self._gpu.limits.arch))
             force = context.force or provider.state.loops == "fused"
             self._loop = runtime.FusedLoop(context.loop, self._gpu, force)
         self._outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
@@ -99,11 +100,11 @@ class FusedNode(Struct):
 
         with provider.working(stream), provider.target.device.trace(self._where):
             if self._loop:
-                tensors = [runtime.Tensor(tensor.address, tensor.shape) for tensor in inputs]
+                tensors = [runtime.DeviceArray(tensor.address, tensor.shape) for tensor in inputs]
                 try:
                     self._loop.run(tensors, output, stream, provider.should_stop)
                     return self._report(None)
-                except runtime.Unfit as unfit:
+                except runtime.NotFusable as unfit:
                     if provider.state.loops == "fused":
                         raise ValueError(f"{self._where} cannot be fused: {unfit}") from None
                     self._report(str(unfit))

@@ -7,9 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..device import Device, Gpu, moves, tally
-from . import api, native, values
-from .native import Struct, slot
+from ..device import Device, Gpu, counters
+from ..moves import dispatch
+from .capi import api, native, values
+from .capi.native import Struct, slot
 
 Working = Callable[[int], AbstractContextManager[object]]  # told of each use of a stream
 
@@ -21,7 +22,7 @@ class _Helper(Struct):
         self,
         device: Device,
         where: str,
-        counts: tally.Counts | None = None,
+        counts: counters.Counts | None = None,
         working: Working = nullcontext,
         host_calls: c_uint64 | None = None,
     ) -> None:
@@ -49,7 +50,7 @@ class _Helper(Struct):
         except (ValueError, TypeError) as error:
             raise ValueError(f"{self._where}: {error}") from None
 
-    def _read(self, value: int, what: str) -> values.Tensor:
+    def _read(self, value: int, what: str) -> values.OrtTensor:
         tensor = values.tensor(value)
         if problem := values.unfit_type(tensor.type):
             raise ValueError(f"{what} is {problem}; only whole-byte types can be moved")
@@ -67,7 +68,7 @@ class LoopHelper(_Helper):
 
     @slot("ConcatOutput")
     def concat_output(self, stream: int, pieces: int, count: int, output: int, room: int) -> None:
-        tally.add("concat_output")
+        counters.add("concat_output")
         if not count:
             return
         with self._call("ConcatOutput", stream):
@@ -89,7 +90,7 @@ class LoopHelper(_Helper):
                     f"need {count * first.nbytes:,}"
                 )
             if first.nbytes:
-                moves.stack(self.device, pointers, output, first.nbytes, stream)
+                dispatch.stack(self.device, pointers, output, first.nbytes, stream)
 
 
 class ScanHelper(_Helper):
@@ -98,7 +99,7 @@ class ScanHelper(_Helper):
 
     @slot("Transpose")
     def transpose(self, permutation: int, count: int, source: int, stream: int, out: int) -> None:
-        tally.add("transpose")
+        counters.add("transpose")
         handle = api.value("SyncStream_GetHandle", stream) if stream else 0
         with self._call("Transpose", handle):
             given, made = self._read(source, "the input"), self._read(out, "the output")
@@ -113,6 +114,6 @@ class ScanHelper(_Helper):
             if given.nbytes:
                 itemsize = values.dtype_of(given.type).itemsize
                 shape = given.shape
-                moves.transpose(
+                dispatch.transpose(
                     self.device, given.address, made.address, shape, axes, itemsize, None, handle
                 )

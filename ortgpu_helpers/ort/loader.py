@@ -11,10 +11,11 @@ from types import ModuleType
 import onnx.parser
 
 from ..device import driver
-from ..fuse.stored import SOURCE
-from . import api, guard, native
+from ..fuse.context.stored import SOURCE
+from . import interrupts
+from .capi import api, native
 from .custom import CustomOp
-from .custom_struct import domains_of
+from .custom.structs import domains_of
 from .factory import Factory
 from .state import Target
 
@@ -94,7 +95,7 @@ def arm(default: Callable[[], Target], built_in: Sequence[CustomOp]) -> str:
     for name, address in hooks.items():
         api.put(native.symbol(f"ortgpu_{name}"), address)
     atexit.register(native.close_gates)
-    atexit.register(guard.stop_all)  # This one runs first.
+    atexit.register(interrupts.stop_all)  # This one runs first.
     return native.library_path()
 
 

@@ -3,15 +3,17 @@
 from ctypes import c_size_t
 from pathlib import Path
 
-from ..fuse import stored
-from . import api, claims, contexts, custom_kernel, native
-from .allocator import Allocator, Decoy
+from ..fuse.context import stored
+from . import claims, contexts
+from .capi import api, native
+from .capi.native import slot
+from .custom import kernel
 from .fused import FusedNode
-from .native import slot
 from .provider_base import ProviderBase
 from .registry import registry
+from .standalone.allocator import Allocator, Decoy
+from .standalone.streams import Stream, Streams
 from .state import State, Target
-from .streams import Stream, Streams
 
 _BUILT_IN_DOMAINS = ("", "ai.onnx")
 
@@ -55,10 +57,8 @@ class Provider(ProviderBase):
                 if not owner and contexts.is_ours(node):
                     nodes = (c_size_t * 1)(node)
                     api.call("EpGraphSupportInfo_AddNodesToFuse", support, nodes, 1, None)
-            elif not owner and (
-                kernel := api.get("EpGraphSupportInfo_LookUpKernel", support, node)
-            ):
-                custom_kernel.check_node(self, graph, node, kernel)
+            elif not owner and (found := api.get("EpGraphSupportInfo_LookUpKernel", support, node)):
+                kernel.check_node(self, graph, node, found)
                 api.call("EpGraphSupportInfo_AddSingleNode", support, node)
 
     @slot("Compile")

@@ -2,11 +2,11 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
-from ..fuse.stored import SOURCE
-from . import api, native, runs
-from .native import Struct
+from ..fuse.context.stored import SOURCE
+from .capi import api, native, runs
+from .capi.native import Struct
+from .standalone.streams import Streams
 from .state import State, Target
-from .streams import Streams
 
 
 class ProviderBase(Struct):
@@ -27,7 +27,7 @@ class ProviderBase(Struct):
         self.streams_used.add(stream)
         return self.streams.working(stream) if self.streams else nullcontext()
 
-    def runs_served(self) -> list[runs.Run]:
+    def runs_served(self) -> list[runs.OrtCall]:
         """The current run; on ORT's own threads, all that it could be."""
         run = runs.current.get()
         return [run] if run else list(self.state.runs)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 
-from ..fuse.stored import SOURCE
-from . import api, claims, copies, native, values
+from ..fuse.context.stored import SOURCE
+from . import claims, copies
+from .capi import api, native, values
 from .helpers import LoopHelper, ScanHelper
 from .provider_base import ProviderBase, provider_of
 

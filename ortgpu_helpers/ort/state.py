@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..device import Device, Gpu, tally
-from ..fuse.stored import SideFiles
-from .runs import Run
+from ..device import Device, Gpu, counters
+from ..fuse.context.stored import SideFiles
+from .capi.runs import OrtCall
 
 Mode = Literal["guest", "standalone", "host"]
 
@@ -51,6 +51,7 @@ class Outcome:
 @dataclass(eq=False)
 class State:
     loops: str = "helpers"
+    threads: int = 0  # the session's `intra_op_num_threads`; 0 leaves the choice to us
     folder: Path | None = None  # of the model, for its side files
     unfused: Mapping[str, str] = field(default_factory=dict)  # why not, by node name
     # When compiling ahead of time: for which GPUs, and where side files go.
@@ -58,11 +59,11 @@ class State:
     side: SideFiles | None = None
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)
-    counts: tally.Counts = field(default_factory=tally.new)
+    counts: counters.Counts = field(default_factory=counters.new)
     # The shim's own counts, under the same names.
     host_calls: dict[str, c_uint64] = field(default_factory=lambda: defaultdict(c_uint64))
     config: dict[str, str] = field(default_factory=dict)  # the session's entries
-    runs: set[Run] = field(default_factory=set)  # under way
+    runs: set[OrtCall] = field(default_factory=set)  # under way
 
 
 # Set while one of our sessions is made: ORT creates the provider on the same thread.

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.device import DeviceError, cache, tally
+from ortgpu_helpers.device import DeviceError, cache, counters
 
 SOURCE = r"""
 struct Table { int values[1000]; };
@@ -68,7 +68,7 @@ def test_barriers_shuffles_and_parameters(gpu):
     buffer = gpu.allocate(data.nbytes, stream)
     gpu.upload(buffer.ptr, data, stream)
     args = np.uint64(buffer.ptr), np.void(table.tobytes())
-    with tally.counting() as counts:
+    with counters.counting() as counts:
         launch(gpu, "reverse", 3, 64, *args, shared_bytes=8, stream=stream)
         gpu.download(got, buffer.ptr, stream)
     gpu.destroy_stream(stream)

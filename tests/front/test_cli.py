@@ -15,7 +15,7 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.cli import doctor, main, selftest
 from ortgpu_helpers.device import driver
-from ortgpu_helpers.plan import variants
+from ortgpu_helpers.moves.plan import variants
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
 H, X = np.zeros((3, 4), "f4"), whole_numbers((3, 5, 4))

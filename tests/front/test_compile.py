@@ -13,7 +13,8 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import source_key
-from ortgpu_helpers.fuse import ahead, stored
+from ortgpu_helpers.fuse import aot
+from ortgpu_helpers.fuse.context import stored
 from tests.support import (
     assert_same,
     check_running_sum,
@@ -243,7 +244,7 @@ def test_format_version_1_still_opens(device, name):
 
 def test_the_nearest_machine_code_of_a_gpu_s_generation_is_chosen():
     binaries = {arch: {"k": arch.encode()} for arch in ("sm_80", "sm_86", "sm_90", "sm_100")}
-    chosen = [ahead.matching(binaries, f"sm_{n}").get("k") for n in (75, 80, 89, 103, 120)]
+    chosen = [aot.matching(binaries, f"sm_{n}").get("k") for n in (75, 80, 89, 103, 120)]
     assert chosen == [None, b"sm_80", b"sm_86", b"sm_100", None]
 
 
@@ -290,7 +291,7 @@ def test_an_unfused_loop_stays_and_brings_the_helper_kernels(kernels_used):
 @pytest.mark.nvrtc
 @pytest.mark.parametrize("way", ["embedded", "beside", "buffer"])
 def test_a_plain_model_compiler_works_on_a_prepared_model(tmp_path, monkeypatch, way):
-    monkeypatch.setattr(ahead, "COMMON_ARCHITECTURES", ("sm_90",))
+    monkeypatch.setattr(aot, "COMMON_ARCHITECTURES", ("sm_90",))
     name, options, path = oh.register("cpu"), ort.SessionOptions(), tmp_path / "m.onnx"
     options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == name], {})
     prepared = oh.prepare(running_sum()).SerializeToString()

@@ -114,7 +114,7 @@ def test_a_loop_found_unfit_in_the_run_is_still_right(place, monkeypatch):
     from ortgpu_helpers.fuse import runtime
 
     def refuse(*args):
-        raise runtime.Unfit("too odd")
+        raise runtime.NotFusable("too odd")
 
     monkeypatch.setattr(runtime.FusedLoop, "run", refuse)
     session = oh.InferenceSession(running_sum(), **place)
@@ -192,7 +192,7 @@ def test_the_library_registers_like_any_plugin():
 
 
 def test_the_library_refuses_to_load_unarmed():
-    from ortgpu_helpers.ort import native
+    from ortgpu_helpers.ort.capi import native
 
     code = "import onnxruntime; onnxruntime.register_execution_provider_library('x', sys.argv[1])"
     assert "get_library_path()" in python(code, native.library_path()).stderr

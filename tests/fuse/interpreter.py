@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ortgpu_helpers.fuse import program
-from ortgpu_helpers.fuse.sizes import value
-from ortgpu_helpers.graph import sym
+from ortgpu_helpers import symbolic as sym
+from ortgpu_helpers.fuse.ir import program
+from ortgpu_helpers.fuse.lower.sizes import value
 
 
 def divide(a, b):
@@ -85,7 +85,9 @@ class Interpreter:
             found[active] = self.array(x.buffer)[self.place(x.buffer, x.args, active)]
             return found
         if not x.args:
-            return np.asarray(x.number if x.known is None else self.integer(x.known)).astype(dtype)
+            return np.asarray(x.number if x.symbolic is None else self.integer(x.symbolic)).astype(
+                dtype
+            )
         if x.op in ("where", "guard"):
             condition = self.evaluate(x.args[0], active)
             masks = (active & condition, active & ~condition) if x.op == "guard" else (active,) * 2
@@ -97,17 +99,17 @@ class Interpreter:
         return self.evaluate(x, np.ones(1, bool)).item()
 
     def assign(self, assign):
-        axes = assign.axes + assign.over
+        axes = assign.axes + assign.reduce_axes
         shape = [1, *(value(axis.extent, self.values) for axis in axes)]
         grids = np.indices(shape, sparse=True)[1:]
         self.values.update((axis.symbol.name, i) for axis, i in zip(axes, grids, strict=True))
         active = np.ones(shape, bool)
-        active &= self.evaluate(assign.when, active)
+        active &= self.evaluate(assign.predicate, active)
         found = np.broadcast_to(self.evaluate(assign.value, active), shape)
-        if assign.fold:
+        if assign.reduce_op:
             over = tuple(range(len(assign.axes) + 1, len(shape)))
-            start = self.single(program.expr.identity(assign.fold, assign.value.dtype))
-            fold = function(assign.fold).reduce
+            start = self.single(program.expr.identity(assign.reduce_op, assign.value.dtype))
+            fold = function(assign.reduce_op).reduce
             found = fold(found, over, found.dtype, keepdims=True, initial=start)
             active = np.ones(found.shape, bool)
         if assign.target.kind == "fault" and active.any():

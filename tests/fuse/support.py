@@ -6,10 +6,10 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ortgpu_helpers.fuse import stored
-from ortgpu_helpers.fuse.runtime import FusedLoop, Tensor
-from ortgpu_helpers.fuse.variants import Compiled
-from ortgpu_helpers.fuse.wrap import wrap
+from ortgpu_helpers.fuse.context import stored
+from ortgpu_helpers.fuse.context.wrap import wrap
+from ortgpu_helpers.fuse.cuda.variants import Compiled
+from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop
 from ortgpu_helpers.graph import io
 from tests import support
 from tests.fuse.interpreter import interpret
@@ -52,7 +52,7 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
         return outputs[k][1]
 
     try:
-        tensors = [Tensor(allocate(x.nbytes), x.shape) for x in arrays]
+        tensors = [DeviceArray(allocate(x.nbytes), x.shape) for x in arrays]
         for tensor, x in zip(tensors, arrays, strict=True):
             gpu.upload(tensor.address, x, stream)
         loop.run(tensors, output, stream, should_stop)

@@ -10,9 +10,9 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device
-from ortgpu_helpers.device import tally
+from ortgpu_helpers.device import counters
 from ortgpu_helpers.fuse import launch
-from ortgpu_helpers.fuse.runtime import Unfit
+from ortgpu_helpers.fuse.runtime import NotFusable
 from tests import support
 from tests.fuse import models
 from tests.fuse.support import Fused, assert_same, normal, parse, stock
@@ -49,7 +49,7 @@ def test_the_count_and_the_condition_each_end_it(gpu, most, start, stop, steps):
 
 def test_an_output_of_unknown_length_grows_in_few_launches(emulator, monkeypatch):
     monkeypatch.setattr(launch, "ROOM", 4)
-    with tally.counting() as counts:
+    with counters.counting() as counts:
         last, steps = Fused(parse(COUNT_UP, one=1), emulator)(
             2**63 - 1, True, 70_001, np.zeros(1, int)
         )
@@ -61,7 +61,7 @@ def test_an_output_of_unknown_length_grows_in_few_launches(emulator, monkeypatch
 def test_it_resumes_where_a_launch_ended(kind, emulator, monkeypatch):
     monkeypatch.setattr(launch, "SPAN", 2)
     model, feeds = models.KINDS[kind][0]()
-    with tally.counting() as counts:
+    with counters.counting() as counts:
         assert_same(Fused(model, emulator)(*feeds(9, 45)), stock(model, *feeds(9, 45)))
     assert counts["launches"] > 1
 
@@ -145,7 +145,7 @@ def test_a_slice_that_feeds_a_squeeze_must_have_one_element(gpu):
 
 def test_a_window_that_is_cut_short_is_still_right(emulator):
     model, x = windows("ReduceSum <keepdims=0> (part)", 3), support.whole_numbers(6)
-    with pytest.raises(Unfit, match="the range from 4 is cut short by a size of 6"):
+    with pytest.raises(NotFusable, match="the range from 4 is cut short by a size of 6"):
         Fused(model, emulator)(5, x)
     session = oh.InferenceSession(model, device="emulator")
     for n, path in (4, "fused"), (6, "declined"):
@@ -163,7 +163,7 @@ def test_sizes_that_turn_out_to_be_one_broadcast(emulator):
     for shape in (3, 4), (1, 4), (3, 1), (3, 4):
         h, x = normal(3, 4), normal(5, *shape)
         assert_same(fused(h, x), [h + x.sum(0)])
-    with pytest.raises(Unfit, match="a state's shape changes"):
+    with pytest.raises(NotFusable, match="a state's shape changes"):
         fused(normal(1, 4), normal(5, 3, 4))
 
 

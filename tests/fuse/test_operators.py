@@ -11,8 +11,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse.expr import TYPES
-from ortgpu_helpers.fuse.operators import OPERATORS
+from ortgpu_helpers.fuse.ir.expr import TYPES
+from ortgpu_helpers.fuse.lower.operators import OPERATORS
 from tests.fuse.support import Fused, assert_same, parse
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]

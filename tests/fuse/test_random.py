@@ -3,8 +3,9 @@
 import pytest
 
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse import launch, schedule
-from ortgpu_helpers.fuse.variants import Compiled
+from ortgpu_helpers.fuse import launch
+from ortgpu_helpers.fuse.cuda import schedule
+from ortgpu_helpers.fuse.cuda.variants import Compiled
 from tests.fuse.bodies import random_loop
 from tests.fuse.support import Fused, assert_same, stock
 

@@ -9,9 +9,10 @@ import pytest
 import ortgpu_helpers as oh
 from bench.fused.__main__ import main
 from ortgpu_helpers import device
-from ortgpu_helpers.device import nvrtc, tally
+from ortgpu_helpers.device import counters, nvrtc
 from ortgpu_helpers.device.base import Limits
-from ortgpu_helpers.fuse import launch, variants
+from ortgpu_helpers.fuse import launch
+from ortgpu_helpers.fuse.cuda import variants
 from ortgpu_helpers.fuse.runtime import preview
 from tests import support
 from tests.fuse import models
@@ -81,7 +82,7 @@ def test_early_products_are_dropped_past_their_scratch_limit(monkeypatch):
     model, feeds = models.lstm()
     for limit, launches in (variants.EARLY_BYTES, 2), (1 << 20, 1):
         monkeypatch.setattr(variants, "EARLY_BYTES", limit)
-        with tally.counting() as counts:
+        with counters.counting() as counts:
             results = Fused(model, device.get("emulator"))(*feeds(2, 6))
         assert counts["launches"] == launches
         assert_same(results, stock(model, *feeds(2, 6)))

@@ -8,8 +8,8 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse import stored
-from ortgpu_helpers.fuse.runtime import FusedLoop, Tensor, Unfit, preview
+from ortgpu_helpers.fuse.context import stored
+from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop, NotFusable, preview
 from ortgpu_helpers.graph import io
 from tests.fuse import models
 from tests.fuse.support import Fused, assert_same, launch, normal, parse, stock, wrapped
@@ -52,8 +52,8 @@ def test_large_products_are_refused_at_run_time_unless_forced():
     model = step("w = MatMul(v, W)", width=256, W=np.zeros((256, 256), "f4"))
     _, (verdict,), (loop,) = wrapped(model, force=False)
     assert verdict.fused
-    inputs = [Tensor(0, (3, 0, 0)), Tensor(0, (10**5, 256)), Tensor(0, (256, 256))]
-    with pytest.raises(Unfit, match="6,553,600,000 multiply-adds a step"):
+    inputs = [DeviceArray(0, (3, 0, 0)), DeviceArray(0, (10**5, 256)), DeviceArray(0, (256, 256))]
+    with pytest.raises(NotFusable, match="6,553,600,000 multiply-adds a step"):
         FusedLoop(loop, device.get("emulator")).run(inputs, pytest.fail, 0, bool)
     assert wrapped(step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")))[1][0].fused
 

@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from ortgpu_helpers.graph import io
 from ortgpu_helpers.graph.repair import repair
-from ortgpu_helpers.graph.rewrite import rewrite
+from ortgpu_helpers.graph.rewrite.engine import rewrite
 
 END = 2**63 - 1
 

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from ortgpu_helpers.graph import io, sym
+from ortgpu_helpers import symbolic as sym
+from ortgpu_helpers.graph import io
 from ortgpu_helpers.graph.analysis import Analysis
 from tests.graph.support import END, data, parse, session
 
@@ -45,8 +46,11 @@ CONSTANTS = f"""<int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2
 def test_shapes_and_values_are_those_of_a_run(nodes):
     proto = parse(f"g (float[B, 4, T] x) => (y) {CONSTANTS} {{ {nodes} }}")
     model, stock = io.load(proto), session(proto, optimise=False)
-    known = Analysis.of(model)
-    fact, (batch, _, length) = known[model.graph.outputs[0]], known[model.graph.inputs[0]].shape
+    analysis = Analysis.of(model)
+    fact, (batch, _, length) = (
+        analysis[model.graph.outputs[0]],
+        analysis[model.graph.inputs[0]].shape,
+    )
     for sizes in itertools.product((1, 2, 5), (1, 3, 6)):
         point = dict(zip((str(batch), str(length)), sizes, strict=True))
         (want,) = stock.run(None, {"x": data(sizes[0], 4, sizes[1])})
@@ -60,8 +64,8 @@ def test_a_size_that_may_not_survive_a_cast_is_not_followed():
     model = io.load(
         parse("g (float[N] x) => (y) { s = Shape(x) t = Cast<to = 2>(s) y = Cast<to = 7>(t) }")
     )
-    known = Analysis.of(model)
-    assert known[model.graph.outputs[0]].values != known[model.graph.inputs[0]].shape
+    analysis = Analysis.of(model)
+    assert analysis[model.graph.outputs[0]].values != analysis[model.graph.inputs[0]].shape
 
 
 def test_counters_invariants_growth_and_the_trip_count_of_a_while_loop():
@@ -73,8 +77,8 @@ def test_counters_invariants_growth_and_the_trip_count_of_a_while_loop():
                 t = Add(a, i) a2 = Add(t, i) s2 = Identity(s) r2 = Concat<axis = 0>(r, s)
                 next = Add(j, i) c2 = Less(next, n) }}> }}""")
     )
-    known = Analysis.of(model)
-    (n,), (loop,) = known[model.graph.inputs[0]].shape, known.loops.values()
+    analysis = Analysis.of(model)
+    (n,), (loop,) = analysis[model.graph.inputs[0]].shape, analysis.loops.values()
     assert (loop.trips, loop.steps) == (n, (2, 0, None))
-    k, same, grown = (known[value] for value in model.graph.outputs)
+    k, same, grown = (analysis[value] for value in model.graph.outputs)
     assert (k.scalar, same.shape, grown.shape) == (2 * n, (n,), (n + n * n,))

@@ -7,9 +7,10 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from ortgpu_helpers.graph import io, protos
+from ortgpu_helpers.graph import io
+from ortgpu_helpers.graph.io import protos
 from ortgpu_helpers.graph.repair import repair
-from ortgpu_helpers.graph.rewrite import rewrite
+from ortgpu_helpers.graph.rewrite.engine import rewrite
 from tests.graph.support import assert_same, data, optimized, parse, run, session
 
 X, OUTER, INNER = (data(400, seed=seed) for seed in range(3))

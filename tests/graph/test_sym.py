@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortgpu_helpers.graph import sym
+from ortgpu_helpers import symbolic as sym
 
 N = sym.symbol("n")
 SYMBOLS = {"n": N, "i": sym.symbol("i", below=N), "m": sym.symbol("m", -50, 50)}

@@ -7,9 +7,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 from ortgpu_helpers import raw
-from ortgpu_helpers.device import Gpu, moves, tally
-from ortgpu_helpers.plan import checks, concatenate, transpose
-from ortgpu_helpers.plan.tuning import DEFAULT
+from ortgpu_helpers.device import Gpu, counters
+from ortgpu_helpers.moves import dispatch
+from ortgpu_helpers.moves.plan import checks, concatenate, transpose
+from ortgpu_helpers.moves.plan.tuning import DEFAULT
 
 GUARD, POISON = 64, 0xCD
 # Sends small arrays to the kernels that large ones get.
@@ -101,10 +102,10 @@ def check_transpose(device, shape, axes, itemsize, steps=None, at=(0, 0), tuning
     def run(dst):
         call = pool.address(view), dst, shape, axes, itemsize, view.strides
         if not isinstance(device, Gpu):
-            return moves.transpose(device, *call, 0)
+            return dispatch.transpose(device, *call, 0)
         job, srcs, _ = checks.transpose(*call)
         plan = transpose.steps(job, checks.alignment(srcs[0]), checks.alignment(dst), tuning)
-        moves.launch(device, plan, srcs, dst, 0)
+        dispatch.launch(device, plan, srcs, dst, 0)
         return families(plan)
 
     return pool.check(view.transpose(axes), at[1], run)
@@ -118,10 +119,10 @@ def check_concatenate(device, shapes, axis, itemsize, steps=None, at=(0, 0)):
     def run(dst):
         srcs, strides = [pool.address(v) for v in views], [v.strides for v in views]
         if not isinstance(device, Gpu):
-            return moves.concatenate(device, srcs, dst, shapes, axis, itemsize, strides, 0)
+            return dispatch.concatenate(device, srcs, dst, shapes, axis, itemsize, strides, 0)
         job, srcs, _, least = checks.concatenate(srcs, dst, shapes, axis, itemsize, strides)
         plan = concatenate.steps(job, least, checks.alignment(dst), AS_IF_LARGE)
-        moves.launch(device, plan, srcs, dst, 0)
+        dispatch.launch(device, plan, srcs, dst, 0)
         return families(plan)
 
     return pool.check(np.concatenate(views, axis), at[1], run)
@@ -133,7 +134,7 @@ def check_stack(device, nbytes, starts, at=0):
     buffers = {start: pool.take((nbytes,), 1, start % 32) for start in sorted(set(starts))}
     srcs = np.array([pool.address(buffers[start]) for start in starts], np.uint64)
     want = np.frombuffer(b"".join(buffers[start].tobytes() for start in starts), np.uint8)
-    with tally.counting() as counts:
+    with counters.counting() as counts:
         pool.check(want, at, lambda dst: raw.stack(srcs, dst, nbytes, device=device.name))
     return counts["launches"]
 

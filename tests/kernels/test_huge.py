@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from ortgpu_helpers import device as devices
 from ortgpu_helpers import raw
-from ortgpu_helpers.plan.axes import INDEX_LIMIT, divisor
-from ortgpu_helpers.plan.variants import box
+from ortgpu_helpers.moves.plan.axes import INDEX_LIMIT, divisor
+from ortgpu_helpers.moves.plan.variants import box
 
 LAST_BLOCKS = 3
 MAP_NORESERVE = 0x4000

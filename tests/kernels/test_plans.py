@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from bench.kernels import cases
 from ortgpu_helpers import raw
 from ortgpu_helpers.device import nvrtc
-from ortgpu_helpers.plan import variants
+from ortgpu_helpers.moves.plan import variants
 from tests.kernels.support import itemsizes, offsets
 
 SRC, DST = 1 << 44, 1 << 46

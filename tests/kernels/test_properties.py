@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.device import tally
+from ortgpu_helpers.device import counters
 from tests.kernels import support
 from tests.kernels.support import itemsizes, offsets
 
@@ -94,7 +94,7 @@ def test_concatenate_of_thin_pieces(rows, lengths, itemsize, step):
 def test_ragged_slices_share_a_launch(heights, row, itemsize, at):
     shapes = [(height, *row) for height in (2, 3, *heights)]
     steps = [[(2, 1, -1, 0)[i % 4], *[1] * len(row)] for i in range(len(shapes))]
-    with tally.counting() as counts:
+    with counters.counting() as counts:
         support.check_concatenate(devices.get("emulator"), shapes, 0, itemsize, steps, at)
     assert counts["launches"] == 1
 

@@ -9,7 +9,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import OpArg
-from ortgpu_helpers.ort.custom_struct import struct_of
+from ortgpu_helpers.ort.custom.structs import struct_of
 from tests.support import assert_same, model, moving_scan, repeat_loop, whole_numbers
 
 X = whole_numbers((2, 3))

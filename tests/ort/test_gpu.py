@@ -5,9 +5,10 @@ import onnxruntime as ort
 import pytest
 
 import ortgpu_helpers as oh
-from ortgpu_helpers.device import driver, moves
+from ortgpu_helpers.device import driver
 from ortgpu_helpers.fuse import runtime
-from ortgpu_helpers.ort import native
+from ortgpu_helpers.moves import dispatch
+from ortgpu_helpers.ort.capi import native
 from tests.support import (
     assert_same,
     check_running_sum,
@@ -39,8 +40,8 @@ def providers(request):
 
 @pytest.mark.guest
 def test_a_guest_keeps_the_cuda_provider_s_options_and_stream(cupy, monkeypatch):
-    stream, used, real = cupy.cuda.Stream(non_blocking=True), [], moves.stack
-    monkeypatch.setattr(moves, "stack", lambda *args: used.append(args[-1]) or real(*args))
+    stream, used, real = cupy.cuda.Stream(non_blocking=True), [], dispatch.stack
+    monkeypatch.setattr(dispatch, "stack", lambda *args: used.append(args[-1]) or real(*args))
     providers = [("CUDAExecutionProvider", {"user_compute_stream": str(stream.ptr)})]
     session = oh.InferenceSession(
         repeat_loop(), providers=providers, loops="helpers", optimize=False
@@ -169,7 +170,7 @@ def test_shared_allocators_give_gpu_memory():
 @pytest.mark.guest
 def test_a_guest_runs_an_unfit_loop_on_the_cuda_provider(monkeypatch):
     def refuse(*_):
-        raise runtime.Unfit("it was refused")
+        raise runtime.NotFusable("it was refused")
 
     session, x = oh.InferenceSession(repeat_loop(), device="cuda"), whole_numbers((2, 3))
     monkeypatch.setattr(runtime.FusedLoop, "run", refuse)

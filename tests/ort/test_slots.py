@@ -171,10 +171,10 @@ def test_scan_8_is_declined_and_still_runs(place):
 
 
 def test_the_plugin_alone_fills_the_slots(monkeypatch):
-    from ortgpu_helpers.device import moves
+    from ortgpu_helpers.moves import dispatch
 
-    calls, real = [], moves.transpose
-    monkeypatch.setattr(moves, "transpose", lambda *args: calls.append(args[0]) or real(*args))
+    calls, real = [], dispatch.transpose
+    monkeypatch.setattr(dispatch, "transpose", lambda *args: calls.append(args[0]) or real(*args))
     name = oh.register("emulator")
     assert oh.register("emulator") == name
     session = ort.InferenceSession(running_sum().SerializeToString(), providers=[name])

@@ -8,9 +8,9 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.ort import api
-from ortgpu_helpers.ort.allocator import Allocator
-from ortgpu_helpers.ort.streams import Stamp
+from ortgpu_helpers.ort.capi import api
+from ortgpu_helpers.ort.standalone.allocator import Allocator
+from ortgpu_helpers.ort.standalone.streams import Stamp
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
 X, Y = whole_numbers((4, 4), 1), whole_numbers((4, 4), 2)

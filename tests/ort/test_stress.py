@@ -14,7 +14,7 @@ import pytest
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import DeviceError
-from ortgpu_helpers.ort import native
+from ortgpu_helpers.ort.capi import native
 from tests.support import (
     assert_same,
     check_running_sum,

@@ -12,7 +12,7 @@ import onnxruntime as ort
 import pytest
 
 import ortgpu_helpers as oh
-from ortgpu_helpers.ort import native
+from ortgpu_helpers.ort.capi import native
 from tests.support import assert_same, whole_numbers
 
 

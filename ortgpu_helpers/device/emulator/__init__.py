@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Argument, Buffer, DeviceError, Event, Gpu, Kernel, Limits
+from ..base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
 from ..views import host_view
 from . import build, streams
-from .memory import Memory
+from .memory import EmulatedMemory
 
 _GRID_LIMIT, _BLOCK_LIMIT = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _PARAMETER_BYTES = 32764
 _STATIC_SHARED_BYTES = 48 * 1024 + 16  # The module's anchor lies in the same block.
 
 
-class _Kernel:
+class _EmulatedKernel:
     def __init__(self, gpu: "Emulator", library: ctypes.CDLL, entry: str) -> None:
         self._gpu, self._library, self._entry = gpu, library, entry
         library.emu_sizes.restype = ctypes.POINTER(ctypes.c_size_t)
@@ -87,17 +87,17 @@ class Emulator(Gpu):
         if sys.platform != "linux":
             raise DeviceError("the emulator needs Linux. Use device='cpu'.")
         super().__init__()
-        self.memory = Memory()
-        self._streams = {0: streams.Stream(deferred=False)}
+        self.memory = EmulatedMemory()
+        self._streams = {0: streams.Queue(deferred=False)}
         self._handles = itertools.count(0x1000, 0x10)
 
-    def stream(self, handle: int) -> streams.Stream:
+    def stream(self, handle: int) -> streams.Queue:
         try:
             return self._streams[handle]
         except KeyError:
             raise DeviceError(f"emulator: {handle:#x} is not one of its streams") from None
 
-    def allocate(self, nbytes: int, stream: int) -> Buffer:
+    def allocate(self, nbytes: int, stream: int) -> Memory:
         queue = self.stream(stream)
         buffer = _Buffer(address := self.malloc(nbytes))
         weakref.finalize(buffer, queue.after, lambda: self.free(address)).atexit = False
@@ -127,7 +127,7 @@ class Emulator(Gpu):
 
     def create_stream(self) -> int:
         handle = next(self._handles)
-        self._streams[handle] = streams.Stream(deferred=True)
+        self._streams[handle] = streams.Queue(deferred=True)
         return handle
 
     def destroy_stream(self, stream: int) -> None:
@@ -136,7 +136,7 @@ class Emulator(Gpu):
 
     def record(self, stream: int) -> Event:
         queue = self.stream(stream)
-        return streams.Event(queue, queue.queued)
+        return streams.QueuePosition(queue, queue.queued)
 
     def wait(self, stream: int, event: Any) -> None:
         self.stream(stream).submit(lambda: event.stream.advance(event.position))
@@ -153,7 +153,7 @@ class Emulator(Gpu):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _Kernel(self, build.kernel(source, options, entry), entry)
+        return _EmulatedKernel(self, build.kernel(source, options, entry), entry)
 
     def _synchronize(self, stream: int) -> None:
         queue = self.stream(stream)

@@ -21,7 +21,7 @@ _POISONED_BYTES = 1 << 20  # Larger blocks give their pages back instead.
 _OPEN = mmap.PROT_READ | mmap.PROT_WRITE
 
 
-class Memory:
+class EmulatedMemory:
     """Not thread-safe: the emulator's lock guards it."""
 
     def __init__(self) -> None:

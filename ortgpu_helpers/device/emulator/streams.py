@@ -11,7 +11,7 @@ from ..base import DeviceError
 lock = threading.RLock()
 
 
-class Stream:
+class Queue:
     def __init__(self, *, deferred: bool) -> None:
         self._deferred = deferred
         self._queue: deque[Callable[[], object]] = deque()
@@ -60,8 +60,8 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Event:
-    stream: Stream
+class QueuePosition:
+    stream: Queue
     position: int
 
     @property

@@ -1,0 +1,1 @@
+"""The intermediate form, which knows neither ONNX's operators nor any device."""

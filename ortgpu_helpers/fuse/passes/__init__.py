@@ -1,0 +1,1 @@
+"""Changes to a program that hold for every back end."""

@@ -1,0 +1,136 @@
+"""Lowering stores every result. These passes hoist, inline and drop what they can."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ... import symbolic as sym
+from ..ir import expr, program
+from ..ir.expr import TRUE, Buffer, Expr
+from ..ir.program import Assign, Block, If, Loop, Program, Statement
+from ..lower.builder import LONGEST_EXPRESSION
+
+
+def simplify(whole: Program) -> Program:
+    block = prune(whole.block)
+    block = _hoist(block, defined_once(block))
+    block = prune(_inline(block, defined_once(block), Counter(program.reads(block)), {}))
+    live = set(program.writes(block))
+    return replace(
+        whole.with_block(block),
+        states=tuple(state for state in whole.states if state in live),
+        faults={flag: fault for flag, fault in whole.faults.items() if flag in live},
+    )
+
+
+def prune(block: Block, roots: Iterable[Buffer] = ()) -> Block:
+    """Drops assignments that no output, fault, branch, loop or buffer in `roots` depends on."""
+    sources: dict[Buffer, list[Buffer]] = {}
+    waiting = list(roots)
+    for statement in program.walk(block):
+        read = [buffer for buffer, _ in program.loads(statement)]
+        if isinstance(statement, Assign) and statement.target.kind == "local":
+            sources.setdefault(statement.target, []).extend(read)
+        else:
+            waiting += read
+    while waiting:
+        waiting += sources.pop(waiting.pop(), [])
+
+    def keep(block: Block) -> Block:
+        return tuple(
+            statement
+            for statement in (program.with_blocks(old, keep) for old in block)
+            if not (isinstance(statement, Assign) and statement.target in sources)
+            and not (isinstance(statement, If) and not statement.then + statement.otherwise)
+        )
+
+    return keep(block)
+
+
+def defined_once(block: Block) -> set[Buffer]:
+    """The local buffers that one assignment fills whole."""
+    count = Counter(program.writes(block))
+    return {
+        assign.target
+        for assign in program.assignments(block)
+        if assign.target.kind == "local" and count[assign.target] == 1
+        if assign.at == program.indices(assign.axes) and assign.predicate == TRUE
+    }
+
+
+def independent(
+    block: Block, single: set[Buffer], changing: Iterable[Buffer], varying: set[sym.Symbol]
+) -> tuple[Block, Block]:
+    """Splits off the assignments that depend on no `varying` symbol and on no other statement."""
+    changing = {*changing, *program.writes(block)}
+    free: list[Statement] = []
+    rest: list[Statement] = []
+    for statement in block:
+        if (
+            isinstance(statement, Assign)
+            and statement.target in single
+            and changing.isdisjoint(program.reads([statement]))
+            and varying.isdisjoint(program.symbols([statement]))
+        ):
+            changing.remove(statement.target)
+            free.append(statement)
+        else:
+            rest.append(statement)
+    return tuple(free), tuple(rest)
+
+
+def _hoist(block: Block, single: set[Buffer]) -> Block:
+    result: list[Statement] = []
+    for old in block:
+        statement = program.with_blocks(old, lambda inner: _hoist(inner, single))
+        if isinstance(statement, Loop):
+            invariant, body = independent(statement.body, single, (), {statement.counter.symbol})
+            result += invariant
+            statement = replace(statement, body=body)
+        result.append(statement)
+    return tuple(result)
+
+
+def _inline(
+    block: Block, single: set[Buffer], uses: Counter[Buffer], outer: dict[Buffer, Assign]
+) -> Block:
+    """Inlines mere copies anywhere, and other values where each element is then computed once."""
+    defined = dict(outer)
+    result: list[Statement] = []
+    for statement in block:
+        overwritten = set(program.writes([statement])) - single
+        if overwritten:
+            defined = {
+                target: assign
+                for target, assign in defined.items()
+                if overwritten.isdisjoint(program.reads([assign]))
+            }
+        if isinstance(statement, Assign):
+            statement = _expand(statement, defined)
+            cheap = uses[statement.target] == 1 or statement.value.operations == 0
+            if statement.target in single and not statement.reduce_op and cheap:
+                defined[statement.target] = statement
+        else:
+            copies = {to: assign for to, assign in defined.items() if not assign.value.operations}
+            statement = program.with_blocks(
+                statement,
+                lambda inner, copies=copies: _inline(inner, single, uses, copies),  # type: ignore[misc]
+            )
+        result.append(statement)
+    return tuple(result)
+
+
+def _expand(assign: Assign, defined: dict[Buffer, Assign]) -> Assign:
+    own = {axis.symbol for axis in assign.axes + assign.reduce_axes}
+
+    def expand(x: Expr) -> Expr:
+        source = defined.get(x.buffer) if x.buffer else None
+        at = [i.symbolic for i in x.args if i.symbolic is not None]
+        if source is None or len(at) < len(x.args) or source.value.weight > LONGEST_EXPRESSION:
+            return x
+        if source.value.operations and not own <= x.symbols:
+            return x
+        places = dict(zip((axis.symbol for axis in source.axes), at, strict=True))
+        return expr.substitute(source.value, places)
+
+    return program.map_expressions(assign, lambda x: expr.transform(x, expand))

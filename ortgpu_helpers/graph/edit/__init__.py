@@ -1,0 +1,1 @@
+"""Tools for changing a graph, which the rewrites and the repairs share."""

@@ -1,0 +1,138 @@
+"""What is done on the ModelProto itself: limits, and what onnx-ir cannot represent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ..records import ModelError
+
+MAX_NODES = 500_000
+"""Over all graphs, with local functions counted at each call."""
+
+MAX_NESTING = 28
+"""Graphs within graphs. A Scan counts twice, for its guard. Protobuf reads about 32 levels."""
+
+MAX_CALL_DEPTH = 100
+MAX_SPARSE_ELEMENTS = 2**31
+
+
+def _inner(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for node in nodes:
+        for graph in _inner(node):
+            yield graph
+            yield from _within(graph.node)
+
+
+def graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph and every subgraph."""
+    tops = [proto.graph.node, *(function.node for function in proto.functions)]
+    return [proto.graph, *(graph for nodes in tops for graph in _within(nodes))]
+
+
+def check_limits(proto: onnx.ModelProto) -> None:
+    """Refuse a model that is too large or too deep, without expanding it."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    measured: dict[tuple[str, str, str], tuple[int, int]] = {}
+
+    def measure(nodes: list[onnx.NodeProto], level: int, calls: int) -> tuple[int, int]:
+        if calls > MAX_CALL_DEPTH:
+            raise ModelError(
+                f"The model's local functions call themselves, or nest more than {MAX_CALL_DEPTH} "
+                "calls deep."
+            )
+        count, depth = len(nodes), 0
+        for node in nodes if count <= MAX_NODES and level <= MAX_NESTING else ():
+            cost = 2 if node.op_type == "Scan" else 1
+            for graph in _inner(node):
+                size, below = measure(list(graph.node), level + cost, calls)
+                count, depth = count + size, max(depth, below + cost)
+            if (key := (node.domain, node.op_type, node.overload)) in functions:
+                if key not in measured:
+                    measured[key] = measure(list(functions[key].node), level, calls + 1)
+                count, depth = count + measured[key][0], max(depth, measured[key][1])
+        if count > MAX_NODES:
+            raise ModelError(f"The model has {count:,} nodes or more. The limit is {MAX_NODES:,}.")
+        if level + depth > MAX_NESTING:
+            raise ModelError(
+                f"The model nests Loop, Scan and If {level + depth} levels deep or more, where a "
+                f"Scan counts as two. The limit is {MAX_NESTING}."
+            )
+        return count, depth
+
+    measure(list(proto.graph.node), 0, 0)
+
+
+def _declarations(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+    for graph in graphs(proto):
+        yield from (*graph.input, *graph.output, *graph.value_info)
+
+
+def _is_exotic(kind: onnx.TypeProto) -> bool:
+    which = kind.WhichOneof("value")
+    if which in ("sequence_type", "optional_type"):
+        return _is_exotic(getattr(kind, which).elem_type)
+    return which in ("map_type", "opaque_type")
+
+
+def _sparse_constants(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    for nodes in (*(graph.node for graph in graphs(proto)), *(f.node for f in proto.functions)):
+        for node in nodes:
+            if node.op_type == "Constant":
+                yield from (a for a in node.attribute if a.HasField("sparse_tensor"))
+
+
+def has_exotic_parts(proto: onnx.ModelProto) -> bool:
+    """Whether it has map types, as scikit-learn's classifiers do, or sparse weights."""
+    return (
+        any(_is_exotic(info.type) for info in _declarations(proto))
+        or any(graph.sparse_initializer for graph in graphs(proto))
+        or any(_sparse_constants(proto))
+    )
+
+
+def remove_exotic_parts(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Make sparse weights dense, as ORT does, and take map types out, for `restore_types`."""
+    for graph in graphs(proto):
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+    for attribute in _sparse_constants(proto):
+        attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+    types: dict[str, onnx.TypeProto] = {}
+    for info in _declarations(proto):
+        if _is_exotic(info.type):
+            types[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
+            info.ClearField("type")
+    return types
+
+
+def restore_types(proto: onnx.ModelProto, types: dict[str, onnx.TypeProto]) -> None:
+    """Put back the types that `remove_exotic_parts` took."""
+    for info in _declarations(proto) if types else ():
+        if info.name in types:
+            info.type.CopyFrom(types[info.name])
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    if (size := math.prod(sparse.dims)) > MAX_SPARSE_ELEMENTS:
+        raise ModelError(
+            f"Sparse tensor {sparse.values.name!r} stands for {size:,} elements. "
+            f"The limit is {MAX_SPARSE_ELEMENTS:,}."
+        )
+    values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
+    dense.flat[
+        indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+    ] = values
+    return numpy_helper.from_array(dense, sparse.values.name)

@@ -1,0 +1,1 @@
+"""Transpose, concatenate and stack: their plans, and running those on each device."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime's C API, seen from Python."""

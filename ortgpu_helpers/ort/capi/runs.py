@@ -1,0 +1,49 @@
+"""What a callback knows of the call into ONNX Runtime that it serves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(eq=False)
+class OrtCall:
+    """One call: a run of a model, or the making of a session."""
+
+    options: Any = None  # its RunOptions
+    owns_options: bool = False  # The caller gave none, so stopping this run stops no other.
+    error: BaseException | None = None  # the first that a callback raised
+    abandoned: bool = False
+    in_user_code: bool = False  # where an exception may safely be raised at any point
+
+    def should_stop(self) -> bool:
+        return self.abandoned or bool(self.options is not None and self.options.terminate)
+
+    def abandon(self) -> None:
+        """Stop as soon as may be, without stopping others that share the caller's options."""
+        self.abandoned = True
+        if self.owns_options:
+            self.options.terminate = True
+
+
+# None on ORT's own threads, and in sessions that are not ours.
+current: ContextVar[OrtCall | None] = ContextVar("run", default=None)
+
+
+def note(error: BaseException) -> bool:
+    """Keep an error for the caller of the run. False if there is no such caller."""
+    run = current.get()
+    if run is not None and run.error is None:
+        run.error = error
+    return run is not None
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    run = current.get() or OrtCall()
+    run.in_user_code = True
+    try:
+        yield
+    finally:
+        run.in_user_code = False

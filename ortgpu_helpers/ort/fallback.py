@@ -1,0 +1,74 @@
+"""Runs a stored loop on a plain ORT session, for inputs that its kernel turns out not to fit."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..graph import io
+from ..graph.repair import repair
+from .capi import values
+from .capi.runs import OrtCall
+from .state import Target, cuda_options
+
+
+class Stepwise:
+    def __init__(self, loop: bytes, target: Target) -> None:
+        self._loop, self._gpu = loop, target.gpu
+        self._on_gpu = target.mode == "guest"
+        self.provider = "CUDAExecutionProvider" if self._on_gpu else "CPUExecutionProvider"
+        self._index = self._gpu.index if self._gpu and self._on_gpu else 0
+        self._lock = threading.Lock()
+        self._session: Any = None
+
+    def _open(self) -> Any:
+        import onnxruntime
+
+        with self._lock:
+            if self._session is None:
+                model = io.load(self._loop)
+                repair(model)
+                self._session = onnxruntime.InferenceSession(
+                    io.to_proto(model).SerializeToString(),
+                    providers=[(self.provider, cuda_options(self._index))],
+                    enable_fallback=False,
+                )
+        return self._session
+
+    def run(
+        self,
+        inputs: Sequence[values.OrtTensor],
+        output: Callable[[int, tuple[int, ...]], int],
+        stream: int,
+        run: OrtCall | None,
+    ) -> None:
+        session, gpu = self._open(), self._gpu
+        binding, place = session.io_binding(), ("cuda" if self._on_gpu else "cpu", self._index)
+        # Each is one byte longer than it needs, as ORT takes no null address for an empty tensor.
+        copies = [np.empty(1 if self._on_gpu else t.nbytes + 1, np.uint8) for t in inputs]
+        for meta, tensor, copy in zip(session.get_inputs(), inputs, copies, strict=True):
+            if self._on_gpu and tensor.nbytes:
+                binding.bind_input(meta.name, *place, tensor.type, tensor.shape, tensor.address)
+                continue
+            self._copy(copy.ctypes.data, tensor.address, tensor.nbytes, stream)
+            binding.bind_input(meta.name, "cpu", 0, tensor.type, tensor.shape, copy.ctypes.data)
+        for meta in session.get_outputs():
+            binding.bind_output(meta.name, *place)
+        if gpu:
+            gpu.synchronize(stream)
+        session.run_with_iobinding(binding, run.options if run else None)
+        results = binding.get_outputs()
+        for index, result in enumerate(results):
+            to, nbytes = output(index, tuple(result.shape())), result.tensor_size_in_bytes()
+            if to and nbytes:
+                self._copy(to, result.data_ptr(), nbytes, stream)
+        if gpu and self._on_gpu:
+            gpu.synchronize(stream)  # The other session will reuse the results' memory.
+
+    def _copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        if self._gpu:
+            self._gpu.copy(to, source, nbytes, stream)
+        else:
+            ctypes.memmove(to, source, nbytes)

@@ -1,0 +1,1 @@
+"""Memory and streams, for a GPU that no CUDA provider manages."""

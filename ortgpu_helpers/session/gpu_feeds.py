@@ -1,0 +1,101 @@
+"""Runs a session on GPU arrays, so that inputs and outputs never touch the host."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .. import arrays
+from ..device import Device, DeviceError, interop, stream_handle
+from ..ort import loader
+from ..ort.capi import values
+from . import ml_dtypes_feeds
+
+
+def _gpu_of(value: object) -> int | None:
+    return None if isinstance(value, loader.runtime().OrtValue) else interop.gpu_of(value)
+
+
+def has_gpu_arrays(feeds: Mapping[str, Any]) -> bool:
+    return any(type(x) is not np.ndarray and _gpu_of(x) is not None for x in feeds.values())
+
+
+def wait_for_caller(device: Device, stream: object) -> None:
+    """ORT's stream cannot be reached before a run, so the host waits for the caller's."""
+    handle = stream_handle(stream)
+    if device.name.startswith("cuda"):
+        gpu = interop.cuda(int(device.name[5:]))
+        gpu.synchronize(gpu.current_stream() if stream is None else handle)
+
+
+def run(
+    session: Any,
+    device: Device,
+    names: Sequence[str] | None,
+    feeds: Mapping[str, Any],
+    run_options: Any,
+    stream: object,
+) -> list[Any]:
+    for name, value in feeds.items():
+        if (index := _gpu_of(value)) is not None and f"cuda:{index}" != device.name:
+            raise ValueError(
+                f"input {name!r} is on cuda:{index}, but the session is on {device.name}"
+            )
+    gpu = interop.cuda(int(device.name[5:]))
+    handle = gpu.current_stream() if stream is None else stream_handle(stream)
+    binding, views, hosted = session.io_binding(), [], []
+    for name, value in feeds.items():
+        if _gpu_of(value) is None:
+            hosted.append(ml_dtypes_feeds.bind_host(binding, name, value))
+        else:
+            view = interop.view(value, gpu, handle)
+            # The CUDA provider's kernels count on the alignment of its own allocations.
+            if view.strides is not None or view.address % 16:
+                dense = arrays.transpose(value, range(len(view.shape)), stream=handle)
+                view = interop.view(dense, gpu, handle)
+            kind = onnx.helper.np_dtype_to_tensor_dtype(view.dtype)
+            if view.address:
+                binding.bind_input(name, "cuda", gpu.index, kind, view.shape, view.address)
+            else:
+                hosted.append(
+                    ml_dtypes_feeds.bind_host(binding, name, np.empty(view.shape, view.dtype))
+                )
+            views.append(view)
+    types = {meta.name: meta.type for meta in session.get_outputs()}
+    for name in dict.fromkeys(names := names or list(types)):
+        if name not in types:
+            raise ValueError(f"the model has no output {name!r}; it has {list(types)}")
+        if not types[name].startswith("tensor(") or types[name] == "tensor(string)":
+            raise TypeError(f"output {name!r} is a {types[name]}, which cannot be a GPU array")
+        binding.bind_output(name, "cuda", gpu.index)
+    for producer in {view.producer for view in views if view.producer is not None} - {handle}:
+        gpu.synchronize(producer)
+    session.run_with_iobinding(binding, run_options, stream=handle)
+    results = dict(zip(dict.fromkeys(names), binding.get_outputs(), strict=True))
+    lease = _Lease([session, binding, results, views])
+    weakref.finalize(lease, _outwait, gpu, lease.held, stream).atexit = False
+    return [
+        gpu.view(value.data_ptr(), value.shape(), values.dtype_of(value.element_type()), lease)
+        for value in map(results.__getitem__, names)
+    ]
+
+
+class _Lease:
+    """Keeps ORT's memory for as long as any array shows it."""
+
+    def __init__(self, held: list[Any]) -> None:
+        self.held = held
+
+
+def _outwait(gpu: Any, held: list[Any], stream: object) -> None:
+    """ORT reuses freed memory at once, but the caller's kernels may still be reading it."""
+    # A bare handle may be gone by now; a stream object is kept alive by this call.
+    kept = [] if stream is None or isinstance(stream, int) else [stream_handle(stream)]
+    with suppress(DeviceError):
+        for handle in {gpu.current_stream(), *kept}:
+            gpu.synchronize(handle)
+    while held:
+        held.pop()  # The session goes last.

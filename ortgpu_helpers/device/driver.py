@@ -1,6 +1,8 @@
 """Asks NVIDIA's driver what is there, with no need for CuPy."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -47,3 +49,25 @@ def primary_context(index: int) -> int:
     if status or not context.value:
         raise RuntimeError(f"cuda:{index} has no context (CUDA driver error {status})")
     return context.value
+
+
+@contextmanager
+def keeping_current() -> Iterator[None]:
+    """Give this thread its context back, or none if it had none, whatever the block chooses.
+
+    Going back by `cudaSetDevice` would create a context on GPU 0 for a thread that never used it.
+    """
+    before = ctypes.c_void_p()
+    library().cuCtxGetCurrent(ctypes.byref(before))
+    try:
+        yield
+    finally:
+        library().cuCtxSetCurrent(before)
+
+
+@contextmanager
+def current(index: int) -> Iterator[None]:
+    """Work on one GPU inside the block. CUDA's runtime follows the driver's context."""
+    with keeping_current():
+        library().cuCtxSetCurrent(ctypes.c_void_p(primary_context(index)))
+        yield

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ABI = runpy.run_path(str(Path(__file__).parent.parent / "ortgpu_helpers/ort/abi.py"))
+ABI = runpy.run_path(str(Path(__file__).parent.parent / "ortgpu_helpers/ort/capi/abi.py"))
 
 
 def main(folder: Path) -> int:

@@ -5,6 +5,7 @@ integers, and stream 0 is the default stream. Only `download` and the `synchroni
 """
 
 import hashlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -26,11 +27,14 @@ class DeviceError(RuntimeError):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a schedule needs to know of a GPU."""
+    """What a schedule and its cost depend on. The defaults are an H100's."""
 
     arch: str
     multiprocessors: int
     shared_bytes: int  # for one block, with the opt-in above 48 KiB
+    hertz: float = 1.98e9
+    bandwidth: float = 3.35e12  # bytes a second, of its memory
+    cache_bytes: int = 50 << 20  # of L2
 
 
 class Memory(Protocol):
@@ -72,6 +76,9 @@ def source_key(source: str, options: Sequence[str]) -> str:
 
 
 class _Traced:
+    is_cuda = False  # Its memory is a real GPU's, across a bus.
+    is_emulated = False  # No estimate of time holds for it.
+
     def trace(self, name: str) -> AbstractContextManager[object]:
         """Name the work inside the block for a profiler, where the device has one."""
         return nullcontext()
@@ -94,8 +101,16 @@ class Gpu(_Traced, ABC):
         """Compile once, through the disk cache. `entry` is `extern "C"`."""
         kernel = self._kernels.get((source, options, entry))
         if kernel is None:
-            binary = self._binaries.get(source_key(source, options))
-            kernel = self._load(source, options, entry, binary)
+            key = source_key(source, options)
+            try:
+                kernel = self._load(source, options, entry, binary := self._binaries.get(key))
+            except DeviceError as error:
+                if binary is None:
+                    raise
+                # Code from a newer NVRTC can be too new for the driver, whatever its architecture.
+                self._binaries.pop(key, None)
+                warnings.warn(f"Stored code is compiled again, as {error}", stacklevel=2)
+                kernel = self._load(source, options, entry, None)
             self._kernels[source, options, entry] = kernel
         return kernel
 
@@ -117,7 +132,8 @@ class Gpu(_Traced, ABC):
         counters.add("launches")
         kernel.launch(grid, block, args, shared_bytes, stream, cooperative)
 
-    def synchronize(self, stream: int) -> None:
+    def synchronize(self, stream: int | None) -> None:
+        """Wait for a stream, or with None for all of them."""
         counters.add("syncs")
         self._synchronize(stream)
 
@@ -181,7 +197,7 @@ class Gpu(_Traced, ABC):
     ) -> Kernel: ...
 
     @abstractmethod
-    def _synchronize(self, stream: int) -> None: ...
+    def _synchronize(self, stream: int | None) -> None: ...
 
 
 class Cpu(_Traced):

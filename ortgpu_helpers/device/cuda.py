@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from math import prod
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import cupy
 import numpy as np
 from cuda.pathfinder import find_nvidia_header_directory
 from cupy.cuda import driver, nvtx, runtime
+from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.libs import nvrtc
 
+from . import counters
 from .base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
+from .driver import current
 
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound="Cuda | _CudaKernel")
 
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's codes
+_CLOCK, _MEMORY_CLOCK = 13, 36  # attributes, in kHz, that CUDA 13 took out of the properties
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -68,25 +72,50 @@ def _on_device(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S
         try:
             if runtime.getDevice() == self.index:
                 return method(self, *args, **keywords)
-            with cupy.cuda.Device(self.index):
+            with current(self.index):
                 return method(self, *args, **keywords)
-        except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
-            kind = MemoryError if error.status == _OUT_OF_MEMORY else DeviceError
+        except (runtime.CUDARuntimeError, driver.CUDADriverError, CompileException) as error:
+            kind = MemoryError if getattr(error, "status", 0) == _OUT_OF_MEMORY else DeviceError
             raise kind(f"cuda:{self.index}: {error}") from error
 
     return call
 
 
+@cache
+def raw_kernel(source: str, options: tuple[str, ...], entry: str) -> Any:
+    """CuPy compiles it when it is first used on each GPU, so making it needs none."""
+    return cupy.RawKernel(source, entry, (*options, "--std=c++17"))
+
+
+class _Prebuilt(cupy.RawKernel):  # type: ignore[misc]
+    """A RawKernel whose machine code is given: stored, or compiled with subnormals kept.
+
+    `RawModule(path=)` would do the same, but needs a file that lasts, and drops the source.
+    """
+
+    def __init__(self, source: str, options: tuple[str, ...], entry: str, binary: bytes) -> None:
+        super().__init__(source, entry, options)
+        module = cupy.cuda.Module()
+        module.load(binary)
+        self._function = module.get_function(entry)
+
+    @property
+    def kernel(self) -> Any:
+        return self._function
+
+
+class _CompileCounter:
+    """A log stream. CuPy writes to it only when its own disk cache lacks the kernel."""
+
+    def write(self, _log: str) -> None:
+        counters.add("compiles")
+
+
 class _CudaKernel:
-    def __init__(self, gpu: "Cuda", function: Any) -> None:
-        self.index, self._function = gpu.index, function
+    def __init__(self, gpu: "Cuda", raw: Any) -> None:
+        self.index, self.raw, self._function = gpu.index, raw, raw.kernel
         self._multiprocessors = gpu.limits.multiprocessors
-        static = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function.ptr)
-        driver.funcSetAttribute(
-            function.ptr,
-            driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-            gpu.limits.shared_bytes - static,
-        )
+        raw.max_dynamic_shared_size_bytes = gpu.limits.shared_bytes - raw.shared_size_bytes
 
     @_on_device
     def launch(
@@ -110,6 +139,7 @@ class _CudaKernel:
 
 
 class Cuda(Gpu):
+    is_cuda = True
     vendor_id = 0x10DE
 
     def __init__(self, index: int, compile: Callable[[str, Sequence[str], str], bytes]) -> None:
@@ -117,13 +147,21 @@ class Cuda(Gpu):
         self.name, self.index, self._compile = f"cuda:{index}", index, compile
         try:
             card = runtime.getDeviceProperties(index)
+            clock, memory = (runtime.deviceGetAttribute(k, index) for k in (_CLOCK, _MEMORY_CLOCK))
         except runtime.CUDARuntimeError as error:
             raise DeviceError(
                 f"CuPy cannot use {self.name} ({error}). Run: ortgpu-helpers doctor"
             ) from error
         arch = f"sm_{card['major']}{card['minor']}"
         self.description = f"{card['name'].decode()}, {arch}"
-        self.limits = Limits(arch, card["multiProcessorCount"], card["sharedMemPerBlockOptin"])
+        self.limits = Limits(
+            arch,
+            card["multiProcessorCount"],
+            card["sharedMemPerBlockOptin"],
+            hertz=1e3 * clock,
+            bandwidth=2e3 * memory * card["memoryBusWidth"] / 8,
+            cache_bytes=card["l2CacheSize"],
+        )
 
     @_on_device
     def allocate(self, nbytes: int, stream: int) -> Memory:
@@ -183,7 +221,7 @@ class Cuda(Gpu):
 
     @contextmanager
     def using(self, stream: int) -> Iterator[None]:
-        with cupy.cuda.Device(self.index), self._wrap(stream):
+        with current(self.index), self._wrap(stream):
             yield
 
     @contextmanager
@@ -221,10 +259,21 @@ class Cuda(Gpu):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        module = cupy.cuda.Module()
-        module.load(binary or self._compile(source, options, self.limits.arch))
-        return _CudaKernel(self, module.get_function(entry))
+        runtime.memGetInfo()  # Gives a new thread the context that loading needs.
+        if binary is None and "--ftz=false" not in options:  # CuPy's compiler overrides that.
+            (raw := raw_kernel(source, options, entry)).compile(_CompileCounter())
+        else:
+            binary = binary or self._compile(source, options, self.limits.arch)
+            raw = _Prebuilt(source, options, entry, binary)
+        return _CudaKernel(self, raw)
 
     @_on_device
-    def _synchronize(self, stream: int) -> None:
-        runtime.streamSynchronize(stream)
+    def _synchronize(self, stream: int | None) -> None:
+        if stream is None:
+            runtime.deviceSynchronize()
+        else:
+            runtime.streamSynchronize(stream)
+
+    def raw_kernel(self, source: str, options: tuple[str, ...], entry: str) -> Any:
+        """The RawKernel that `load` launches."""
+        return cast(_CudaKernel, self.load(source, options, entry)).raw

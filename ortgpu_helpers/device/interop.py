@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from . import get
+from . import driver, get, nvrtc
 from .views import contiguous_strides
 
 if TYPE_CHECKING:
@@ -85,8 +85,10 @@ def view(array: Any, gpu: "Cuda | None", stream: int) -> View:
         return View(array.data.ptr, array.shape, strides, array.dtype, True, array, producer)
     if not isinstance(array, np.ndarray) and hasattr(array, "__dlpack_device__"):
         # The producer makes `stream` wait. DLPack calls the default stream 1.
-        capsule = array.__dlpack__(stream=stream or 1) if gpu else array.__dlpack__()
-        return _from_capsule(capsule)
+        if gpu is None:
+            return _from_capsule(array.__dlpack__())
+        with driver.current(gpu.index):  # PyTorch exports only from the current device.
+            return _from_capsule(array.__dlpack__(stream=stream or 1))
     if gpu:
         return _from_interface(array)
     array = np.asarray(array)
@@ -135,3 +137,13 @@ def _from_interface(array: Any) -> View:
 def same_stream(first: int, second: int) -> bool:
     """0 and 1 both name the default stream."""
     return (first or 1) == (second or 1)
+
+
+def raw_kernel(source: str, options: tuple[str, ...], entry: str) -> Any:
+    """A `cupy.RawKernel`. Where there is a GPU, it is ready to launch on the current one."""
+    nvrtc.version()  # Names the package to install, if CuPy is missing.
+    from .cuda import raw_kernel
+
+    if driver.probe().absence:
+        return raw_kernel(source, options, entry)
+    return cuda(cuda(0).index_of(0)).raw_kernel(source, options, entry)

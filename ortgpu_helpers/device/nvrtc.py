@@ -1,7 +1,7 @@
 """CUDA source to machine code, with no need for a GPU.
 
-CuPy's own compile path forces `-ftz=true`, which loses subnormals, and cannot take stored machine
-code. So every kernel is compiled here and then loaded and launched as a CuPy function.
+It serves compiled models, and fused loops: CuPy's own compile path forces `-ftz=true`, which loses
+subnormals.
 """
 
 import os

@@ -37,7 +37,7 @@ def _problem(node: int, op_type: str, owner: str, target: Target, state: State) 
         return problems[0]
     if owner:
         return f"{owner} comes first in this session"
-    on_a_bus = target.mode == "standalone" and target.device.name != "emulator"
+    on_a_bus = target.mode == "standalone" and target.device.is_cuda
     if on_a_bus and state.loops != "helpers":
         return (
             "with no CUDA provider its body runs on the CPU, so each iteration would cross the "

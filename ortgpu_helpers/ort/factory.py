@@ -45,7 +45,7 @@ class Factory(Struct):
         # Like the hardware device, these stay: ORT may hold them after the factory has gone.
         self._memory = self._session_memory = 0
         if gpu:
-            label = "Cuda" if gpu.name.startswith("cuda") else "OrtGpuEmulator"
+            label = "Cuda" if gpu.is_cuda else "OrtGpuEmulator"
             self._memory = self._session_memory = _memory_info(label, gpu.vendor_id, gpu.index)
             if target.mode == "guest":  # The first provider to name a device allocates on it.
                 self._session_memory = _memory_info("OrtGpuGuest", _NOBODY, gpu.index)

@@ -34,6 +34,12 @@ class Provider(ProviderBase):
             for stream in self.streams_used:
                 self.target.gpu.release_pooled(stream)
 
+    @slot("Sync")
+    def sync(self) -> None:
+        """What IOBinding waits through, if only our nodes touch its inputs or outputs."""
+        if self.target.gpu:
+            self.target.gpu.synchronize(None)
+
     @slot("GetKernelRegistry")
     def get_kernel_registry(self, out: int) -> None:
         api.put(out, registry(copies=self.target.mode != "host"))

@@ -11,6 +11,7 @@ from ortgpu_helpers import device as devices
 from ortgpu_helpers.ort.capi import api
 from ortgpu_helpers.ort.standalone.allocator import Allocator
 from ortgpu_helpers.ort.standalone.streams import Stamp
+from tests import support
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
 X, Y = whole_numbers((4, 4), 1), whole_numbers((4, 4), 2)
@@ -129,3 +130,17 @@ def test_io_binding_keeps_values_on_the_emulator():
     session.run_with_iobinding(again)
     assert devices.get("emulator").memory.holds(sums.data_ptr())
     assert_same(again.copy_outputs_to_cpu()[0], x.cumsum(1).cumsum(1))
+
+
+@pytest.mark.parametrize("loops", ["fused", "helpers"])
+@pytest.mark.parametrize("side", ["inputs", "outputs"])
+@pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.guest)])
+def test_a_binding_s_waits_wait(where, side, loops):
+    session = oh.InferenceSession(support.moving_scan(), device=where, loops=loops)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", np.ones((2, 3, 4), "f4"))
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    before = session.report().counts["syncs"]
+    getattr(binding, f"synchronize_{side}")()
+    assert session.report().counts["syncs"] == before + 1

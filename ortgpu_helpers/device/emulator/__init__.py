@@ -78,6 +78,7 @@ class _Buffer:
 
 class Emulator(Gpu):
     name = "emulator"
+    is_emulated = True
     index = 0
     vendor_id = 0x0E3A  # Not NVIDIA's, so that it can live beside a real GPU.
     description = "the CUDA sources on the host's C++ compiler"
@@ -155,6 +156,6 @@ class Emulator(Gpu):
     ) -> Kernel:
         return _EmulatedKernel(self, build.kernel(source, options, entry), entry)
 
-    def _synchronize(self, stream: int) -> None:
-        queue = self.stream(stream)
-        queue.synchronize(queue.queued)
+    def _synchronize(self, stream: int | None) -> None:
+        for queue in list(self._streams.values()) if stream is None else [self.stream(stream)]:
+            queue.synchronize(queue.queued)

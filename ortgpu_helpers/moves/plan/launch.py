@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import groupby
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...device import interop
 from .variants import Variant
 
 Pointers: TypeAlias = "array[int] | NDArray[np.uint64]"
@@ -27,6 +28,15 @@ class Launch:
     shared_bytes: int
     args: tuple[np.generic, ...] = field(repr=False)
     why: str
+
+    @property
+    def kernel(self) -> Any:
+        """The `cupy.RawKernel` of `source`. Of all that a plan offers, only this needs CuPy."""
+        return interop.raw_kernel(self.source, self.options, self.entry)
+
+    def __call__(self) -> None:
+        """Queue it on CuPy's current stream."""
+        self.kernel(self.grid, self.block, self.args, shared_mem=self.shared_bytes)
 
 
 class Step(NamedTuple):

@@ -157,6 +157,7 @@ STRUCTS = {
         "CreateSyncStreamForDevice": 11,
         "GetCompiledModelCompatibilityInfo": 12,
         "GetKernelRegistry": 13,
+        "Sync": 15,
     },
     "OrtKernelImpl": {
         "Compute": 1,

@@ -15,8 +15,9 @@ from bench.rewrites.cases import Case, from_folder
 from ortgpu_helpers import device
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import source_key
-from ortgpu_helpers.fuse import aot, runtime
+from ortgpu_helpers.fuse import aot, preview
 from ortgpu_helpers.fuse.context import stored
+from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.graph import io
 
 # Words of a model's name.
@@ -49,18 +50,19 @@ def check_compiled(case: Case, path: Path) -> None:
     limits, emulator = aot.limits_of(ARCH), device.get("emulator")
     nodes = filter(stored.is_ours, io.load(path).graph.all_nodes())
     contexts = [stored.read_node(node, path.parent) for node in nodes]
-    kernels = [runtime.preview(context.loop, limits) for context in contexts]
+    kernels = [preview.kernels(context.loop, CudaBackend(limits)) for context in contexts]
     assert [kernels[0][0].scope] == listed(case, SCOPES)
     for context, previews in zip(contexts, kernels, strict=True):
         assert context.binaries[ARCH] == {
-            source_key(p.source, p.options): nvrtc.compile(p.source, p.options, ARCH)
-            for p in previews
+            source_key(p.text, p.options): nvrtc.compile(p.text, p.options, ARCH) for p in previews
         }
     with mock.patch.object(emulator, "load", wraps=emulator.load) as load:
         session = oh.InferenceSession(path, device="emulator")
         for feeds in case.samples:
             session.run(None, feeds)
-    expected = {p.source for c in contexts for p in runtime.preview(c.loop, emulator.limits)}
+    expected = {
+        p.text for c in contexts for p in preview.kernels(c.loop, CudaBackend(emulator.limits))
+    }
     assert load.called and {call.args[0] for call in load.call_args_list} <= expected
 
 

@@ -27,8 +27,9 @@ def _child(model: str, inputs: str, where: str) -> None:
     from ortgpu_helpers import device, pipeline
     from ortgpu_helpers.cli import files
     from ortgpu_helpers.device import base, nvrtc
-    from ortgpu_helpers.fuse import aot, runtime
+    from ortgpu_helpers.fuse import aot, preview
     from ortgpu_helpers.fuse.context import stored
+    from ortgpu_helpers.fuse.cuda.variants import CudaBackend
     from ortgpu_helpers.session import InferenceSession
 
     onnxruntime.set_default_logger_severity(3)
@@ -47,10 +48,10 @@ def _child(model: str, inputs: str, where: str) -> None:
     resumed = time.perf_counter()
     for node in filter(stored.is_ours, staged.model.graph.all_nodes()):
         context = stored.read_node(node, None)
-        for kernel in runtime.preview(context.loop, aot.limits_of(_ARCH))[:1]:
+        for kernel in preview.kernels(context.loop, CudaBackend(aot.limits_of(_ARCH)))[:1]:
             have = aot.matching(context.binaries, _ARCH)
-            if base.source_key(kernel.source, kernel.options) not in have:
-                nvrtc.compile(kernel.source, kernel.options, _ARCH)
+            if base.source_key(kernel.text, kernel.options) not in have:
+                nvrtc.compile(kernel.text, kernel.options, _ARCH)
     print(json.dumps([ready - start, made - ready + time.perf_counter() - resumed]))
 
 

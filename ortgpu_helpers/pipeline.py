@@ -8,9 +8,11 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from .fuse import aot
 from .fuse.context import stored
 from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
+from .fuse.cuda.variants import CudaBackend
 from .graph import io, ops
 from .graph.records import Rewrite
 from .graph.repair import repair
@@ -63,7 +65,7 @@ def transform(staged: Staged, *, optimize: bool, loops: str, no_fusion: str = ""
         names = (node.name or "" for node in model.graph.all_nodes() if ops.is_loop(node))
         staged.unfused = dict.fromkeys(names, no_fusion)
     elif prepared is None or loops == "fused":
-        verdicts = wrap(model, force=loops == "fused")
+        verdicts = wrap(model, loops == "fused", CudaBackend(aot.limits_of("sm_90")))
         staged.unfused = {v.name: v.reason for v in verdicts if not v.fused}
     else:
         staged.unfused = _read_reasons(prepared)

@@ -3,8 +3,9 @@
 from argparse import Namespace
 
 from .. import device, pipeline
-from ..fuse import aot, runtime
+from ..fuse import aot, preview
 from ..fuse.context import stored
+from ..fuse.cuda.variants import CudaBackend
 from ..tables import printable, table
 from .output import busy, rewrites_table, show
 from .run import open_session
@@ -17,7 +18,9 @@ def main(args: Namespace) -> int:
     with busy("Planning the kernels"):
         staged = pipeline.for_provider(args.model, optimize=args.optimize, loops=args.loops)
         kernels = {
-            stored.name_of(node): runtime.preview(stored.read_node(node, None).loop, limits)
+            stored.name_of(node): preview.candidates(
+                stored.read_node(node, None).loop, CudaBackend(limits)
+            )
             for node in filter(stored.is_ours, staged.model.graph.all_nodes())
         }
     on_gpu = {name: f"not fused: {why}" for name, why in staged.unfused.items()}
@@ -34,7 +37,10 @@ def main(args: Namespace) -> int:
     ]
     shown = ["lowered", "schedule"] * args.stages + ["source"] * args.source
     stages = {
-        name: {stage: getattr(previews[0], stage) for stage in shown}
+        name: {
+            stage: previews[0].kernels[-1].text if stage == "source" else str(previews[0])
+            for stage in shown
+        }
         for name, previews in kernels.items()
         if previews and shown
     }

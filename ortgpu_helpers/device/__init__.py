@@ -6,7 +6,8 @@ import warnings
 from typing import Any
 
 from . import driver
-from .base import Cpu, Device, DeviceError, Gpu
+from .base import Device, DeviceError, Gpu
+from .cpu import Cpu
 
 __all__ = ["Cpu", "Device", "DeviceError", "Gpu", "choose", "get", "stream_handle"]
 

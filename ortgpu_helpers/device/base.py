@@ -75,27 +75,21 @@ def source_key(source: str, options: Sequence[str]) -> str:
     return hashlib.sha256("\0".join([source, *options]).encode()).hexdigest()
 
 
-class _Traced:
+class Device(ABC):
+    """Memory, and kernels that are compiled from source. Every method works from any thread."""
+
+    name: str  # "cuda:0", "emulator" or "cpu"
+    description: str
     is_cuda = False  # Its memory is a real GPU's, across a bus.
     is_emulated = False  # No estimate of time holds for it.
-
-    def trace(self, name: str) -> AbstractContextManager[object]:
-        """Name the work inside the block for a profiler, where the device has one."""
-        return nullcontext()
-
-
-class Gpu(_Traced, ABC):
-    """A GPU, real or emulated. Every method works from any thread."""
-
-    name: str  # "cuda:0" or "emulator"
-    index: int
-    vendor_id: int
-    description: str
-    limits: Limits
 
     def __init__(self) -> None:
         self._kernels: dict[tuple[str, tuple[str, ...], str], Kernel] = {}
         self._binaries: dict[str, bytes] = {}
+
+    def trace(self, name: str) -> AbstractContextManager[object]:
+        """Name the work inside the block for a profiler, where the device has one."""
+        return nullcontext()
 
     def load(self, source: str, options: tuple[str, ...], entry: str) -> Kernel:
         """Compile once, through the disk cache. `entry` is `extern "C"`."""
@@ -142,14 +136,37 @@ class Gpu(_Traced, ABC):
         self.copy(to.ctypes.data, source, to.nbytes, stream)
         self.synchronize(stream)
 
+    @abstractmethod
+    def allocate(self, nbytes: int, stream: int) -> Memory:
+        """Pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
+
+    @abstractmethod
+    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        """Queue a copy. Either side may be pageable host memory, which is done with on return."""
+
+    @abstractmethod
+    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def _load(
+        self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
+    ) -> Kernel: ...
+
+    @abstractmethod
+    def _synchronize(self, stream: int | None) -> None: ...
+
+
+class Gpu(Device):
+    """A GPU, real or emulated."""
+
+    index: int
+    vendor_id: int
+    limits: Limits
+
     def upload(self, to: int, source: Array, stream: int) -> None:
         """Copy from a host array, which the caller may reuse at once."""
         source = np.ascontiguousarray(source)
         self.copy(to, source.ctypes.data, source.nbytes, stream)
-
-    @abstractmethod
-    def allocate(self, nbytes: int, stream: int) -> Memory:
-        """Pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
 
     def release_pooled(self, stream: int) -> None:
         """Give back what `allocate` keeps for a stream that is going away."""
@@ -161,13 +178,6 @@ class Gpu(_Traced, ABC):
     @abstractmethod
     def free(self, address: int) -> None:
         """Return what `malloc` gave. All work on it must be over."""
-
-    @abstractmethod
-    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
-        """Queue a copy. Either side may be pageable host memory, which is done with on return."""
-
-    @abstractmethod
-    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None: ...
 
     @abstractmethod
     def create_stream(self) -> int:
@@ -190,21 +200,3 @@ class Gpu(_Traced, ABC):
     @abstractmethod
     def using(self, stream: int) -> AbstractContextManager[object]:
         """Order what is done with views, inside the block, with `stream`."""
-
-    @abstractmethod
-    def _load(
-        self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
-    ) -> Kernel: ...
-
-    @abstractmethod
-    def _synchronize(self, stream: int | None) -> None: ...
-
-
-class Cpu(_Traced):
-    """Host memory and NumPy. It has no kernels and no streams."""
-
-    name = "cpu"
-    description = "NumPy and plain copies"
-
-
-Device = Gpu | Cpu

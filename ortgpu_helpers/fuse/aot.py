@@ -8,8 +8,9 @@ from dataclasses import replace
 from .. import device
 from ..device import nvrtc
 from ..device.base import Gpu, Limits, source_key
-from . import runtime
+from . import preview
 from .context.stored import Binaries, Context
+from .cuda.variants import CudaBackend
 
 # A cubin also runs on later GPUs of its major version, so these cover Turing to Blackwell.
 COMMON_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
@@ -25,7 +26,7 @@ _CARDS = {
 }
 _OTHER_CARDS = (99, 84)
 
-Source = tuple[str, tuple[str, ...]]  # with its options
+_Text = tuple[str, tuple[str, ...]]  # a source with its options
 
 
 def limits_of(arch: str) -> Limits:
@@ -51,7 +52,7 @@ def architectures(asked: Sequence[str] | str | None) -> list[str]:
     return names
 
 
-def build(sources: Iterable[Source], arch: str) -> dict[str, bytes]:
+def build(sources: Iterable[_Text], arch: str) -> dict[str, bytes]:
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL.
         codes = pool.map(lambda source: nvrtc.compile(source[0], source[1], arch), distinct)
@@ -61,8 +62,10 @@ def build(sources: Iterable[Source], arch: str) -> dict[str, bytes]:
 def with_binaries(context: Context, archs: Sequence[str]) -> Context:
     """The same loop, with the code of every kernel that its runs are expected to use."""
 
-    def sources(arch: str) -> list[Source]:
-        return [(p.source, p.options) for p in runtime.preview(context.loop, limits_of(arch))]
+    def sources(arch: str) -> list[_Text]:
+        return [
+            (k.text, k.options) for k in preview.kernels(context.loop, CudaBackend(limits_of(arch)))
+        ]
 
     return replace(context, binaries={arch: build(sources(arch), arch) for arch in archs})
 

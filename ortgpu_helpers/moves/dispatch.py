@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..device.base import Cpu, Device, Gpu
+from ..device import Device, Gpu
 from . import host
 from .plan import checks
 from .plan.checks import Addresses, alignment
@@ -23,7 +23,7 @@ def transpose(
     stream: int,
 ) -> None:
     job, srcs, dst = checks.transpose(src, dst, shape, axes, itemsize, src_strides)
-    if isinstance(device, Cpu):
+    if not isinstance(device, Gpu):
         host.transpose(job, int(srcs[0]), dst)
     else:
         steps = transpose_steps(job, alignment(int(srcs[0])), alignment(dst))
@@ -41,7 +41,7 @@ def concatenate(
     stream: int,
 ) -> None:
     job, pointers, dst, least = checks.concatenate(srcs, dst, shapes, axis, itemsize, src_strides)
-    if isinstance(device, Cpu):
+    if not isinstance(device, Gpu):
         host.concatenate(job, pointers, dst)
     else:
         launch(device, concatenate_steps(job, least, alignment(dst)), pointers, dst, stream)
@@ -49,7 +49,7 @@ def concatenate(
 
 def stack(device: Device, srcs: Addresses, dst: int, nbytes: int, stream: int) -> None:
     pointers, dst, nbytes, least = checks.stack(srcs, dst, nbytes)
-    if isinstance(device, Cpu):
+    if not isinstance(device, Gpu):
         host.stack(pointers, dst, nbytes)
     else:
         launch(device, stack_steps(len(pointers), nbytes, least), pointers, dst, stream)

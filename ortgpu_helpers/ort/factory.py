@@ -43,7 +43,8 @@ class Factory(Struct):
         self.name, self.target, self.listed, self._domains = name, target, listed, domains
         self._standalone = Streams(gpu) if gpu and target.mode == "standalone" else None
         # Like the hardware device, these stay: ORT may hold them after the factory has gone.
-        self._memory = self._session_memory = 0
+        self._session_memory = 0
+        self._memory = api.get("AllocatorGetInfo", api.get("GetAllocatorWithDefaultOptions"))
         if gpu:
             label = "Cuda" if gpu.is_cuda else "OrtGpuEmulator"
             self._memory = self._session_memory = _memory_info(label, gpu.vendor_id, gpu.index)
@@ -72,7 +73,12 @@ class Factory(Struct):
         entries = api.get("GetSessionOptionsConfigEntries", options)
         session.config = api.read_pairs(entries)
         api.value("ReleaseKeyValuePairs", entries)
-        api.put(out, Provider(self.target, session, self._standalone, self._session_memory).address)
+        api.put(
+            out,
+            Provider(
+                self.target, session, self._standalone, self._session_memory, self._memory
+            ).address,
+        )
 
     @slot("ReleaseEp", native.PLAIN)
     def release_provider(self, provider: int) -> None:

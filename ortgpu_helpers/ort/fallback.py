@@ -3,20 +3,22 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from ..device import driver
 from ..graph import io
 from ..graph.repair import repair
 from .capi import values
 from .capi.runs import OrtCall
-from .state import Target, cuda_options
+from .state import State, Target, cuda_options
 
 
 class Stepwise:
-    def __init__(self, loop: bytes, target: Target) -> None:
-        self._loop, self._gpu = loop, target.gpu
+    def __init__(self, loop: bytes, target: Target, state: State) -> None:
+        self._loop, self._gpu, self._state = loop, target.gpu, state
         self._on_gpu = target.mode == "guest"
         self.provider = "CUDAExecutionProvider" if self._on_gpu else "CPUExecutionProvider"
         self._index = self._gpu.index if self._gpu and self._on_gpu else 0
@@ -26,13 +28,17 @@ class Stepwise:
     def _open(self) -> Any:
         import onnxruntime
 
-        with self._lock:
+        with self._lock, driver.keeping_current() if self._on_gpu else nullcontext():
             if self._session is None:
                 model = io.load(self._loop)
                 repair(model)
+                options = onnxruntime.SessionOptions()
+                options.intra_op_num_threads = self._state.threads
+                given = {**self._state.cuda_options, **cuda_options(self._index)}
                 self._session = onnxruntime.InferenceSession(
                     io.to_proto(model).SerializeToString(),
-                    providers=[(self.provider, cuda_options(self._index))],
+                    options,
+                    providers=[(self.provider, given if self._on_gpu else {})],
                     enable_fallback=False,
                 )
         return self._session
@@ -59,6 +65,7 @@ class Stepwise:
         if gpu:
             gpu.synchronize(stream)
         session.run_with_iobinding(binding, run.options if run else None)
+        binding.synchronize_outputs()  # The caller's options may have told the run not to wait.
         results = binding.get_outputs()
         for index, result in enumerate(results):
             to, nbytes = output(index, tuple(result.shape())), result.tensor_size_in_bytes()

@@ -1,11 +1,15 @@
 """A fused loop as a node of an ORT session."""
 
+import weakref
 from collections.abc import Iterator
+from contextlib import closing
+from ctypes import c_bool
 from math import prod
 
 import onnx
 
 from ..fuse import aot, runtime
+from ..fuse.backends import backend_for
 from ..fuse.context import stored
 from .capi import api, values
 from .capi.native import Struct, slot
@@ -29,6 +33,70 @@ def _positions(side: str, node: int, fused: int) -> list[int | None]:
     return [kept.get(name) for name in values.names_of(f"Node_Get{side}", node)]
 
 
+def _constants(node: int) -> set[int]:
+    return {
+        k
+        for k, value in enumerate(api.get_list("Node_GetInputs", node))
+        if api.get("ValueInfo_IsConstantInitializer", value, kind=c_bool)
+    }
+
+
+class _Scratch:
+    """Memory of the session's own allocator, so that its limit holds and ORT can reuse it."""
+
+    def __init__(self, provider: ProviderBase, context: int, stream: int, nbytes: int) -> None:
+        self.ptr = api.get(
+            "KernelContext_GetScratchBuffer", context, provider.scratch_place, nbytes
+        )
+        allocator = api.get("KernelContext_GetAllocator", context, provider.scratch_place)
+        self.free = weakref.finalize(self, self._free, provider, stream, allocator, self.ptr)
+
+    @staticmethod
+    def _free(provider: ProviderBase, stream: int, allocator: int, address: int) -> None:
+        with provider.working(stream):  # The allocator must know of the work queued so far.
+            pass
+        api.call("AllocatorFree", allocator, address)
+        api.value("ReleaseAllocator", allocator)
+
+
+class _Call:
+    """One run of the node, as a `runtime.Host`."""
+
+    def __init__(
+        self, provider: ProviderBase, context: int, outputs: list[int | None], types: list[int]
+    ) -> None:
+        self._provider, self._context, self._outputs, self._types = (
+            provider,
+            context,
+            outputs,
+            types,
+        )
+        self.stream = values.stream_of(context)
+        self._unused: list[_Scratch] = []  # room for the outputs that nothing reads
+        self._frees: list[weakref.finalize[..., _Scratch]] = []
+
+    def output(self, number: int, shape: tuple[int, ...]) -> int:
+        at = self._outputs[number]
+        if at is not None and (made := values.output_of(self._context, at, shape)):
+            return made.address
+        nbytes = values.dtype_of(self._types[number]).itemsize * prod(shape)
+        self._unused.append(self.scratch(nbytes or 1))
+        return self._unused[-1].ptr
+
+    def scratch(self, nbytes: int) -> _Scratch:
+        made = _Scratch(self._provider, self._context, self.stream, nbytes)
+        self._frees = [*(free for free in self._frees if free.alive), made.free]
+        return made
+
+    def should_stop(self) -> bool:
+        return self._provider.should_stop()
+
+    def close(self) -> None:
+        """An error's traceback must not keep ORT's memory."""
+        for free in self._frees:
+            free()
+
+
 class FusedNode(Struct):
     layout = "OrtNodeComputeInfo"
 
@@ -41,15 +109,16 @@ class FusedNode(Struct):
         self._types = [value.type.tensor_type.elem_type for value in model.graph.output]
         self._check_signature(name, node, model.graph)
         self._provider, self.counts = provider, provider.counts
-        self._stepwise = Stepwise(context.loop, provider.target)
-        self._gpu, self._loop = provider.target.gpu, None
-        if self._gpu:
-            self._gpu.preload(aot.matching(context.binaries, self._gpu.limits.arch))
+        self._stepwise = Stepwise(context.loop, provider.target, provider.state)
+        device, self._loop = provider.target.device, None
+        if gpu := provider.target.gpu:
+            gpu.preload(aot.matching(context.binaries, gpu.limits.arch))
+        if backend := backend_for(device):
             force = context.force or provider.state.loops == "fused"
-            self._loop = runtime.FusedLoop(context.loop, self._gpu, force)
+            self._loop = runtime.FusedLoop(context.loop, device, backend, force, _constants(node))
         self._outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
         self._where = f"{self._outcomes[0].op_type if self._outcomes else 'node'} {name!r}"
-        self._report(None if self._gpu else "the cpu device runs no kernels")
+        self._report(None if self._loop else "the cpu device runs no kernels")
         provider.state.outcomes.update({outcome.name: outcome for outcome in self._outcomes})
         super().__init__(ReleaseState=0)
 
@@ -85,24 +154,17 @@ class FusedNode(Struct):
         inputs = [
             values.tensor(api.get("KernelContext_GetInput", context, i)) for i in self._inputs
         ]
-        stream, provider = values.stream_of(context), self._provider
-        unused = []  # room for the outputs that nothing reads
-
-        def output(index: int, shape: tuple[int, ...]) -> int:
-            at = self._outputs[index]
-            if at is not None and (made := values.output_of(context, at, shape)):
-                return made.address
-            if self._gpu is None:
-                return 0
-            nbytes = values.dtype_of(self._types[index]).itemsize * prod(shape)
-            unused.append(self._gpu.allocate(nbytes, stream))
-            return unused[-1].ptr
-
-        with provider.working(stream), provider.target.device.trace(self._where):
+        provider = self._provider
+        host = _Call(provider, context, self._outputs, self._types)
+        with (
+            closing(host),
+            provider.working(host.stream),
+            provider.target.device.trace(self._where),
+        ):
             if self._loop:
                 tensors = [runtime.DeviceArray(tensor.address, tensor.shape) for tensor in inputs]
                 try:
-                    self._loop.run(tensors, output, stream, provider.should_stop)
+                    self._loop.run(tensors, host)
                     return self._report(None)
                 except runtime.NotFusable as unfit:
                     if provider.state.loops == "fused":
@@ -115,5 +177,7 @@ class FusedNode(Struct):
                 except (ValueError, IndexError) as error:
                     raise ValueError(f"{self._where}: {error}") from error
             served = provider.runs_served()
-            self._stepwise.run(inputs, output, stream, served[0] if len(served) == 1 else None)
+            self._stepwise.run(
+                inputs, host.output, host.stream, served[0] if len(served) == 1 else None
+            )
         return None

@@ -20,11 +20,16 @@ _BUILT_IN_DOMAINS = ("", "ai.onnx")
 
 class Provider(ProviderBase):
     def __init__(
-        self, target: Target, state: State, streams: Streams | None, memory_info: int
+        self,
+        target: Target,
+        state: State,
+        streams: Streams | None,
+        memory_info: int,
+        scratch_place: int,
     ) -> None:
         compatibility = f"ortgpu_helpers;format={stored.VERSION}"
         super().__init__(target, state, streams, GetCompiledModelCompatibilityInfo=compatibility)
-        self._memory_info = memory_info
+        self._memory_info, self.scratch_place = memory_info, scratch_place
         self.fill("OnRunStart", native.symbol("ortgpu_on_run_start"))
         self.fill("OnRunEnd", native.symbol("ortgpu_on_run_end"))
 

@@ -11,6 +11,7 @@ from .state import State, Target
 
 class ProviderBase(Struct):
     layout = "OrtEp"
+    scratch_place: int  # the OrtMemoryInfo of the memory that its kernels work on
 
     def __init__(
         self, target: Target, state: State, streams: Streams | None, **constants: int | str

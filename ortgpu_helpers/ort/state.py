@@ -52,6 +52,7 @@ class Outcome:
 class State:
     loops: str = "helpers"
     threads: int = 0  # the session's `intra_op_num_threads`; 0 leaves the choice to us
+    cuda_options: Mapping[str, str] = field(default_factory=dict)  # the caller's, for its provider
     folder: Path | None = None  # of the model, for its side files
     unfused: Mapping[str, str] = field(default_factory=dict)  # why not, by node name
     # When compiling ahead of time: for which GPUs, and where side files go.

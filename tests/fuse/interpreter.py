@@ -6,7 +6,7 @@ import numpy as np
 
 from ortgpu_helpers import symbolic as sym
 from ortgpu_helpers.fuse.ir import program
-from ortgpu_helpers.fuse.lower.sizes import value
+from ortgpu_helpers.fuse.ir.shapes import value
 
 
 def divide(a, b):

@@ -1,20 +1,26 @@
 """Builds small models, and runs their fused nodes on a device or in the interpreter."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from ortgpu_helpers.device.base import Limits
+from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.context.wrap import wrap
-from ortgpu_helpers.fuse.cuda.variants import Compiled
+from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop
 from ortgpu_helpers.graph import io
 from tests import support
 from tests.fuse.interpreter import interpret
 
 GUARD = 256
+LARGE = Limits("sm_90", 132, 227 * 1024)
 
 
 def parse(text, opset=21, **weights):
@@ -31,7 +37,7 @@ def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
 def wrapped(model, force=True):
     """The model with its loops wrapped, their verdicts, and the stored ONNX of each fused node."""
     loaded = io.load(model) if isinstance(model, onnx.ModelProto) else model
-    verdicts = wrap(loaded, force)
+    verdicts = wrap(loaded, force, CudaBackend(LARGE))
     nodes = filter(stored.is_ours, loaded.graph.all_nodes())
     return loaded, verdicts, [stored.read_node(node, None).loop for node in nodes]
 
@@ -55,7 +61,15 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
         tensors = [DeviceArray(allocate(x.nbytes), x.shape) for x in arrays]
         for tensor, x in zip(tensors, arrays, strict=True):
             gpu.upload(tensor.address, x, stream)
-        loop.run(tensors, output, stream, should_stop)
+        loop.run(
+            tensors,
+            SimpleNamespace(
+                stream=stream,
+                output=output,
+                should_stop=should_stop,
+                scratch=lambda nbytes: gpu.allocate(nbytes, stream),
+            ),
+        )
         results = []
         for array, address in (outputs[k] for k in range(len(dtypes))):
             raw = np.empty(array.nbytes + 2 * GUARD, np.uint8)
@@ -69,13 +83,24 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
         gpu.destroy_stream(stream)
 
 
+class Only:
+    """A back end, less all candidates but one."""
+
+    def __init__(self, backend, name):
+        self._backend, self._name, self.alignment = backend, name, backend.alignment
+
+    def candidates(self, *args):
+        found = self._backend.candidates(*args)
+        return {self._name: found.get(self._name, "not offered")} if self._name else found
+
+
 class Fused:
     """A model whose loops must all fuse. ONNX's reference runs the nodes round them.
 
-    With no `gpu`, the loops run in the interpreter.
+    With no `gpu`, the loops run in the interpreter. `only` names the one candidate to offer.
     """
 
-    def __init__(self, model, gpu=None, **options):
+    def __init__(self, model, gpu=None, only=None, **options):
         loaded, verdicts, self.stored = wrapped(model)
         assert verdicts and all(verdict.fused for verdict in verdicts), verdicts
         self.loops = {}
@@ -83,10 +108,10 @@ class Fused:
         def run(loop, arrays):
             inner = ir.from_proto(onnx.load_from_string(loop))
             if gpu is None:
-                compiled = Compiled(inner, shapes := [x.shape for x in arrays])
-                return interpret(compiled.program, compiled.signature.match(shapes), arrays)
+                lowered, sizes = StoredLoop(loop).for_shapes([x.shape for x in arrays])
+                return interpret(lowered.program, sizes, arrays)
             if loop not in self.loops:
-                self.loops[loop] = FusedLoop(loop, gpu, force=True)
+                self.loops[loop] = FusedLoop(loop, gpu, Only(backend_for(gpu), only), force=True)
             dtypes = [value.dtype.numpy() for value in inner.graph.outputs]
             return launch(self.loops[loop], gpu, dtypes, arrays, **options)
 

@@ -11,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse.ir.expr import TYPES
+from ortgpu_helpers.fuse.ir.expr import DTYPES
 from ortgpu_helpers.fuse.lower.operators import OPERATORS
 from tests.fuse.support import Fused, assert_same, parse
 
@@ -259,7 +259,7 @@ def fusable(case):
         part in case.name
         for part in ("gemm_linear", "gemm_high_rank", "scatter_elements_mean", "scatternd_mean")
     )
-    typed = all(value.type.tensor_type.elem_type in TYPES for value in values)
+    typed = all(value.type.tensor_type.elem_type in DTYPES for value in values)
     masked = "sequence_lens" in case.model.graph.node[0].input
     return typed and not late and not masked and "training" not in case.name
 

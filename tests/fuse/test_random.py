@@ -1,11 +1,12 @@
 """Random bodies give ORT's answers in the interpreter and under every schedule."""
 
+from contextlib import suppress
+
 import pytest
 
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse import launch
-from ortgpu_helpers.fuse.cuda import schedule
-from ortgpu_helpers.fuse.cuda.variants import Compiled
+from ortgpu_helpers.fuse.runtime import NotFusable
 from tests.fuse.bodies import random_loop
 from tests.fuse.support import Fused, assert_same, stock
 
@@ -17,28 +18,10 @@ def check_every_schedule(seed, gpu, monkeypatch):
     expected, ran = stock(model, *inputs), []
     monkeypatch.setattr(launch, "SPAN", 5)
     monkeypatch.setattr(launch, "BLOCK_WORK", 1)
-    for variant, scope in (
-        ("narrow", "thread"),
-        ("narrow", "block"),
-        ("in_two", "block"),
-        ("grid",) * 2,
-    ):
-        with monkeypatch.context() as patch:
-            if scope != "thread":
-                patch.setattr(schedule, "THREAD_STEP", -1)
-
-            def choose(compiled, _values, variant=variant, scope=scope):
-                found = getattr(compiled, variant)
-                if found is None or found.main.schedule.team.scope != scope:
-                    raise NotImplementedError
-                return found
-
-            patch.setattr(Compiled, "choose", choose)
-            try:
-                assert_same(Fused(model, gpu)(*inputs), expected)
-            except NotImplementedError:
-                continue
-            ran.append(scope if variant != "in_two" else variant)
+    for name in "thread", "block", "products first", "grid":
+        with suppress(NotFusable):
+            assert_same(Fused(model, gpu, only=name)(*inputs), expected)
+            ran.append(name)
     return ran
 
 

@@ -9,11 +9,10 @@ import pytest
 import ortgpu_helpers as oh
 from bench.fused.__main__ import main
 from ortgpu_helpers import device
-from ortgpu_helpers.device import counters, nvrtc
+from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import Limits
-from ortgpu_helpers.fuse import launch
-from ortgpu_helpers.fuse.cuda import variants
-from ortgpu_helpers.fuse.runtime import preview
+from ortgpu_helpers.fuse import launch, preview
+from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from tests import support
 from tests.fuse import models
 from tests.fuse.models import KINDS
@@ -24,7 +23,11 @@ LARGE = Limits("sm_90", 132, 227 * 1024)
 
 def previews(model, limits=LARGE):
     (loop,) = wrapped(model)[2]
-    return preview(loop, limits)
+    return preview.kernels(loop, CudaBackend(limits))
+
+
+def schedule(model, limits=LARGE):
+    return str(preview.candidates(wrapped(model)[2][0], CudaBackend(limits))[0])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -51,7 +54,7 @@ def test_any_batch_and_length_uses_a_previewed_kernel(kind, monkeypatch):
         assert_same(fused(*inputs), stock(model, *inputs), atol=1e-4)
     expected = previews(model)
     assert expected[0].scope == KINDS[kind][1]
-    assert len(loaded) <= 2 and loaded <= {found.source for found in expected}
+    assert len(loaded) <= 2 and loaded <= {found.text for found in expected}
     assert len(expected) <= 4
 
 
@@ -78,21 +81,11 @@ def test_launches_and_waits_do_not_grow_with_the_steps(kind):
     assert spent[0][0] <= 2 and spent[0][1] <= 2
 
 
-def test_early_products_are_dropped_past_their_scratch_limit(monkeypatch):
-    model, feeds = models.lstm()
-    for limit, launches in (variants.EARLY_BYTES, 2), (1 << 20, 1):
-        monkeypatch.setattr(variants, "EARLY_BYTES", limit)
-        with counters.counting() as counts:
-            results = Fused(model, device.get("emulator"))(*feeds(2, 6))
-        assert counts["launches"] == launches
-        assert_same(results, stock(model, *feeds(2, 6)))
-
-
 def test_weights_that_do_not_fit_stay_in_global_memory(monkeypatch):
     gpu, (model, feeds) = device.get("emulator"), models.lstm()
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits, shared_bytes=8192))
-    assert "weights0" in previews(model)[0].schedule
-    assert "weights0" not in previews(model, gpu.limits)[0].schedule
+    assert "weights0" in schedule(model)
+    assert "weights0" not in schedule(model, gpu.limits)
     assert_same(Fused(model, gpu)(*feeds(2, 6)), stock(model, *feeds(2, 6)))
 
 
@@ -106,16 +99,16 @@ def test_one_long_row_goes_to_the_whole_grid():
 def test_threads_never_wait_and_rows_that_stop_together_meet_once_a_step():
     for build, scope in KINDS.values():
         if scope == "thread":
-            assert "__syncthreads" not in previews(build()[0])[0].source
+            assert "__syncthreads" not in previews(build()[0])[0].text
     for build in models.fixed_point, models.decoder:
-        assert "0 grid barriers, 1 reductions" in previews(build()[0])[0].schedule
+        assert "0 grid barriers, 1 reductions" in schedule(build()[0])
 
 
 def test_source_is_the_same_in_every_process():
     script = """
         import hashlib
         from tests.fuse.test_scopes import KINDS, previews
-        found = [kernel.source for build, _ in KINDS.values() for kernel in previews(build()[0])]
+        found = [kernel.text for build, _ in KINDS.values() for kernel in previews(build()[0])]
         print(hashlib.sha256("".join(found).encode()).hexdigest())"""
     assert len({support.succeeds(script, PYTHONHASHSEED=seed).stdout for seed in "12"}) == 1
 
@@ -125,11 +118,11 @@ def test_source_is_the_same_in_every_process():
 def test_nvrtc_compiles_it_with_no_local_memory(kind):
     kernels = previews(KINDS[kind][0]()[0])
     for kernel in kernels:
-        ptx = nvrtc.compile(kernel.source, kernel.options, "compute_75").decode()
+        ptx = nvrtc.compile(kernel.text, kernel.options, "compute_75").decode()
         # CUDA's own sine keeps a table of words for huge arguments.
-        assert "sin(" in kernel.source or not re.search(r"\.local\b", ptx)
+        assert "sin(" in kernel.text or not re.search(r"\.local\b", ptx)
         assert ".ftz" not in re.sub(r"\S+\.approx\S*|fma\.r\w\.ftz\S*", "", ptx)
-    assert nvrtc.compile(kernels[0].source, kernels[0].options, nvrtc.architectures()[-1])
+    assert nvrtc.compile(kernels[0].text, kernels[0].options, nvrtc.architectures()[-1])
 
 
 def test_the_benchmark_checks_its_results(capsys):

@@ -8,8 +8,10 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device
+from ortgpu_helpers.fuse import preview
+from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
-from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop, NotFusable, preview
+from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop, NotFusable
 from ortgpu_helpers.graph import io
 from tests.fuse import models
 from tests.fuse.support import Fused, assert_same, launch, normal, parse, stock, wrapped
@@ -39,7 +41,6 @@ def chain(op, length):
         (step("w = Transpose <perm=[0, 0]> (v)"), "Transpose 'w'"),
         (step("w = Neg(v)", opset=8), "its opset is 8"),
         (step(chain("Neg({})", 2001)), "more than 2,000 nodes"),
-        (step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")), "on cuBLAS"),
     ],
 )
 def test_a_loop_that_does_not_fit_is_left_as_it_was(model, reason):
@@ -54,7 +55,7 @@ def test_large_products_are_refused_at_run_time_unless_forced():
     assert verdict.fused
     inputs = [DeviceArray(0, (3, 0, 0)), DeviceArray(0, (10**5, 256)), DeviceArray(0, (256, 256))]
     with pytest.raises(NotFusable, match="6,553,600,000 multiply-adds a step"):
-        FusedLoop(loop, device.get("emulator")).run(inputs, pytest.fail, 0, bool)
+        FusedLoop(loop, gpu := device.get("emulator"), backend_for(gpu)).run(inputs, None)
     assert wrapped(step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")))[1][0].fused
 
 
@@ -128,7 +129,9 @@ def test_declared_shapes_are_only_a_guess():
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     (loop,) = wrapped(model)[2]
     x, gpu = normal(3, 4), device.get("emulator")
-    results = launch(FusedLoop(loop, gpu), gpu, ["f4"], [np.empty((1, 0, 0), np.uint8), x])
+    results = launch(
+        FusedLoop(loop, gpu, backend_for(gpu)), gpu, ["f4"], [np.empty((1, 0, 0), np.uint8), x]
+    )
     assert_same(results, [np.exp(x) / np.exp(x).sum(1, keepdims=True)])
     assert_same(stock(onnx.load_from_string(loop), np.empty((1, 0, 0), np.uint8), x), results)
 
@@ -142,12 +145,14 @@ def test_no_text_from_the_model_reaches_the_source():
             value.name = f"{hostile}{k}.{j}"
     for value in loaded.graph.inputs:
         value.shape = type(value.shape)([hostile if str(n) == "B" else n for n in value.shape])
-    limits = device.get("emulator").limits
-    sources = [[k.source for k in preview(wrapped(m)[2][0], limits)] for m in (loaded, model)]
+    backend = backend_for(device.get("emulator"))
+    sources = [
+        [k.text for k in preview.kernels(wrapped(m)[2][0], backend)] for m in (loaded, model)
+    ]
     assert sources[0] == sources[1] != []
 
 
 @pytest.mark.parametrize("data", [b"\xff\xff", b"", models.lstm()[0].graph.SerializeToString()])
 def test_a_damaged_stored_loop_is_refused(data):
     with pytest.raises(ValueError, match="the stored"):
-        FusedLoop(data, device.get("emulator"))
+        FusedLoop(data, device.get("emulator"), None)

@@ -136,10 +136,11 @@ def test_io_binding_keeps_values_on_the_emulator():
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
 @pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.guest)])
 def test_a_binding_s_waits_wait(where, side, loops):
-    session = oh.InferenceSession(support.moving_scan(), device=where, loops=loops)
+    session = oh.InferenceSession(support.repeat_loop(), device=where, loops=loops)
     binding = session.io_binding()
-    binding.bind_cpu_input("x", np.ones((2, 3, 4), "f4"))
-    binding.bind_output("y")
+    binding.bind_cpu_input("n", np.array(3))
+    binding.bind_cpu_input("x", np.ones((2, 3), "f4"))
+    binding.bind_output("all")
     session.run_with_iobinding(binding)
     before = session.report().counts["syncs"]
     getattr(binding, f"synchronize_{side}")()

@@ -16,7 +16,7 @@ from ...graph import facts, ops
 from ...graph.analysis import Analysis
 from ...graph.analysis.infer_math import BROADCASTING, UNARY
 from ...graph.facts import Fact
-from ..ir.expr import TYPES
+from ..ir.expr import DTYPES
 from ..lower.builder import supported
 from ..lower.operators import OPERATORS
 from ..lower.sizes import EXPECTED
@@ -155,7 +155,7 @@ class _Extractor:
         """Whether this is a few numbers that follow from shapes and small constants."""
         if value not in self._derived:
             producer, fact, tensor = value.producer(), self.analysis[value], ops.fixed_tensor(value)
-            small = fact.dtype in TYPES and facts.small_sizes(fact.shape, EMBEDDED) is not None
+            small = fact.dtype in DTYPES and facts.small_sizes(fact.shape, EMBEDDED) is not None
             if not small or tensor is not None or producer is None:
                 found = small and tensor is not None
             elif ops.op(producer) == "Shape":
@@ -171,7 +171,7 @@ class _Extractor:
     def _saves_a_launch(self, node: ir.Node) -> bool:
         """Arithmetic on single values, and filling a tensor, cost the kernel next to nothing."""
         given = [value for value in node.inputs if value is not None]
-        if not all(self.analysis[value].dtype in TYPES for value in (*given, *node.outputs)):
+        if not all(self.analysis[value].dtype in DTYPES for value in (*given, *node.outputs)):
             return False
         if ops.op(node) in ("ConstantOfShape", "Expand"):
             sized = _followed(self.analysis[given[-1]]) and self._is_derived(given.pop())

@@ -1,6 +1,7 @@
 """Replaces each fusable Loop and Scan by one node that holds its ONNX. This needs no device."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -8,7 +9,8 @@ import onnx_ir as ir
 from ...graph import ops
 from ...graph.analysis import Analysis
 from ...graph.edit import names
-from ..cuda.variants import Compiled
+from .. import loop
+from ..backend import Backend, Lowered, choose
 from ..ir.program import NotFusable
 from ..lower import accept
 from . import stored
@@ -25,49 +27,74 @@ class Verdict:
     reason: str
 
 
-def wrap(model: ir.Model, force: bool = False) -> list[Verdict]:
-    """Wraps in place, outermost first. With `force`, also where step by step should be faster."""
+def wrap(model: ir.Model, force: bool = False, backend: Backend | None = None) -> list[Verdict]:
+    """Wraps in place, outermost first.
+
+    A loop is left if `backend` expects it to be faster step by step at every size, unless `force`.
+    """
     if not any(map(ops.is_loop, model.graph.all_nodes())):
         return []
-    analysis = Analysis(model.opset_imports)
-    analysis.run(model.graph)
-    verdicts = list(_visit(model, model.graph, analysis, force))
+    wrapper = _Wrapper(model, Analysis.of(model), force, backend)
+    verdicts = list(wrapper.visit(model.graph))
     if any(verdict.fused for verdict in verdicts):
         model.opset_imports.setdefault("com.microsoft", 1)
         names.make_unique(model)
     return verdicts
 
 
-def _visit(model: ir.Model, graph: ir.Graph, analysis: Analysis, force: bool) -> Iterator[Verdict]:
-    for node in graph:
-        if ops.is_loop(node):
-            try:
-                cut = _try(model, node, analysis, force)
-            except (NotFusable, ops.Unknown) as reason:
-                yield Verdict(node.name or "", node.op_type, False, str(reason))
-            else:
-                for inner in filter(ops.is_loop, ops.nodes_within(node)):
-                    reason_text = "" if inner is node else f"inside the fused node {node.name!r}"
-                    yield Verdict(inner.name or "", inner.op_type, True, reason_text)
-                _replace(graph, node, cut, analysis, force)
-                continue
-        for inner_graph in ops.subgraphs(node):
-            yield from _visit(model, inner_graph, analysis, force)
+@dataclass(frozen=True)
+class _Wrapper:
+    model: ir.Model
+    analysis: Analysis
+    force: bool
+    backend: Backend | None
+
+    def visit(self, graph: ir.Graph) -> Iterator[Verdict]:
+        for node in graph:
+            if ops.is_loop(node):
+                try:
+                    cut, data = self._try(node)
+                except (NotFusable, ops.Unknown) as reason:
+                    yield Verdict(node.name or "", node.op_type, False, str(reason))
+                else:
+                    for inner in filter(ops.is_loop, ops.nodes_within(node)):
+                        why = "" if inner is node else f"inside the fused node {node.name!r}"
+                        yield Verdict(inner.name or "", inner.op_type, True, why)
+                    _replace(
+                        graph, node, cut, self.analysis, stored.Context(data, force=self.force)
+                    )
+                    continue
+            for inner_graph in ops.subgraphs(node):
+                yield from self.visit(inner_graph)
+
+    def _try(self, node: ir.Node) -> tuple[Extract, bytes]:
+        opset = self.model.opset_imports[""]
+        accept(node, opset)
+        cut = extract(node, self.analysis, opset, self.model.ir_version)
+        data = ir.to_proto(cut.model).SerializeToString()
+        lowered = loop.parse(data).declared
+        if isinstance(lowered, NotFusable):
+            raise NotFusable(*lowered.args)
+        if lowered and self.backend:
+            _refuse_if_always_slower(self.backend, lowered, force=self.force)
+        return cut, data
 
 
-def _try(model: ir.Model, node: ir.Node, analysis: Analysis, force: bool) -> Extract:
-    opset = model.opset_imports[""]
-    accept(node, opset)
-    cut = extract(node, analysis, opset, model.ir_version)
-    if all(value.shape is not None for value in cut.model.graph.inputs):
-        compiled = Compiled(cut.model, None)
-        if not force:
-            compiled.refuse_if_slower(compiled.usual())
-    return cut
+def _refuse_if_always_slower(backend: Backend, lowered: Lowered, *, force: bool) -> None:
+    *larger, smallest = lowered.samples()
+    try:
+        choose(backend, lowered, smallest, force=force)
+    except NotFusable:
+        for sizes in larger:
+            with suppress(NotFusable):
+                choose(backend, lowered, sizes, force=force)
+                return
+        raise
 
 
-def _replace(graph: ir.Graph, node: ir.Node, cut: Extract, analysis: Analysis, force: bool) -> None:
-    context = stored.Context(ir.to_proto(cut.model).SerializeToString(), force=force)
+def _replace(
+    graph: ir.Graph, node: ir.Node, cut: Extract, analysis: Analysis, context: stored.Context
+) -> None:
     fused = stored.make_node(node.name or "", cut.inputs, len(cut.outputs), context)
     graph.insert_before(node, [*cut.nodes, fused])
     for old, new, inside in zip(cut.outputs, fused.outputs, cut.model.graph.outputs, strict=True):

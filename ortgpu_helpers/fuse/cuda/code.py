@@ -5,52 +5,27 @@ from contextlib import ExitStack, contextmanager
 
 from ... import symbolic as sym
 from .. import cxx
-from ..cxx import bare, integer
+from ..cxx import TYPES, bare, integer
+from ..cxx.writer import Writer
 from ..ir import expr, program
-from ..ir.expr import TRUE, TYPES, Expr
+from ..ir.expr import TRUE, Expr
 from ..ir.program import Assign, Axes, Loop
+from ..passes.work import metered
 from .phases import Barrier, Branch, Phase, Repeat, Steps
 from .schedule import MOST_PASSES, Schedule
 from .staging import SHORT_LOOP
 
 
-def metered(loop: Loop) -> bool:
-    """Whether an inner loop may run so long that the host must get a chance to stop it."""
-    return not sym.le(loop.counter.extent, 256)
-
-
-class Code:
+class Code(Writer):
     """Lines of C++ for one schedule."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.team = schedule, schedule.team
-        self.lines: list[str] = []
+        super().__init__()
         self.faults = list(schedule.row.faults)
         inner = program.walk(schedule.row.loop.body)
         self.has_fuel = any(isinstance(found, Loop) and metered(found) for found in inner)
-        self._indent = ""
         self._unrolled: set[sym.Symbol] = set()
-
-    def line(self, text: str) -> None:
-        self.lines.append(text if text.startswith("#") else self._indent + text)
-
-    @contextmanager
-    def braces(self, head: str = "", unroll: int | None = None) -> Iterator[None]:
-        """With `unroll`, the head is a loop to unroll that many times, or wholly for 0."""
-        if unroll is not None:
-            self.line(f"#pragma unroll {unroll or ''}".rstrip())
-        self.line(f"{head} {{".lstrip())
-        self._indent += "  "
-        yield
-        self._indent = self._indent[:-2]
-        self.line("}")
-
-    @contextmanager
-    def provided(self, *conditions: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            if given := [condition for condition in conditions if condition != "true"]:
-                stack.enter_context(self.braces(f"if ({bare(' && '.join(given))})"))
-            yield
 
     def text(self, x: Expr) -> str:
         return cxx.expression(x, self._load)
@@ -147,7 +122,7 @@ class Code:
             head = self.braces("" if high == stride else f"if (thread < {high})")
             flat, slot = "thread", "0"
         else:
-            loop = f"for (u32 j = 0, e = thread; j < {sym.bounds(passes)[1]}; ++j, e += {stride})"
+            loop = f"for (u32 j = 0, e = thread; j < {min(sym.bounds(passes)[1], MOST_PASSES)}; ++j, e += {stride})"
             head, slot = self.braces(f"{loop} if (e < {high})", 0), "j"
         with head:
             self.unravel(axes, flat)
@@ -213,6 +188,12 @@ class Code:
 
     def _accumulate(self, assign: Assign, total: str) -> None:
         value = cxx.operation(assign.reduce_op, assign.value.dtype, total, self.text(assign.value))
+        if (assign.reduce_op, assign.value.op) == (
+            "add",
+            "mul",
+        ) and not assign.value.dtype.is_integer():
+            a, b = map(self.text, assign.value.args)
+            value = f"fma({a}, {b}, {total})"
         self.line(f"{total} = {bare(value)};")
 
     @staticmethod
@@ -230,7 +211,7 @@ class Code:
             self.store(assign, f"across_block<{threads}>({total}, {fold}, turn)")
         else:
             nothing = self.text(expr.identity(assign.reduce_op, assign.value.dtype))
-            arguments = f"{total}, {nothing}, {fold}, turn, grid_turn, status"
+            arguments = f"{total}, {nothing}, {fold}, turn, grid_turn, slots, status"
             self.store(assign, f"across_grid<{threads}>({arguments})")
 
     def _reduce_in_lanes(self, phase: Phase) -> None:

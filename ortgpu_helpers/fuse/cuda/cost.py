@@ -1,67 +1,51 @@
-"""A rough model of a large GPU, for choices that no analysis can settle.
+"""A rough model of a GPU, for choices that no analysis can settle. It is reasoned, not measured."""
 
-The figures are estimates from data sheets, not measurements. The same ones serve on every device,
-so that a model's path and kernels do not depend on where it is prepared.
-"""
+from ...device.base import Limits
+from ..backend import Lowered
+from ..ir.program import Assign, Loop
+from ..ir.shapes import Values, value
+from ..passes import work
+from .schedule import Schedule
 
-from ... import symbolic as sym
-from ...symbolic import Int
-from ..ir import program
-from ..ir.program import ENDLESS, Block, If, Loop, NotFusable, Program
-from ..lower.sizes import Values, value
-
-_MULTIPROCESSORS = 132
-_BARRIERS = 1 << 17  # the operations that a block gets through in a step's worth of grid barriers
-_CHIP_BYTES = 200 << 10
-_ON_CHIP, _OFF_CHIP, _LIBRARY = 3e12, 7.5e11, 1e13  # multiply-adds a second
 _NODE, _ITERATION = 5e-6, 15e-6  # seconds for ORT to launch a node, and to end an iteration
-_TURN, _TERM = 3e-7, 1e-9  # seconds for one scattered update, and for a warp to fold in one term
+_BARRIER = {"thread": 0, "block": 60, "grid": 3000}  # cycles
+_TURN = 600  # cycles for one scattered update
+_LANES = 16  # operations a cycle that a multiprocessor gets through in generated code
 
 
-def operations(block: Block, products_only: bool = False) -> Int:
-    """The work of one pass through a block. An inner loop of unknown length counts once."""
-    total: Int = 0
-    for statement in block:
-        if isinstance(statement, If):
-            total += operations(statement.then + statement.otherwise, products_only)
-        elif isinstance(statement, Loop):
-            times = statement.counter.extent
-            sized = times != ENDLESS and all(s.below is None for s in sym.symbols(times))
-            total += operations(statement.body, products_only) * (times if sized else 1)
-        elif statement.is_product or not products_only:
-            total += statement.work * (1 if products_only else max(statement.value.operations, 1))
-    return total
+def seconds(schedule: Schedule, limits: Limits, values: Values) -> float:
+    body, scope = schedule.row.loop.body, schedule.team.scope
+    each, rows = value(work.operations(body), values), schedule.row_count(values)
+    units = limits.multiprocessors
+    cycles: float = each * max(rows, 1) / (units * _LANES)
+    if scope == "thread":
+        return max(cycles / 8, 0 if schedule.steps_are_rows else each / 64) / limits.hertz
+    if schedule.steps_are_rows:
+        return cycles / 2 / limits.hertz + 1e-12
+    if scope == "block":
+        cycles = max(cycles, each / _LANES)
+    else:
+        cycles *= 2
+    for found, times in work.repeats(body):
+        if isinstance(found, Loop) and found.scatters:
+            cycles += _TURN * value(times * work.trips(found), values)
+        elif isinstance(found, Assign) and found.reduce_op and found.axes:
+            cycles += sum(2 * value(times * axis.extent, values) for axis in found.reduce_axes)
+    return (cycles + 2 * _BARRIER[scope]) / limits.hertz
 
 
-def too_few_rows(rows: int, work: int) -> bool:
-    """Whether the whole grid on all rows would beat a block on each."""
-    return work * (1 - rows / _MULTIPROCESSORS) > _BARRIERS
-
-
-def refuse_if_slower(whole: Program, nodes: int, values: Values) -> None:
-    """Raises `NotFusable` where ORT's own kernels would gain more than their launches lose."""
-    body, launches = whole.loop.body, _ITERATION + nodes * _NODE
-    assigns = program.assignments(body)
-    weights = {
-        buffer
-        for assign in assigns
-        if assign.is_product
-        for buffer, at in assign.value.loads()
-        if buffer.kind == "input" and not any(assign.axes[0].symbol in i.symbols for i in at)
-    }
-    on_chip = sum(value(buffer.nbytes, values) for buffer in weights) <= _CHIP_BYTES
-    products = value(operations(body, products_only=True), values)
-    if products / (_ON_CHIP if on_chip else _OFF_CHIP) > launches + products / _LIBRARY:
-        raise NotFusable(
-            f"its matrix products are large ({products:,} multiply-adds a step), "
-            "so they should be faster step by step on cuBLAS"
-        )
-    terms = sum(
-        sym.product(program.extents(a.reduce_axes)) for a in assigns if a.reduce_op and a.axes
+def step_by_step(lowered: Lowered, limits: Limits, values: Values) -> tuple[float, str]:
+    body = lowered.program.loop.body
+    products, others = (
+        value(count(body), values) for count in (work.multiply_adds, work.operations)
     )
-    chain = value(whole.turns, values) * _TURN + value(terms, values) * _TERM
-    if chain > launches + value(operations(body), values) / _OFF_CHIP:
-        raise NotFusable(
-            "it scatters, or reduces to a few values, along an axis so long "
-            "that ORT's kernels should be faster step by step"
-        )
+    rate = 40 * limits.multiprocessors * limits.hertz
+    why = (
+        f"its matrix products are large ({products:,} multiply-adds a step), "
+        "so they should be faster step by step on cuBLAS"
+        if products > others / 4
+        else "it scatters, or reduces to a few values, along an axis so long "
+        "that ORT's kernels should be faster step by step"
+    )
+    launches = _ITERATION + lowered.nodes * _NODE
+    return launches + products / rate + 12 * (others - products) / limits.bandwidth, why

@@ -1,76 +1,90 @@
 """From a schedule to the source of a kernel: its parameters, its rows, and the loop over steps."""
 
-import re
-from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
+from functools import partial
 
 from ... import symbolic as sym
-from .. import cxx
-from ..cxx import bare, integer
+from .. import cxx, kernel, launch
+from ..cxx import TYPES, bare, integer
+from ..cxx.prelude import prelude
 from ..ir import program
-from ..ir.expr import HALVES, TRUE, TYPES, Buffer
-from ..ir.program import Assign, NotFusable
+from ..ir.expr import TRUE, Buffer
+from ..ir.program import Assign, NotFusable, Program
+from ..ir.shapes import Values, value
+from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
+from ..passes.work import operations
 from .code import Code
 from .phases import Barrier, Steps
 from .schedule import TILE, Schedule
 
-ENTRY = "fused_loop"
-OPTIONS: tuple[str, ...] = ()
+# A multiply and an add of different nodes must round as they do in ORT.
+OPTIONS = ("--fmad=false", "--ftz=false")
 
-_MOST_PARAMETERS = 500  # within 4 KiB
-_OTHER_PARAMETERS = {
-    **dict.fromkeys(("first", "last", "keep", "fuel", "pitch", "each"), "const i64"),
-    "scratch": "char*",
-    "status": "Status*",
-}
+_MOST_PARAMETERS = 4000  # within 32,764 bytes
+_MOST_ROWS = 64  # of one thread
+_BLOCKS = sym.symbol("blocks")
 
 
-@dataclass(frozen=True)
-class Source:
-    """A kernel. Each of its parameters is a pointer or an integer of 8 bytes."""
-
-    schedule: Schedule
-    text: str
-    parameters: tuple[str, ...]
-
-
-@cache
-def _header(name: str) -> str:
-    home = files(__package__ if name == "team" else cxx.__package__)
-    return home.joinpath(f"{name}.cuh").read_text(encoding="utf-8")
-
-
-def render(schedule: Schedule) -> Source:
-    used = program.buffers(schedule.block)
+def render(whole: Program, schedule: Schedule, multiprocessors: int) -> KernelSource:
+    used, team = program.buffers(schedule.block), schedule.team
     body = _Kernel(schedule)
     with body.braces():
         body.everything(used)
-    words = set(re.findall(r"\w+", "\n".join(body.lines)))
-    passed = sorted(used, key=lambda buffer: (buffer.kind, len(buffer.name), buffer.name))
-    parameters = {
-        buffer.name: f"{'const ' * (buffer.kind == 'input')}{TYPES[buffer.dtype]}* __restrict__"
-        for buffer in passed
-        if buffer.kind in ("input", "output")
-    }
-    sizes = sorted((len(word), word) for word in words if re.fullmatch(r"n\d+", word))
-    parameters |= {name: "const i64" for _, name in sizes}
-    parameters |= {name: kind for name, kind in _OTHER_PARAMETERS.items() if name in words}
+    parameters = _parameters(whole, schedule, body)
     if len(parameters) > _MOST_PARAMETERS:
-        raise NotFusable(f"its kernel would have more than {_MOST_PARAMETERS} parameters")
-
-    halves = words & {TYPES[dtype] for dtype in HALVES} or any(b.dtype in HALVES for b in used)
-    headers = ["scalar", *["half"] * bool(halves), *["team"] * (schedule.team.scope != "thread")]
+        raise NotFusable(f"its kernel would have more than {_MOST_PARAMETERS:,} parameters")
     # A grid has few blocks, so the assembler should not spill registers to make room for more.
-    bounds = f"{schedule.team.threads}{', 1' * (schedule.team.scope == 'grid')}"
+    bounds = f"{team.threads}{', 1' * (team.scope == 'grid')}"
     lines = [
-        *map(_header, headers),
-        *(cxx.table(buffer) for buffer in used if buffer.kind == "table"),
+        *prelude(schedule.block, "#define FUNCTION __device__ __forceinline__"),
+        *[cxx.header("team.cuh", str(__package__))] * (team.scope != "thread"),
         f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}(',
-        ",\n".join(f"    {kind} {name}" for name, kind in parameters.items()) + ")",
+        ",\n".join(f"    {_c_type(p)} {p.name}" for p in parameters) + ")",
         *body.lines,
     ]
-    return Source(schedule, "\n".join(lines) + "\n", tuple(parameters))
+    geometry = partial(_geometry, schedule, multiprocessors)
+    size = team.threads, schedule.shared_bytes
+    return KernelSource(
+        "\n".join(lines) + "\n", OPTIONS, (*parameters,), team.scope, geometry, *size
+    )
+
+
+def _parameters(whole: Program, schedule: Schedule, body: Code) -> list[Parameter]:
+    scope, block = schedule.team.scope, schedule.block
+    sizes = {s.name for x in whole.inputs for size in x.shape for s in sym.symbols(size)}
+    names = [*sorted(sizes), "first", "last", "keep", *["fuel"] * body.has_fuel]
+    found = kernel.buffer_parameters(whole, program.buffers(block))
+    found += kernel.numbers([*names, *["each"] * (scope == "thread")])
+    if (nbytes := schedule.scratch_bytes) != 0:
+        found.append(Parameter("pitch", Role.NUMBER, nbytes))
+        name = f"scratch_of_{'rows' if schedule.steps_are_rows else 'steps'}"
+        found.append(Parameter(name, Role.WORK, nbytes * (_BLOCKS if scope == "block" else 1)))
+    if scope == "grid":
+        found.append(Parameter("slots", Role.WORK, 16 * _BLOCKS))
+    if scope == "grid" or body.has_fuel or body.faults or schedule.row.loop.go != TRUE:
+        found.append(Parameter("status", Role.STATUS))
+    return found
+
+
+def _c_type(parameter: Parameter) -> str:
+    if buffer := parameter.buffer:
+        return f"{'const ' * (buffer.kind == 'input')}{TYPES[buffer.dtype]}* __restrict__"
+    return {Role.NUMBER: "const i64", Role.STATUS: "Status*"}.get(parameter.role, "char*")
+
+
+def _geometry(schedule: Schedule, multiprocessors: int, values: Values, resident: int) -> Geometry:
+    team, rows, each = schedule.team, schedule.row_count(values), 0
+    rows *= values["last"] - values["first"] if schedule.steps_are_rows else 1
+    if team.scope == "thread":  # Many short waves leave fewer multiprocessors idle at the end.
+        each = team.threads * min(rows // (team.threads * 16 * resident) + 1, _MOST_ROWS)
+        blocks = -(-rows // each)
+    elif team.scope == "block":
+        affordable = 16 * launch.ROOM // (value(schedule.scratch_bytes, values) + 1)
+        blocks = min(rows, resident, max(affordable, multiprocessors))
+    else:
+        wanted = value(operations(schedule.row.loop.body), values) // launch.BLOCK_WORK
+        most = min(resident, 2 * multiprocessors, wanted, value(team.band or wanted, values))
+        blocks = max(most, 1) if wanted > 8 else 1
+    return Geometry(blocks, team.scope == "grid" and blocks > 1, {"blocks": blocks, "each": each})
 
 
 class _Kernel(Code):
@@ -112,8 +126,9 @@ class _Kernel(Code):
             band = integer(self.team.band)
             self.line(f"const i64 band_start = {band} * i64(blockIdx.x) / gridDim.x;")
             self.line(f"const i64 band_end = {band} * (blockIdx.x + 1LL) / gridDim.x;")
-        if scope == "block" and schedule.scratch_bytes != 0:
-            self.line("scratch += blockIdx.x * pitch;")
+        if schedule.scratch_bytes != 0:
+            start = f"scratch_of_{'rows' if schedule.steps_are_rows else 'steps'}"
+            self.line(f"char* scratch = {start}{' + blockIdx.x * pitch' * (scope == 'block')};")
         if schedule.offsets:
             self.line("extern __shared__ __align__(16) char shared[];")
         for buffer, offset in schedule.offsets.items():

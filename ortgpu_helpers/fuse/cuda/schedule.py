@@ -11,7 +11,7 @@ from ...symbolic import Int
 from ..ir import program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Block, Program
-from ..lower.sizes import Values, typical, value
+from ..ir.shapes import FIRST, LAST, Values, typical, value
 from ..passes.simplify import defined_once, independent
 from . import phases, staging
 from .phases import Barrier, Phase, Steps, ThreadGroup
@@ -160,7 +160,7 @@ def _with_steps(row: Program, rows: Axes) -> Axes:
     """With no state, each step is a row. Rows go in the order in which the output lies."""
     if not stateless(row):
         return rows
-    step = Axis.named("step", staging.LAST - staging.FIRST)
+    step = Axis.named("step", LAST - FIRST)
     outputs = (a.target[a.at] for a in program.assignments(row.block) if a.target.kind == "output")
     inner = any(_runs_along_time(place, row.loop.counter.symbol) for place in outputs)
     return (*rows, step) if inner else (step, *rows)

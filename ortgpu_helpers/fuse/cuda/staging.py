@@ -7,32 +7,11 @@ from ... import symbolic as sym
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Block, Loop, Program, Statement
+from ..ir.shapes import FIRST, LAST
 from ..passes.simplify import defined_once, independent, simplify
-
-FIRST, LAST, KEEP = (sym.symbol(name) for name in ("first", "last", "keep"))
-"""A launch runs the steps from `first` to `last`. With `keep`, it leaves its state for the next."""
 
 SHORT_LOOP = 8
 """An inner loop with a constant trip count up to this is unrolled."""
-
-
-def resumable(whole: Program) -> Program:
-    """Each state starts from `resume<k>` unless the launch is the first, and ends in `save<k>`."""
-    fresh, keep = expr.index(FIRST).equals(0), expr.index(KEEP) > 0
-    before, after = list(whole.before), list(whole.after)
-    for k, assign in enumerate(before):
-        if not isinstance(assign, Assign):
-            continue
-        state = assign.target
-        if state in whole.states:
-            number = whole.states.index(state)
-            old = Buffer(f"resume{number}", "input", state.dtype, state.shape)
-            new = Buffer(f"save{number}", "output", state.dtype, state.shape)
-            before[k] = replace(assign, value=expr.guard(fresh, assign.value, old[assign.at]))
-            after.append(replace(assign, target=new, value=state[assign.at], predicate=keep))
-        elif state is whole.loop.go.buffer:
-            before[k] = replace(assign, value=assign.value | ~fresh)
-    return replace(whole, before=tuple(before), after=tuple(after))
 
 
 def _reads_locals(x: Expr) -> bool:

@@ -45,13 +45,13 @@ FUNCTION void grid_barrier(Status* status) {
   __syncthreads();
 }
 
-// `turn` changes twice here, so the grid's slots, which follow the status, have a turn of their own.
+// `turn` changes twice here, so the grid's slots have a turn of their own.
 template <int THREADS, class T, class Fold>
-FUNCTION T across_grid(T value, T nothing, Fold fold, int& turn, int& grid_turn, Status* status) {
+FUNCTION T across_grid(T value, T nothing, Fold fold, int& turn, int& grid_turn, char* room, Status* status) {
   value = across_block<THREADS>(value, fold, turn);
   if (gridDim.x == 1) return value;
   grid_turn ^= 1;
-  volatile T* slots = (volatile T*)((u64*)(status + 1) + grid_turn * gridDim.x);
+  volatile T* slots = (volatile T*)((u64*)room + grid_turn * gridDim.x);
   if (threadIdx.x == 0) slots[blockIdx.x] = value;
   grid_barrier(status);
   value = nothing;

@@ -1,104 +1,80 @@
-"""The few kernels of one program, and which to use for given sizes."""
+"""The few kernels of one program, each with its estimate."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
-import onnx_ir as ir
-
-from ...graph import ops
-from .. import launch
-from ..ir.expr import Buffer
-from ..ir.program import Axes, Program
-from ..lower import lower
-from ..lower.sizes import TYPICAL, Shapes, Values, value
+from ...device.base import Limits
+from ..backend import Backend, Candidate, Lowered
+from ..ir.program import Program
+from ..ir.shapes import Values
+from ..kernel import KernelSource
 from ..passes import rows
-from ..passes.simplify import simplify
+from ..passes.resumable import resumable
+from ..passes.work import operations
 from . import cost, schedule, staging
-from .cost import operations
-from .render import Source, render
+from .render import render
 from .schedule import Schedule
 
-EARLY_BYTES = 1 << 30
-"""The most scratch that `SPAN` steps of early products may take."""
 
+class _Launches(Candidate):
+    def __init__(self, name: str, whole: Program, limits: Limits, *schedules: Schedule) -> None:
+        self.name, self.scope = name, schedules[-1].team.scope
+        self._whole, self._limits, self._schedules = whole, limits, schedules
 
-@dataclass(frozen=True)
-class Variant:
-    """A kernel, perhaps with one that runs before it and passes it some buffers."""
-
-    main: Source
-    early: Source | None = None
-    passed: tuple[Buffer, ...] = ()
-
-    @property
-    def sources(self) -> list[Source]:
-        return [self.main] if self.early is None else [self.main, self.early]
-
-
-class Compiled:
-    """A stored loop, lowered for all input shapes that match its signature."""
-
-    def __init__(self, model: ir.Model, shapes: Shapes | None, shared_bytes: int = 0) -> None:
-        lowered, self.signature = lower(model, shapes)
-        self.program = simplify(lowered)
-        self._shared_bytes = shared_bytes
-        self._nodes = len(ops.body(model.graph[-1]))
+    def seconds(self, values: Values) -> float:
+        return sum(cost.seconds(each, self._limits, values) for each in self._schedules)
 
     @cached_property
-    def _resumable(self) -> Program:
-        return staging.resumable(self.program)
+    def kernels(self) -> Sequence[KernelSource]:
+        return [render(self._whole, each, self._limits.multiprocessors) for each in self._schedules]
 
-    @cached_property
-    def _thread(self) -> Schedule | None:
-        return schedule.for_thread(*rows.split(self._resumable, leading_only=False))
+    def __str__(self) -> str:
+        return "\nand then: ".join(map(str, self._schedules))
 
-    @cached_property
-    def _block_rows(self) -> tuple[Axes, Program]:
-        return rows.split(self._resumable, leading_only=True)
 
-    @cached_property
-    def narrow(self) -> Variant | None:
-        """Each row on a thread or a block; `None` if the rows are not independent."""
-        if self._thread is not None:
-            return Variant(render(self._thread))
-        axes, row = self._block_rows
-        if axes or schedule.stateless(row) or isinstance(operations(row.loop.body), int):
-            return Variant(render(schedule.for_block(axes, row, self._shared_bytes)))
-        return None
+class CudaBackend(Backend):
+    alignment = 16
 
-    @cached_property
-    def in_two(self) -> Variant | None:
-        """As `narrow`, with the products that need no state done first, for all steps at once."""
-        if self.narrow is None or self._thread is not None:
-            return None
-        axes, row = self._block_rows
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._found = WeakKeyDictionary[Lowered, dict[str, Candidate | str]]()
+
+    def candidates(
+        self, lowered: Lowered, values: Values, constants: Set[int]
+    ) -> dict[str, Candidate | str]:
+        if lowered not in self._found:
+            self._found[lowered] = {
+                name: found
+                if isinstance(found, str)
+                else _Launches(name, lowered.program, self.limits, *found)
+                for name, found in self._schedules(resumable(lowered.program)).items()
+            }
+        return self._found[lowered]
+
+    def _schedules(self, whole: Program) -> dict[str, list[Schedule] | str]:
+        thread, room = (
+            schedule.for_thread(*rows.split(whole, leading_only=False)),
+            self.limits.shared_bytes,
+        )
+        axes, row = rows.split(whole, leading_only=True)
         parts = None if schedule.stateless(row) else staging.early_products(row, axes)
-        if parts is None:
-            return None
-        early, main = (render(schedule.for_block(axes, p, self._shared_bytes)) for p in parts[:2])
-        return Variant(main, early, tuple(parts[2]))
+        sized = axes or schedule.stateless(row) or isinstance(operations(row.loop.body), int)
+        if not sized:
+            return {
+                "thread": [thread] if thread else "it has no rows",
+                "grid": [schedule.for_grid(whole)],
+            }
+        return {
+            "thread": [thread]
+            if thread
+            else "a row is too large for a thread, or of no fixed size",
+            "products first": [schedule.for_block(axes, part, room) for part in parts[:2]]
+            if parts
+            else "no product is free of the state",
+            "block": [schedule.for_block(axes, row, room)],
+            "grid": [schedule.for_grid(whole)],
+        }
 
-    @cached_property
-    def grid(self) -> Variant:
-        return Variant(render(schedule.for_grid(self._resumable)))
-
-    def choose(self, values: Values) -> Variant:
-        """The choice never depends on the number of steps."""
-        if self.narrow is None:
-            return self.grid
-        values = {**values, "first": 0, "last": launch.SPAN}
-        variant = self.narrow
-        if self.in_two and sum(value(b.nbytes, values) for b in self.in_two.passed) <= EARLY_BYTES:
-            variant = self.in_two
-        plan = variant.main.schedule
-        count = plan.row_count(values)
-        if count == 0 or cost.too_few_rows(count, value(operations(plan.row.loop.body), values)):
-            return self.grid
-        return variant
-
-    def usual(self, size: int = TYPICAL) -> Values:
-        """Values for a run in which every size that is not fixed is `size`."""
-        return dict.fromkeys(self.signature.symbols, size)
-
-    def refuse_if_slower(self, values: Values) -> None:
-        cost.refuse_if_slower(self.program, self._nodes, values)
+    def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
+        return cost.step_by_step(lowered, self.limits, values)

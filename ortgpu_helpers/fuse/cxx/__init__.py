@@ -2,13 +2,25 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
 
 import numpy as np
 from onnx_ir import DataType
 
 from ... import symbolic as sym
 from ...symbolic import Int
-from ..ir.expr import BOOL, FLOAT, HALVES, INT64, TYPES, Buffer, Expr, Number
+from ..ir.expr import BOOL, DOUBLE, FLOAT, HALVES, INT64, Buffer, Expr, Number
+
+TYPES = {
+    BOOL: "bool",
+    FLOAT: "float",
+    DOUBLE: "double",
+    DataType.FLOAT16: "f16",
+    DataType.BFLOAT16: "bf16",
+    **{DataType[f"INT{bits}"]: f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{DataType[f"UINT{bits}"]: f"u{bits}" for bits in (8, 16, 32, 64)},
+}
 
 _COMMON = {
     "lt": "({} < {})",
@@ -44,7 +56,18 @@ _ON_INTEGERS = {
     "xor": "{type}({} ^ {})",
     "not": "{type}(~{})",
 }
-_ON_TRUTHS = {**_COMMON, "and": "({} && {})", "or": "({} || {})", "xor": "({} != {})", "not": "!{}"}
+_ON_TRUTHS = {
+    **_COMMON,
+    **dict.fromkeys(("and", "mul"), "({} && {})"),
+    **dict.fromkeys(("or", "add"), "({} || {})"),
+    "xor": "({} != {})",
+    "not": "!{}",
+}
+
+
+@cache
+def header(name: str, package: str = __name__) -> str:
+    return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
 def operation(op: str, dtype: DataType, *args: str) -> str:

@@ -1,7 +1,4 @@
 // ONNX's arithmetic, where C++'s differs. Integers wrap round, and no division traps.
-using i8 = signed char; using i16 = short; using i32 = int; using i64 = long long;
-using u8 = unsigned char; using u16 = unsigned short; using u32 = unsigned; using u64 = unsigned long long;
-#define FUNCTION __device__ __forceinline__
 #define GENERIC template <class T> FUNCTION
 
 GENERIC T add(T a, T b) { return T(u64(a) + u64(b)); }
@@ -56,8 +53,7 @@ template <class T, int M, int N> FUNCTION void hand_over(T (&to)[M][N], const T 
 }
 GENERIC T* aligned(T* pointer) { return (T*)__builtin_assume_aligned(pointer, 16); }
 
-// What a launch tells the host. Only the first fault is kept.
-struct Status { i64 steps, go, starved, value; u64 fault, arrivals; };
+// Only the first fault is kept.
 FUNCTION void fail(Status* status, u64 fault, i64 value) {
   if (atomicCAS(&status->fault, 0ull, fault) == 0) status->value = value;
 }

@@ -22,16 +22,11 @@ from ...symbolic import Int, Shape
 BOOL, INT64, FLOAT, DOUBLE = DataType.BOOL, DataType.INT64, DataType.FLOAT, DataType.DOUBLE
 HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 
-TYPES = {
-    BOOL: "bool",
-    FLOAT: "float",
-    DOUBLE: "double",
-    DataType.FLOAT16: "f16",
-    DataType.BFLOAT16: "bf16",
-    **{DataType[f"INT{bits}"]: f"i{bits}" for bits in (8, 16, 32, 64)},
-    **{DataType[f"UINT{bits}"]: f"u{bits}" for bits in (8, 16, 32, 64)},
-}
-"""The element types that fuse, with their names in the kernel."""
+DTYPES = frozenset(
+    [BOOL, FLOAT, DOUBLE, *HALVES]
+    + [DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)]
+)
+"""The element types that fuse."""
 
 Number: TypeAlias = int | float
 
@@ -45,6 +40,8 @@ class Buffer:
     dtype: DataType
     shape: Shape
     table: tuple[Number, ...] = ()
+    state: int | None = None
+    """For an input or output that takes a state from one launch to the next: which state."""
 
     @property
     def size(self) -> Int:
@@ -58,7 +55,7 @@ class Buffer:
         return Expr("load", self.dtype, tuple(index), buffer=self)
 
     def __str__(self) -> str:
-        return f"{self.name}: {TYPES[self.dtype]}{list(self.shape)}"
+        return f"{self.name}: {self.dtype.short_name()}{list(self.shape)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +170,7 @@ class Expr:
         args = ", ".join(map(repr, self.args))
         if self.buffer is not None:
             return f"{self.buffer.name}[{args}]" if args else self.buffer.name
-        return f"{TYPES[self.dtype] if self.op == 'cast' else self.op}({args})"
+        return f"{self.dtype.short_name() if self.op == 'cast' else self.op}({args})"
 
 
 Operand: TypeAlias = Expr | Number

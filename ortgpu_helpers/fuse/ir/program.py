@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from onnx_ir import DataType
+
 from ... import symbolic as sym
 from ...symbolic import Int, Shape
 from . import expr
@@ -15,8 +17,12 @@ ENDLESS = 2**63 - 1
 """The extent of a counter whose trip count is absent, or comes from the data."""
 
 
+ARG_OPS = {"argmin": "min", "argmax": "max"}
+"""These reduce along one axis to the first place of the extreme. A NaN is the extreme."""
+
+
 class NotFusable(Exception):
-    """The loop cannot be fused, or would be slower so."""
+    """The loop cannot be fused."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,8 @@ def indices(axes: Iterable[Axis]) -> Index:
 class Assign:
     """`target[at] = value` for all `axes` at once, wherever `predicate` holds.
 
-    With a `reduce_op` (add, mul, min or max), the value is first reduced along `reduce_axes`.
+    With a `reduce_op` (add, mul, min, max, argmin or argmax), the value is first reduced along
+    `reduce_axes`.
     """
 
     axes: Axes
@@ -81,6 +88,11 @@ class Assign:
     def work(self) -> Int:
         """How many times the value is evaluated."""
         return sym.product(extents(self.axes + self.reduce_axes))
+
+    @property
+    def stored_from(self) -> DataType:
+        """The type that the value must have."""
+        return self.value.dtype if self.reduce_op in ARG_OPS else self.target.dtype
 
     @property
     def is_product(self) -> bool:
@@ -116,6 +128,8 @@ class Loop:
     count: Expr
     go: Expr
     body: Block
+    scatters: bool = False
+    """It stands for one node, whose updates may meet and so go one after another."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -146,8 +160,6 @@ class Program:
     """A Loop's scan outputs, whose first axis is as long as the loop turns out to be."""
     states: tuple[Buffer, ...]
     faults: dict[Buffer, Fault]
-    turns: Int
-    """How many scattered updates go one after another, where ORT would use atomics."""
     before: Block
     loop: Loop
     after: Block

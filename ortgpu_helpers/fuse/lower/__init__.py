@@ -16,6 +16,7 @@ from ...symbolic import Shape
 from ..ir import expr
 from ..ir.expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from ..ir.program import ENDLESS, Assign, Axis, If, Loop, NotFusable, Program, space
+from ..ir.shapes import Shapes, Signature
 from .builder import (
     VARYING,
     LazyTensor,
@@ -28,7 +29,7 @@ from .builder import (
     without_ones,
 )
 from .operators import OPERATORS
-from .sizes import Restart, Shapes, Signature, Sizes
+from .sizes import Restart, Sizes
 
 MOST_NODES = 2000
 MOST_LEVELS = 8
@@ -119,7 +120,6 @@ def _program(builder: ProgramBuilder, graph: ir.Graph) -> Program:
         stacked,
         tuple(lowering.buffers.values()),
         builder.faults,
-        builder.turns,
         tuple(builder.block[:at]),
         lowering.loop,
         tuple(builder.block[at + 1 :]),

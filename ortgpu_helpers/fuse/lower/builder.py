@@ -134,7 +134,6 @@ class ProgramBuilder:
         self.sizes, self.opset = sizes, opset
         self.faults: dict[Buffer, Fault] = {}
         self.block: list[Statement] = []
-        self.turns: sym.Int = 0
         self._stored: dict[tuple[Axes, Axes, str, Expr], Buffer] = {}
         self._serial = itertools.count()
 
@@ -227,7 +226,7 @@ class ProgramBuilder:
 
 
 def supported(dtype: ir.DataType | None) -> ir.DataType:
-    if dtype is None or dtype not in expr.TYPES:
+    if dtype is None or dtype not in expr.DTYPES:
         raise NotFusable(f"tensors of type {dtype} are not fused")
     return dtype
 

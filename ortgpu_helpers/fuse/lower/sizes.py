@@ -5,8 +5,7 @@ or 1, and starts again with that knowledge. So sizes that merely happen to agree
 batch of 1, give the same kernel as any other.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -14,59 +13,16 @@ from ... import symbolic as sym
 from ...graph.analysis.site import agreed
 from ...symbolic import Int, Shape
 from ..ir.program import NotFusable
-
-TYPICAL = 64
-"""Stands in for an unknown size where a decision cannot wait for the data."""
+from ..ir.shapes import TYPICAL, Shapes, Signature, value
 
 _NO_CAP = 10**9
 
 EXPECTED = "about "
 """Before a number in the name of a size: it was declared so, but declarations can be stale."""
 
-Values = Mapping[str, int]
-Shapes = Sequence[tuple[int, ...]]
-
 
 class Restart(Exception):
     """Something was learnt about the input sizes."""
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The input shapes for which a program is right."""
-
-    shapes: tuple[Shape, ...]
-    ranges: tuple[tuple[Int, int, int], ...]
-
-    @property
-    def symbols(self) -> list[str]:
-        atoms = (sym.as_atom(size) for shape in self.shapes for size in shape)
-        return list(dict.fromkeys(atom.name for atom in atoms if isinstance(atom, sym.Symbol)))
-
-    def match(self, shapes: Shapes) -> Values | None:
-        """The value of each symbol, if the program is right for these shapes."""
-        if [*map(len, shapes)] != [*map(len, self.shapes)]:
-            return None
-        pairs = [
-            pair
-            for both in zip(self.shapes, shapes, strict=True)
-            for pair in zip(*both, strict=True)
-        ]
-        values = {str(size): actual for size, actual in pairs if sym.as_atom(size) is not None}
-        ranges = (*((size, actual, actual) for size, actual in pairs), *self.ranges)
-        return values if all(lo <= value(x, values) <= hi for x, lo, hi in ranges) else None
-
-
-def value(x: Int, values: Values) -> int:
-    try:
-        return sym.evaluate(x, values)
-    except ZeroDivisionError:
-        raise NotFusable("a size is divided by a size of 0") from None
-
-
-def typical(x: Int) -> int:
-    """`x` where every unknown size is a usual one."""
-    return value(x, {found.name: TYPICAL for found in sym.symbols(x)})
 
 
 class Sizes:

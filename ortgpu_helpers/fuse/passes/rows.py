@@ -9,7 +9,7 @@ from ...symbolic import Int
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Block, If, Loop, Program, Statement
-from ..lower.sizes import typical
+from ..ir.shapes import typical
 
 # A statement without some row axis is repeated by every row. It may have this much work:
 _REPEATED_EACH_STEP = 64

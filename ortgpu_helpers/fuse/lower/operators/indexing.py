@@ -102,8 +102,6 @@ def _scatter(
     serial = range(0) if fold == "none" else serial
     turns = shape[serial.start : serial.stop]
 
-    builder.turns += sym.product(turns) - 1
-
     def write(buffer: Buffer) -> None:
         if 0 in shape or 0 in data.shape:
             return
@@ -117,7 +115,7 @@ def _scatter(
             value = cast(expr.apply(fold, old, expr.widen(value)), data.dtype)
         assign = Assign(axes, buffer, found, value, valid)
         builder.block.append(
-            Loop(turn, index(turn.extent), expr.TRUE, (assign,)) if turns else assign
+            Loop(turn, index(turn.extent), expr.TRUE, (assign,), scatters=True) if turns else assign
         )
 
     result = builder.local(data.dtype, data.shape)

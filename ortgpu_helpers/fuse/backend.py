@@ -1,0 +1,124 @@
+"""What a back end is: given a lowered loop, it offers candidates, each with an estimate."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .. import symbolic as sym
+from .ir.program import NotFusable, Program
+from .ir.shapes import INNER, TYPICAL, Signature, Values, value
+from .kernel import KernelSource
+
+_SAMPLES = (1 << 14, 1024, 256, 64, 16, 8, 4, 2, 1)
+_USUAL_STEPS, _USUAL_INNER = 1000, 8
+_LONGEST_ESTIMATED = 1 << 24  # steps
+
+
+class Slower(NotFusable):
+    """The loop can be fused, but should be faster step by step."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """A loop as a program, and the input shapes for which that is right."""
+
+    program: Program
+    signature: Signature
+    nodes: int
+    """How many ORT would run in one step."""
+
+    def usual(self, size: int = TYPICAL) -> Values:
+        """The sizes of a run in which each that is not fixed is `size`."""
+        return dict.fromkeys(self.signature.symbols, size)
+
+    def samples(self) -> list[Values]:
+        """The sizes of some runs, the widest first. The steps are many in all."""
+        steps = sym.symbols(self.program.loop.counter.extent)
+        lengths = {symbol.name: _USUAL_STEPS for symbol in steps}
+        wide = [name for name in self.signature.symbols if name not in lengths]
+        return [{**self.usual(size), **lengths} for size in _SAMPLES[: None if wide else 1]]
+
+    def for_estimates(self, sizes: Values) -> Values:
+        """A run's sizes, with the whole run as one span."""
+        count = value(self.program.loop.counter.extent, sizes)
+        steps = max(count if count <= _LONGEST_ESTIMATED else TYPICAL, 1)
+        return {**sizes, "first": 0, "last": steps, str(INNER): _USUAL_INNER}
+
+
+class Candidate(ABC):
+    """One way to run a program, whatever its sizes. Only `kernels` writes any source."""
+
+    name: str
+    scope: str
+
+    @abstractmethod
+    def seconds(self, values: Values) -> float:
+        """The estimated time of one step. Raises `NotFusable` for sizes that it cannot take."""
+
+    @property
+    @abstractmethod
+    def kernels(self) -> Sequence[KernelSource]:
+        """In the order of their launches."""
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Its schedule, in words."""
+
+
+class Backend(ABC):
+    """It may keep what it has worked out for a `Lowered`."""
+
+    alignment: int
+    """That its kernels need of each input and output, in bytes."""
+
+    @abstractmethod
+    def candidates(
+        self, lowered: Lowered, values: Values, constants: Set[int]
+    ) -> dict[str, Candidate | str]:
+        """By name; a reason stands for one that does not apply. `constants` numbers inputs."""
+
+    @abstractmethod
+    def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
+        """The estimated time of a step on ORT's own kernels, and what could make that the less."""
+
+
+class Offer(NamedTuple):
+    name: str
+    candidate: Candidate | None
+    seconds: float
+    refusal: str = ""
+
+
+def offers(
+    backend: Backend, lowered: Lowered, sizes: Values, constants: Set[int] = frozenset()
+) -> list[Offer]:
+    """The fastest first. Of equals, the one that the back end lists first."""
+    values, found = lowered.for_estimates(sizes), []
+    for name, candidate in backend.candidates(lowered, values, constants).items():
+        try:
+            if isinstance(candidate, str):
+                raise NotFusable(candidate)
+            found.append(Offer(name, candidate, candidate.seconds(values)))
+        except NotFusable as reason:
+            found.append(Offer(name, None, float("inf"), str(reason)))
+    return sorted(found, key=lambda offer: offer.seconds)
+
+
+def choose(
+    backend: Backend,
+    lowered: Lowered,
+    sizes: Values,
+    constants: Set[int] = frozenset(),
+    *,
+    force: bool = False,
+) -> Candidate:
+    """With `force`, even where going step by step should be faster."""
+    best, *_ = found = offers(backend, lowered, sizes, constants)
+    if best.candidate is None:
+        raise NotFusable("; ".join(dict.fromkeys(offer.refusal for offer in found)))
+    if not force:
+        seconds, why = backend.step_by_step(lowered, lowered.for_estimates(sizes))
+        if seconds < best.seconds:
+            raise Slower(why)
+    return best.candidate

@@ -1,0 +1,199 @@
+"""All about a run that follows from its input shapes: the plan for any span of its steps."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ... import symbolic as sym
+from ...device.base import Device
+from .. import launch
+from ..backend import Backend, Candidate, Lowered
+from ..ir.expr import TRUE, Buffer
+from ..ir.program import NotFusable
+from ..ir.shapes import FUEL, INNER, Values, value
+from ..kernel import ENTRY, STATUS, KernelSource, Parameter, Role
+from ..passes import work
+from .plan import Area, LaunchPlan, Place, PlannedLaunch, PlannedOutput
+
+_ALIGNMENT = 256
+_UNREACHABLE_BYTES = 1 << 40
+_FEARED_INNER = 1024  # iterations of an inner loop of unknown length, for the first span's size
+
+
+class Areas:
+    """Gives each name a place of its own."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Area, int] = {}
+        self._places: dict[tuple[Area, object], Place] = {}
+
+    def place(self, area: Area, name: object, nbytes: int) -> Place:
+        if (area, name) not in self._places:
+            self._places[area, name] = Place(area, at := self.sizes.get(area, 0))
+            if nbytes:
+                self.sizes[area] = at + -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        return self._places[area, name]
+
+
+class Loaded:
+    """A candidate's kernels on a device, which serve every shape that chooses it."""
+
+    def __init__(
+        self, device: Device, backend: Backend, lowered: Lowered, chosen: Candidate
+    ) -> None:
+        self.device, self.lowered, self.candidate = device, lowered, chosen
+        self.alignment, whole = backend.alignment, lowered.program
+        self.kernels = {k: device.load(k.text, k.options, ENTRY) for k in chosen.kernels}
+        self.resident = {
+            source: kernel.resident_blocks(source.threads, source.shared_bytes)
+            for source, kernel in self.kernels.items()
+        }
+        self.faults = list(whole.faults.values())
+        self.stops = whole.loop.go != TRUE
+        self.fuel_needed = work.fuel_needed(whole.loop.body)
+        self.reports = bool(self.stops or self.fuel_needed != 0 or self.faults)
+        self.may_be_unfit = any(fault.error is NotFusable for fault in self.faults)
+        self.packed_areas = Areas()
+        self.packed: object = None
+        """What holds the PACKED area, once the `once` kernels have filled it."""
+        self.packed_address = 0
+
+
+class Job:
+    def __init__(self, loaded: Loaded, sizes: Values) -> None:
+        self.loaded, self.sizes, self._program = loaded, sizes, loaded.lowered.program
+        whole = self._program
+        self.count = value(whole.loop.counter.extent, sizes)
+        self._input_bytes = tuple(value(buffer.nbytes, sizes) for buffer in whole.inputs)
+        step_bytes = {
+            k: value(sym.product(x.shape[1:]), sizes) * int(x.dtype.itemsize)
+            for k, x in enumerate(whole.outputs)
+            if x in whole.stacked
+        }
+        endless = self.count * sum(step_bytes.values()) > _UNREACHABLE_BYTES
+        self.step_bytes = step_bytes if loaded.stops or endless else {}
+        """Of each scan output that is gathered in pieces, by its number."""
+        self.fuel, self.span = self._first_span()
+
+    def _first_span(self) -> tuple[int, int]:
+        """The fuel and the steps that should keep a launch short."""
+        loaded, emulated = self.loaded, self.loaded.device.is_emulated
+        values = {**loaded.lowered.for_estimates(self.sizes), str(INNER): _FEARED_INNER}
+        steps = launch.SECONDS / max(loaded.candidate.seconds(values), 1e-12)
+        most = launch.SPAN if loaded.stops or emulated else launch.SPAN**2
+        needed = 0 if emulated or steps < 1 else value(loaded.fuel_needed, values)
+        return max(launch.FUEL, min(needed, launch.FUEL**2)), max(min(int(steps), most), 1)
+
+    @cached_property
+    def first_plan(self) -> LaunchPlan:
+        return self.plan(0, self.span, self.fuel, launch.ROOM)
+
+    def learn(self, steps: int, fuel: int) -> None:
+        """A run that needed several launches was short after all, so the next may be just one."""
+        self.span, self.fuel = max(self.span, min(2 * steps, launch.SPAN**2)), fuel
+        self.first_plan = self.plan(0, self.span, fuel, launch.ROOM)
+
+    def plan(self, first: int, span: int, fuel: int, room: int) -> LaunchPlan:
+        """For up to `span` steps: fewer, if their scratch would be large and fewer need less."""
+        span = min(span, max(room // max(sum(self.step_bytes.values()), 1), 1))
+        plan = self._plan(first, min(first + span, self.count), fuel)
+        if (needed := plan.scratch.get(Area.WORK, 0)) > 16 * launch.ROOM:
+            most = 16 * launch.ROOM + 2 * self._plan(first, first + 1, fuel).scratch[Area.WORK]
+            while needed > most:
+                plan = self._plan(first, (first + plan.last + 1) // 2, fuel)
+                needed = plan.scratch[Area.WORK]
+        return plan
+
+    def _values(self, first: int, last: int, fuel: int) -> Values:
+        span = {"first": first, "last": last, "keep": int(last < self.count), str(FUEL): fuel}
+        return {**self.loaded.lowered.for_estimates(self.sizes), **span}
+
+    def _plan(self, first: int, last: int, fuel: int) -> LaunchPlan:
+        loaded, areas, values = self.loaded, Areas(), self._values(first, last, fuel)
+        outputs = [self._output(k, x, values, areas) for k, x in enumerate(self._program.outputs)]
+        sources = [source for source in loaded.kernels if not source.once]
+        launches = self._launches(sources, values, areas, outputs)
+        watched = any(p.role is Role.STATUS for source in sources for p in source.parameters)
+        status = areas.place(Area.WORK, Role.STATUS, STATUS.itemsize) if watched else None
+        areas.sizes.pop(Area.RESUMED, None)
+        return LaunchPlan(
+            first,
+            last,
+            last == self.count,
+            areas.sizes,
+            loaded.alignment,
+            self._input_bytes,
+            tuple(outputs),
+            launches,
+            status,
+            loaded.reports,
+            loaded.stops,
+        )
+
+    def packing(self) -> tuple[PlannedLaunch, ...]:
+        """The launches that fill the PACKED area."""
+        sources = [source for source in self.loaded.kernels if source.once]
+        return self._launches(sources, self._values(0, 0, 0), Areas(), ())
+
+    def shape(self, k: int, steps: int) -> tuple[int, ...]:
+        """Of an output, after so many steps."""
+        buffer = self._program.outputs[k]
+        shape = tuple(value(size, self.sizes) for size in buffer.shape)
+        return (steps, *shape[1:]) if k in self.step_bytes else shape
+
+    def _output(self, k: int, buffer: Buffer, values: Values, areas: Areas) -> PlannedOutput:
+        shape, source = self.shape(k, 0), None
+        growth = (int(k in self.step_bytes), *[0] * len(shape))[: len(shape)]
+        if buffer.kind == "input":
+            source = Place(len(Area) + self._program.inputs.index(buffer))
+        elif k in self.step_bytes:
+            nbytes = self.step_bytes[k] * (values["last"] - values["first"])
+            source = areas.place(Area.PIECE, k, nbytes)
+        elif self.loaded.may_be_unfit:  # ORT's own kernels might then give another shape.
+            source = areas.place(Area.HELD, k, value(buffer.nbytes, values))
+        return PlannedOutput(shape, growth, int(buffer.dtype.itemsize), source)
+
+    def _launches(
+        self,
+        sources: Sequence[KernelSource],
+        values: Values,
+        areas: Areas,
+        outputs: Sequence[PlannedOutput],
+    ) -> tuple[PlannedLaunch, ...]:
+        found = []
+        for source in sources:
+            blocks, cooperative, more = source.geometry(values, self.loaded.resident[source])
+            own = {**values, **more}
+            arguments = tuple(self._place(p, own, areas, outputs) for p in source.parameters)
+            if blocks:
+                size = blocks, source.threads, source.shared_bytes, cooperative
+                found.append(PlannedLaunch(self.loaded.kernels[source], *size, arguments))
+        return tuple(found)
+
+    def _place(
+        self, parameter: Parameter, values: Values, areas: Areas, outputs: Sequence[PlannedOutput]
+    ) -> Place:
+        name, role, amount, k, _ = parameter
+        match role:
+            case Role.NUMBER:
+                return Place(Area.NONE, value(amount, values))
+            case Role.INPUT:
+                return Place(len(Area) + k)
+            case Role.OUTPUT:
+                base, offset = outputs[k].source or (len(Area) + len(self._input_bytes) + k, 0)
+                return Place(base, offset - values["first"] * self.step_bytes.get(k, 0))
+            case Role.RESUME if values["first"]:
+                return self._states(Area.RESUMED, areas, values)[k]
+            case Role.SAVE if values["keep"]:
+                return self._states(Area.SAVED, areas, values)[k]
+            case Role.WORK:
+                return areas.place(Area.WORK, name, value(amount, values))
+            case Role.PACKED:
+                return self.loaded.packed_areas.place(Area.PACKED, name, value(amount, values))
+            case Role.STATUS:
+                return areas.place(Area.WORK, role, STATUS.itemsize)
+        return Place(Area.NONE)
+
+    def _states(self, area: Area, areas: Areas, values: Values) -> list[Place]:
+        """Both of these areas are laid out alike."""
+        states = enumerate(self._program.states)
+        return [areas.place(area, k, value(state.nbytes, values)) for k, state in states]

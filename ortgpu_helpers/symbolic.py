@@ -8,6 +8,9 @@ known to be equal". Ask `le` and `lt` for an order; they answer `True` only with
 Truth values are 0 and 1: see `less`, `equal` and `select`.
 
 To generate code, walk `expr.terms`, a tuple of `(atoms, coefficient)` to be multiplied and summed.
+
+Equal forms are one object, so comparing and hashing cost nothing and recent results are remembered.
+Terms are ordered by their text, which is the same in every process.
 """
 
 from __future__ import annotations
@@ -15,112 +18,145 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 MAX_SIZE = 2**56
 """No axis is longer, and no loop runs for more iterations."""
 
 _PROOF_DEPTH = 5
+# Past either of these, arithmetic raises `OverflowError`, and a proof is given up.
+_MOST_TERMS = 1024
+_LONGEST_CALL = 100_000  # characters
 
 Op: TypeAlias = Literal["floordiv", "mod", "min", "max", "broadcast"]
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
-@dataclass(frozen=True)
-class Symbol:
+
+def _remembered(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    return cast(Callable[_P, _T], functools.lru_cache(4096, typed=True)(function))
+
+
+_forms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_making = threading.Lock()
+
+
+class _Form:
+    """An immutable object, of which there is one for each tuple of parts."""
+
+    _parts: tuple[Hashable, ...]
+    text: str
+    bounds: tuple[int, int]
+    symbols: frozenset[Symbol]
+
+    @classmethod
+    def _of(cls, *parts: Hashable) -> Self:
+        found: Self | None = _forms.get(parts)
+        if found is None:
+            made = object.__new__(cls)
+            made._parts = parts
+            made._fill(*parts)
+            with _making:
+                found = _forms.setdefault(parts, made)
+        return cast(Self, found)
+
+    def _fill(self, *parts: Any) -> None:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[type, tuple[Hashable, ...]]:
+        return type(self), self._parts
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Symbol(_Form):
     """An unknown in `[lo, hi]`, told apart by name. `below` is a further, exclusive, bound."""
 
     name: str
-    lo: int = 0
-    hi: int = MAX_SIZE
-    below: Int | None = None
+    lo: int
+    hi: int
+    below: Int | None
 
-    def __str__(self) -> str:
-        return self.name
+    def __new__(cls, name: str, lo: int = 0, hi: int = MAX_SIZE, below: Int | None = None) -> Self:
+        return cls._of(name, lo, hi, below)
+
+    def _fill(self, *parts: Any) -> None:
+        self.name, self.lo, self.hi, self.below = parts
+        self.text, self.bounds, self.symbols = self.name, (self.lo, self.hi), frozenset([self])
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(_Form):
     """`op(a, b)`. Division rounds down. `broadcast` is `b if a == 1 else a`."""
 
     op: Op
     a: Int
     b: Int
 
-    def __str__(self) -> str:
-        return f"{self.op}({self.a}, {self.b})"
+    def __new__(cls, op: Op, a: Int, b: Int) -> Self:
+        return cls._of(op, a, b)
+
+    def _fill(self, *parts: Any) -> None:
+        self.op, self.a, self.b = parts
+        self.text = f"{self.op}({self.a}, {self.b})"
+        if len(self.text) > _LONGEST_CALL:
+            raise OverflowError("an expression in sizes is too long")
+        self.bounds = _call_bounds(self.op, bounds(self.a), bounds(self.b))
+        self.symbols = symbols(self.a) | symbols(self.b)
 
 
 Atom: TypeAlias = Symbol | Call
 Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
+
+_text = operator.attrgetter("text")
 
 
-class Polynomial:
+class Polynomial(_Form):
     """A polynomial that is not constant. Build one with `symbol` and arithmetic."""
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
-        self.terms = terms
-        self._hash = hash(terms)
+    terms: Terms
 
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, terms: Terms) -> Self:
+        return cls._of(terms)
 
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Polynomial)
-            and self._hash == other._hash
-            and self.terms == other.terms
-        )
-
-    def __repr__(self) -> str:
-        return self._text
+    def _fill(self, *parts: Any) -> None:
+        (self.terms,) = parts
+        self.bounds = _sum_bounds(self.terms)
 
     @functools.cached_property
-    def _text(self) -> str:
+    def text(self) -> str:  # type: ignore[override]
         parts = []
         for atoms, scale in self.terms:
             number = [str(abs(scale))] if abs(scale) != 1 or not atoms else []
-            parts.append(("- " if scale < 0 else "+ ") + "*".join([*number, *map(str, atoms)]))
+            parts.append(("- " if scale < 0 else "+ ") + "*".join([*number, *map(_text, atoms)]))
         return " ".join(parts).removeprefix("+ ")
 
     @functools.cached_property
-    def _bounds(self) -> tuple[int, int]:
-        lo = hi = 0
-        for atoms, scale in self.terms:
-            span = (scale, scale)
-            for atom in atoms:
-                corners = [x * y for x in span for y in _atom_bounds(atom)]
-                span = (min(corners), max(corners))
-            lo, hi = lo + span[0], hi + span[1]
-        return lo, hi
-
-    @functools.cached_property
-    def _symbols(self) -> frozenset[Symbol]:
-        found: set[Symbol] = set()
-        for atoms, _ in self.terms:
-            for atom in atoms:
-                found |= {atom} if isinstance(atom, Symbol) else symbols(atom.a) | symbols(atom.b)
-        return frozenset(found)
+    def symbols(self) -> frozenset[Symbol]:  # type: ignore[override]
+        return _NO_SYMBOLS.union(*(atom.symbols for atoms, _ in self.terms for atom in atoms))
 
     def __add__(self, other: Int) -> Int:
-        return _sum([*self.terms, *_terms(other)])
+        return _add(self, other, 1) if other else self
 
     __radd__ = __add__
 
     def __neg__(self) -> Int:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Int) -> Int:
-        return self + -other
+        return _add(self, other, -1) if other else self
 
     def __rsub__(self, other: Int) -> Int:
-        return -self + other
+        return _add(other, self, -1)
 
     def __mul__(self, other: Int) -> Int:
-        return _sum(
-            (tuple(sorted(p + q, key=str)), c * d) for p, c in self.terms for q, d in _terms(other)
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __rmul__ = __mul__
 
@@ -141,6 +177,7 @@ Int: TypeAlias = int | Polynomial
 Shape: TypeAlias = tuple[Int, ...]
 
 _serial = itertools.count()
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 def symbol(name: str, lo: int = 0, hi: int = MAX_SIZE, below: Int | None = None) -> Polynomial:
@@ -155,6 +192,7 @@ def fresh(
     return symbol(f"{prefix}#{next(_serial)}", lo, hi, below)
 
 
+@_remembered
 def of(atom: Atom) -> Polynomial:
     """The expression that is just this atom."""
     return Polynomial((((atom,), 1),))
@@ -162,24 +200,45 @@ def of(atom: Atom) -> Polynomial:
 
 def as_atom(x: Int) -> Atom | None:
     """The inverse of `of`; `None` for anything but a lone atom."""
-    match _terms(x):
-        case (((atom,), 1),):
-            return atom
+    if isinstance(x, Polynomial) and len(x.terms) == 1:
+        ((atoms, scale),) = x.terms
+        return atoms[0] if scale == 1 and len(atoms) == 1 else None
     return None
 
 
-def _terms(x: Int) -> tuple[tuple[Monomial, int], ...]:
+def _terms(x: Int) -> Terms:
     return x.terms if isinstance(x, Polynomial) else (((), int(x)),)
+
+
+def _order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return -len(term[0]), [*map(_text, term[0])]
 
 
 def _sum(terms: Iterable[tuple[Monomial, int]]) -> Int:
     total: dict[Monomial, int] = {}
     for atoms, scale in terms:
         total[atoms] = total.get(atoms, 0) + scale
+    constant = total.pop((), 0)
     kept = [term for term in total.items() if term[1]]
-    if not any(atoms for atoms, _ in kept):
-        return total.get((), 0)
-    return Polynomial(tuple(sorted(kept, key=lambda term: (-len(term[0]), [*map(str, term[0])]))))
+    if len(kept) > 1:
+        kept.sort(key=_order)
+    if not kept:
+        return constant
+    return Polynomial((*kept, ((), constant)) if constant else tuple(kept))
+
+
+@_remembered
+def _add(a: Int, b: Int, sign: int) -> Int:
+    return _sum([*_terms(a), *[(atoms, sign * scale) for atoms, scale in _terms(b)]])
+
+
+@_remembered
+def _multiply(a: Polynomial, b: Int) -> Int:
+    if not isinstance(b, Polynomial):
+        return Polynomial(tuple((atoms, scale * int(b)) for atoms, scale in a.terms)) if b else 0
+    if len(a.terms) * len(b.terms) > _MOST_TERMS:
+        raise OverflowError("an expression in sizes is too long")
+    return _sum((tuple(sorted(p + q, key=_text)), c * d) for p, c in a.terms for q, d in b.terms)
 
 
 def product(factors: Iterable[Int]) -> Int:
@@ -192,25 +251,35 @@ def product(factors: Iterable[Int]) -> Int:
 
 def symbols(x: Int) -> frozenset[Symbol]:
     """Every symbol in `x`, at any depth."""
-    return x._symbols if isinstance(x, Polynomial) else frozenset()
+    return x.symbols if isinstance(x, Polynomial) else _NO_SYMBOLS
 
 
 def bounds(x: Int) -> tuple[int, int]:
     """An interval, ends included, that holds every value of `x`."""
-    return x._bounds if isinstance(x, Polynomial) else (x, x)
+    return x.bounds if isinstance(x, Polynomial) else (x, x)
 
 
-def _atom_bounds(atom: Atom) -> tuple[int, int]:
-    if isinstance(atom, Symbol):
-        return atom.lo, atom.hi
-    (a_lo, a_hi), (b_lo, b_hi) = bounds(atom.a), bounds(atom.b)
-    if atom.op == "min":
+def _sum_bounds(terms: Terms) -> tuple[int, int]:
+    lo = hi = 0
+    for atoms, scale in terms:
+        least = most = scale
+        for atom in atoms:
+            a, b = atom.bounds
+            corners = least * a, least * b, most * a, most * b
+            least, most = min(corners), max(corners)
+        lo, hi = lo + least, hi + most
+    return lo, hi
+
+
+def _call_bounds(op: Op, first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
+    (a_lo, a_hi), (b_lo, b_hi) = first, second
+    if op == "min":
         return min(a_lo, b_lo), min(a_hi, b_hi)
-    if atom.op == "max":
+    if op == "max":
         return max(a_lo, b_lo), max(a_hi, b_hi)
-    if atom.op == "broadcast":
+    if op == "broadcast":
         return min(a_lo, b_lo), max(a_hi, b_hi)
-    if atom.op == "mod":
+    if op == "mod":
         return min(b_lo + 1, 0), max(b_hi - 1, 0)
     if b_lo >= 0:  # A divisor of zero has no result to bound.
         corners = [a // max(b, 1) for a in (a_lo, a_hi) for b in (b_lo, b_hi)]
@@ -221,22 +290,28 @@ def _atom_bounds(atom: Atom) -> tuple[int, int]:
 
 def le(a: Int, b: Int) -> bool:
     """Whether `a <= b` is proved."""
-    return _nonnegative(b - a, _PROOF_DEPTH)
+    return a is b or _nonnegative(b - a, _PROOF_DEPTH)
 
 
 def lt(a: Int, b: Int) -> bool:
     """Whether `a < b` is proved."""
-    return le(a + 1, b)
+    return _nonnegative(b - a - 1, _PROOF_DEPTH)
 
 
 def _nonnegative(x: Int, depth: int) -> bool:
-    """Interval arithmetic; failing that, put a bound of one atom in its place and try again."""
     lo, hi = bounds(x)
-    if lo >= 0 or hi < 0 or depth == 0:
-        return lo >= 0
+    try:
+        return lo >= 0 or (hi >= 0 and depth > 0 and _by_cases(x, depth))
+    except OverflowError:
+        return False
+
+
+@_remembered
+def _by_cases(x: Int, depth: int) -> bool:
+    """Where interval arithmetic fails, put a bound of one atom in its place and try again."""
     atoms = dict.fromkeys(atom for monomial, _ in _terms(x) for atom in monomial)
     for atom in sorted(atoms, key=lambda atom: isinstance(atom, Symbol)):
-        parts = _split(x, atom)
+        parts = None if isinstance(atom, Symbol) and atom.below is None else _split(x, atom)
         if parts is None:
             continue
         slope, rest = parts
@@ -261,6 +336,7 @@ def _nonnegative(x: Int, depth: int) -> bool:
     return False
 
 
+@_remembered
 def _split(x: Int, atom: Atom) -> tuple[Int, Int] | None:
     if any(atoms.count(atom) > 1 for atoms, _ in _terms(x)):
         return None
@@ -293,6 +369,7 @@ def _divide(a: Int, b: Int) -> tuple[Int, Int]:
     return quotient, a - quotient * b
 
 
+@_remembered
 def floordiv(a: Int, b: Int) -> Int:
     """`a // b`. Raises `ZeroDivisionError` for a constant zero."""
     if isinstance(a, int) and isinstance(b, int):
@@ -305,6 +382,7 @@ def floordiv(a: Int, b: Int) -> Int:
     return quotient + of(Call("floordiv", rest, b))
 
 
+@_remembered
 def mod(a: Int, b: Int) -> Int:
     """`a % b`, with the sign of `b`."""
     if isinstance(a, int) and isinstance(b, int):
@@ -320,11 +398,13 @@ def ceildiv(a: Int, b: Int) -> Int:
     return floordiv(a + b - 1, b)
 
 
+@_remembered
 def minimum(a: Int, b: Int) -> Int:
     """The smaller of the two."""
     return a if le(a, b) else b if le(b, a) else of(Call("min", *sorted((a, b), key=str)))
 
 
+@_remembered
 def maximum(a: Int, b: Int) -> Int:
     """The larger of the two."""
     return b if le(a, b) else a if le(b, a) else of(Call("max", *sorted((a, b), key=str)))
@@ -332,8 +412,11 @@ def maximum(a: Int, b: Int) -> Int:
 
 def broadcast(a: Int, b: Int) -> Int:
     """The size that two sizes broadcast to, given that they do."""
-    if a == b or b == 1:
-        return a
+    return a if a == b or b == 1 else _broadcast(a, b)
+
+
+@_remembered
+def _broadcast(a: Int, b: Int) -> Int:
     sizes = sorted(
         {*broadcast_parts(a), *broadcast_parts(b)} - {1},
         key=lambda size: (isinstance(size, Polynomial), len(str(size)), str(size)),
@@ -352,6 +435,7 @@ def broadcast_parts(x: Int) -> list[Int]:
     return [x]
 
 
+@_remembered
 def less(a: Int, b: Int) -> Int:
     """1 where `a < b`, else 0."""
     return 1 if lt(a, b) else minimum(maximum(b - a, 0), 1)
@@ -376,21 +460,47 @@ CALLS: Mapping[Op, Callable[[Int, Int], Int]] = {
 }
 
 
+_ON_NUMBERS: Mapping[Op, Callable[[int, int], int]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, b: b if a == 1 else a,
+}
+
+
 def substitute(x: Int, values: Mapping[Symbol, Int]) -> Int:
     """`x` with some symbols replaced, simplified afresh."""
-    if not any(found in values for found in symbols(x)):
-        return x
+    changes = frozenset((found, values[found]) for found in symbols(x) if found in values)
+    return _substitute(x, changes) if changes else x
+
+
+@_remembered
+def _substitute(x: Int, changes: frozenset[tuple[Symbol, Int]]) -> Int:
+    values = dict(changes)
 
     def replace(atom: Atom) -> Int:
         if isinstance(atom, Symbol):
-            return values.get(atom, of(atom))
+            return values[atom] if atom in values else of(atom)
         return CALLS[atom.op](substitute(atom.a, values), substitute(atom.b, values))
 
-    return sum(scale * product(map(replace, atoms)) for atoms, scale in _terms(x))
+    return _sum(
+        (monomial, scale * factor)
+        for atoms, scale in _terms(x)
+        for monomial, factor in _terms(product(map(replace, atoms)))
+    )
 
 
 def evaluate(x: Int, values: Mapping[str, int]) -> int:
     """The value of `x`, given each symbol's by name. Raises `KeyError` if one is missing."""
-    result = substitute(x, {found: values[found.name] for found in symbols(x)})
-    assert isinstance(result, int)
-    return result
+    if not isinstance(x, Polynomial):
+        return x
+    total = 0
+    for atoms, scale in x.terms:
+        for atom in atoms:
+            if isinstance(atom, Symbol):
+                scale *= values[atom.name]
+            else:
+                scale *= _ON_NUMBERS[atom.op](evaluate(atom.a, values), evaluate(atom.b, values))
+        total += scale
+    return int(total)

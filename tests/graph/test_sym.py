@@ -1,7 +1,9 @@
 """Symbolic integers against Python's own."""
 
 import operator
+import pickle
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,3 +60,23 @@ def test_forms_are_canonical():
     assert sym.minimum(i + 1, N) - i == 1
     assert sym.le(0, N - 1 - i)
     assert not sym.le(1, N)
+
+
+def test_equal_forms_are_one_object_even_after_pickling():
+    x = sym.minimum(N * N + 3, SYMBOLS["i"]) // 2
+    assert pickle.loads(pickle.dumps(x)) is x
+    assert sym.Symbol("n") is sym.as_atom(N) is not sym.Symbol("n", 1)
+
+
+def test_the_order_of_terms_does_not_depend_on_how_they_were_made():
+    a, b, c = map(sym.symbol, "zyx")
+    assert str(a + b * c + 2 + c) == str(c * b + c + a + 2) == "x*y + x + z + 2"
+
+
+def test_an_expression_that_explodes_is_refused():
+    with pytest.raises(OverflowError, match="too long"):
+        sym.product(sym.fresh() + 1 for _ in range(40))
+    size = N
+    with pytest.raises(OverflowError, match="too long"):
+        for _ in range(60):
+            size = sym.broadcast(size // 2, size // 3)

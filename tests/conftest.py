@@ -102,3 +102,11 @@ def place(request):
 def any_place(request):
     """The same, for models that need none of the CUDA provider's own kernels."""
     return request.param
+
+
+@pytest.fixture(
+    scope="session", params=[None, "emulator", CUDA], ids=lambda name: name or "interpreter"
+)
+def engine(request):
+    """Each thing that runs a fused loop."""
+    return request.param and devices.get(request.param)

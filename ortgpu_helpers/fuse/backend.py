@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .. import symbolic as sym
 from .ir.program import NotFusable, Program
-from .ir.shapes import INNER, TYPICAL, Signature, Values, value
+from .ir.shapes import INNER, STEP, TYPICAL, Signature, Values, value
 from .kernel import KernelSource
 
 _SAMPLES = (1 << 14, 1024, 256, 64, 16, 8, 4, 2, 1)
@@ -43,7 +43,15 @@ class Lowered:
         """A run's sizes, with the whole run as one span."""
         count = value(self.program.loop.counter.extent, sizes)
         steps = max(count if count <= _LONGEST_ESTIMATED else TYPICAL, 1)
-        return {**sizes, "first": 0, "last": steps, str(INNER): _USUAL_INNER}
+        return self.for_span(sizes, 0, steps, (steps + 1) // 2)
+
+    def for_span(self, sizes: Values, first: int, last: int, step: int) -> Values:
+        """Every symbol's value in a launch, and in one of its steps."""
+        values = {**sizes, "first": first, "last": last, STEP: step, str(INNER): _USUAL_INNER}
+        for size in self.program.loop.growing:
+            values[size.symbol.name] = value(size.at(step), sizes)
+            values[str(size.room)] = max(value(size.at(t), sizes) for t in (first, last))
+        return values
 
 
 class Candidate(ABC):

@@ -13,7 +13,7 @@ from ..symbolic import Int
 from .ir import program
 from .ir.expr import Buffer
 from .ir.program import Assign, Block, Loop, Program
-from .ir.shapes import Values
+from .ir.shapes import FIRST, FUEL, KEEP, LAST, SEED, Values, room
 
 ENTRY = "fused_loop"
 
@@ -33,6 +33,7 @@ class Role(Enum):
     PACKED = auto()  # memory that a `once` kernel fills from constant inputs
     STATUS = auto()
     NUMBER = auto()
+    SEED = auto()  # a number that is new in each run
 
 
 class Parameter(NamedTuple):
@@ -82,24 +83,29 @@ def buffer_parameters(
             role, number = own.get(buffer, (Role.WORK, 0))
             if buffer.state is not None:
                 role, number = Role.RESUME if buffer.kind == "input" else Role.SAVE, buffer.state
-            found.append(Parameter(buffer.name, role, buffer.nbytes, number, buffer))
+            found.append(Parameter(buffer.name, role, room(buffer), number, buffer))
     return sorted(found, key=lambda p: (p.role.value, p.number, p.name))
 
 
 def free_symbols(block: Block) -> list[str]:
     """The sizes that code for these statements needs, beside its own counters and axes."""
-    sizes: list[Int] = [size for buffer in program.buffers(block) for size in buffer.shape[1:]]
     own: set[sym.Symbol] = set()
     for statement in program.walk(block):
         if isinstance(statement, Assign):
-            axes = statement.axes + statement.reduce_axes
-            sizes += program.extents(axes)
-            own.update(axis.symbol for axis in axes)
+            own.update(axis.symbol for axis in statement.axes + statement.reduce_axes)
         elif isinstance(statement, Loop):
             own.add(statement.counter.symbol)
-    used = program.symbols(block).union(*map(sym.symbols, sizes)) - own
+    used = program.symbols(block) - own
     return sorted({symbol.name for symbol in used}, key=lambda name: (len(name), name))
 
 
+def number_parameters(whole: Program, block: Block) -> list[Parameter]:
+    """The input sizes, the span, and whatever else of the host's numbers the block needs."""
+    sizes = {s.name for x in whole.inputs for size in x.shape for s in sym.symbols(size)}
+    names = [*sorted(sizes), *(str(size.room) for size in whole.loop.growing)]
+    found = numbers([*names, *map(str, (FIRST, LAST, KEEP, FUEL))])
+    return found + [Parameter(str(SEED), Role.SEED)] * (str(SEED) in free_symbols(block))
+
+
 def numbers(names: Iterable[str]) -> list[Parameter]:
-    return [Parameter(name, Role.NUMBER, sym.symbol(name)) for name in dict.fromkeys(names)]
+    return [Parameter(name, Role.NUMBER, sym.symbol(name)) for name in names]

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from ortgpu_helpers import symbolic as sym
 from ortgpu_helpers.fuse.ir import program
-from ortgpu_helpers.fuse.ir.shapes import value
+from ortgpu_helpers.fuse.ir.shapes import over, value
 
 
 def divide(a, b):
@@ -15,6 +14,11 @@ def divide(a, b):
 
 def integer_power(a, n):
     return np.where(n < 0, np.where(abs(a) == 1, a ** (n % 2), 0), a ** np.maximum(n, 0))
+
+
+def order(x):
+    bits = np.abs(x).view(f"i{x.itemsize}")
+    return np.where(np.isnan(x), np.iinfo(bits.dtype).max, np.where(x < 0, -bits, bits))
 
 
 FUNCTIONS = {
@@ -38,8 +42,8 @@ FUNCTIONS = {
     "ipow": integer_power,
     "erf": np.vectorize(math.erf, otypes="d"),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "floordiv": np.floor_divide,
-    "broadcast": lambda a, b: np.where(a == 1, b, a),
+    "plain": lambda x: x,
+    "order": order,
 }
 
 
@@ -61,16 +65,6 @@ class Interpreter:
             self.memory[buffer] = made.astype(buffer.dtype.numpy()).reshape(shape)
         return self.memory[buffer]
 
-    def integer(self, x):
-        if isinstance(x, int):
-            return np.int64(x)
-        return sum(scale * math.prod(map(self.atom, atoms)) for atoms, scale in x.terms)
-
-    def atom(self, atom):
-        if isinstance(atom, sym.Symbol):
-            return np.asarray(self.values[atom.name], np.int64)
-        return function(atom.op)(self.integer(atom.a), self.integer(atom.b))
-
     def place(self, buffer, at, active):
         """The index of each active element, which must be in range."""
         at = [np.broadcast_to(self.evaluate(i, active), active.shape)[active] for i in at]
@@ -85,9 +79,9 @@ class Interpreter:
             found[active] = self.array(x.buffer)[self.place(x.buffer, x.args, active)]
             return found
         if not x.args:
-            return np.asarray(x.number if x.symbolic is None else self.integer(x.symbolic)).astype(
-                dtype
-            )
+            return np.asarray(
+                x.number if x.symbolic is None else over(x.symbolic, self.values)
+            ).astype(dtype)
         if x.op in ("where", "guard"):
             condition = self.evaluate(x.args[0], active)
             masks = (active & condition, active & ~condition) if x.op == "guard" else (active,) * 2
@@ -107,10 +101,13 @@ class Interpreter:
         active &= self.evaluate(assign.predicate, active)
         found = np.broadcast_to(self.evaluate(assign.value, active), shape)
         if assign.reduce_op:
-            over = tuple(range(len(assign.axes) + 1, len(shape)))
+            along = tuple(range(len(assign.axes) + 1, len(shape)))
             start = self.single(program.expr.identity(assign.reduce_op, assign.value.dtype))
-            fold = function(assign.reduce_op).reduce
-            found = fold(found, over, found.dtype, keepdims=True, initial=start)
+            fold = function(assign.reduce_op)
+            if assign.reduce_op in program.ARG_OPS:
+                found = fold(found, -1, keepdims=True)
+            else:
+                found = fold.reduce(found, along, found.dtype, keepdims=True, initial=start)
             active = np.ones(found.shape, bool)
         if assign.target.kind == "fault" and active.any():
             fault = self.whole.faults[assign.target]
@@ -134,10 +131,20 @@ class Interpreter:
                 while self.values[name] < count and self.single(statement.go):
                     self.block(statement.body)
                     self.values[name] += 1
+                    self.grow(statement, self.values[name])
+
+    def grow(self, loop, step):
+        for size in loop.growing:
+            self.values[size.symbol.name] = value(size.at(step), self.values)
+            self.values[str(size.room)] = max(value(size.at(t), self.values) for t in (0, 100))
+        for buffer in [b for b in self.memory if loop.varying & program.sym.symbols(b.size)]:
+            del self.memory[buffer]
 
 
 def interpret(whole, values, inputs):
     interpreter = Interpreter(whole, values, inputs)
+    interpreter.values["seed"] = 12345
+    interpreter.grow(whole.loop, 0)
     with np.errstate(all="ignore"):
         interpreter.block(whole.block)
     steps = interpreter.values[whole.loop.counter.symbol.name]

@@ -14,6 +14,7 @@ from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.context.wrap import wrap
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
+from ortgpu_helpers.fuse.lower.blockers import MALFORMED
 from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop
 from ortgpu_helpers.graph import io
 from tests import support
@@ -34,10 +35,12 @@ def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(dtype)
 
 
-def wrapped(model, force=True):
+def wrapped(model, force=True, malformed=False):
     """The model with its loops wrapped, their verdicts, and the stored ONNX of each fused node."""
     loaded = io.load(model) if isinstance(model, onnx.ModelProto) else model
     verdicts = wrap(loaded, force, CudaBackend(LARGE))
+    # A bug in lowering would look like a malformed model.
+    assert malformed or not any(MALFORMED in verdict.reason for verdict in verdicts), verdicts
     nodes = filter(stored.is_ours, loaded.graph.all_nodes())
     return loaded, verdicts, [stored.read_node(node, None).loop for node in nodes]
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -12,10 +13,14 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device
 from ortgpu_helpers.device import counters
 from ortgpu_helpers.fuse import launch
+from ortgpu_helpers.fuse.backend import choose
+from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.runtime import NotFusable
+from ortgpu_helpers.fuse.runtime.job import Job, Loaded
 from tests import support
 from tests.fuse import models
-from tests.fuse.support import Fused, assert_same, normal, parse, stock
+from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
 
 
 @pytest.fixture
@@ -163,8 +168,9 @@ def test_sizes_that_turn_out_to_be_one_broadcast(emulator):
     for shape in (3, 4), (1, 4), (3, 1), (3, 4):
         h, x = normal(3, 4), normal(5, *shape)
         assert_same(fused(h, x), [h + x.sum(0)])
-    with pytest.raises(NotFusable, match="a state's shape changes"):
-        fused(normal(1, 4), normal(5, 3, 4))
+    h, x = normal(1, 4), normal(5, 3, 4)
+    assert_same(fused(h, x), [h + x.sum(0)])
+    assert_same(fused(h, x[:0]), [h])
 
 
 NESTED = """g (int64 n, int64 m, int64[N] x) => (int64[N] y) {{
@@ -211,3 +217,52 @@ def test_runs_on_many_threads_do_not_meet(emulator):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, range(1, 9)))
+
+
+def test_states_that_swap_are_both_read_before_either_is_written(engine):
+    text = """g (int64 n, int64[N] a0, int64[N] b0) => (int64[N] aT, int64[N] bT) {
+      aT, bT = Loop(n, "", a0, b0) <body=s (int64 t, bool go, int64[N] a, int64[N] b)
+        => (bool go, int64[N] b, int64[N] a) { }> }"""
+    assert_same(Fused(parse(text), engine)(3, [1, 2], [3, 4]), [[3, 4], [1, 2]])
+
+
+def test_one_session_takes_both_sides_of_an_if_on_the_length(engine):
+    text = """g (float[T] x) => (float[T] y) {
+      y = Scan(x) <num_scan_inputs=1, body=b (float v) => (float w) {
+        length = Size(x)  long = Greater(length, three)
+        w = If(long) <then_branch=p () => (float a) { a = Neg(v) },
+                      else_branch=q () => (float c) { c = Add(v, v) }> }> }"""
+    fused = Fused(parse(text, three=3), engine)
+    for length in 2, 5, 3:
+        x = normal(length)
+        assert_same(fused(x), [-x if length > 3 else 2 * x])
+
+
+def test_scratch_comes_from_the_session_s_allocator(emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "allocate", pytest.fail)
+    session = oh.InferenceSession(parse(COUNT_UP, one=1), device="emulator")
+    feeds = {"most": 2**62, "start": True, "stop": 9, "x": [0]}
+    before = emulator.memory.used
+    assert session.run(None, {k: np.array(v) for k, v in feeds.items()})[0] == [45]
+    assert emulator.memory.used - before < 1 << 20
+
+
+def test_the_first_launch_is_short_where_a_step_is_long():
+    lowered = StoredLoop(wrapped(models.heat()[0])[2][0]).declared
+    backend = CudaBackend(LARGE)
+
+    def first_span(width):
+        sizes = {
+            str(n): {3: 10**6, 2: width}[len(shape)]
+            for shape in lowered.signature.shapes
+            for n in shape
+            if not isinstance(n, int)
+        }
+        sizes[str(lowered.signature.shapes[0][1])] = 0
+        unloaded = SimpleNamespace(
+            is_emulated=False, load=lambda *_: SimpleNamespace(resident_blocks=lambda *_: 132)
+        )
+        loaded = Loaded(unloaded, backend, lowered, choose(backend, lowered, sizes, force=True))
+        return Job(loaded, sizes).first_plan.last
+
+    assert first_span(4) > 10_000 > 2000 > first_span(16384)

@@ -11,6 +11,7 @@ from ortgpu_helpers import device
 from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
+from ortgpu_helpers.fuse.lower import blockers
 from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop, NotFusable
 from ortgpu_helpers.graph import io
 from tests.fuse import models
@@ -35,12 +36,20 @@ def chain(op, length):
     [
         (step("w = Hardmax(v)"), "Hardmax 'w' is not among the operators that fuse"),
         (step("w = Identity(v)", "string"), "tensors of type STRING are not fused"),
-        (step("w = Concat <axis=1> (v, v)"), r"a state's shape changes from [n2, 4] to [n2, 8]"),
-        (step("e = Unsqueeze(t, k)  w = Slice(v, k, e)", k=[0]), "differs between iterations"),
+        (
+            step("w = Concat <axis=1> (v, v)"),
+            "the state 'v' changes its shape from [B, 8] to [B, 16], and not by the same amount",
+        ),
+        (
+            step(
+                "e = Cast <to=7> (v)  f = ReduceMax(e)  g = Squeeze(f, k)  w = Slice(v, k, g)",
+                k=[0],
+            ),
+            "depends on the data: pad",
+        ),
         (step("w = Add(v, t)"), "Add 'w': input 1 cannot be of type INT64"),
         (step("w = Transpose <perm=[0, 0]> (v)"), "Transpose 'w'"),
         (step("w = Neg(v)", opset=8), "its opset is 8"),
-        (step(chain("Neg({})", 2001)), "more than 2,000 nodes"),
     ],
 )
 def test_a_loop_that_does_not_fit_is_left_as_it_was(model, reason):
@@ -156,3 +165,16 @@ def test_no_text_from_the_model_reaches_the_source():
 def test_a_damaged_stored_loop_is_refused(data):
     with pytest.raises(ValueError, match="the stored"):
         FusedLoop(data, device.get("emulator"), None)
+
+
+def test_every_blocker_is_listed_once_with_what_to_do():
+    nodes = """a = Hardmax(v)  b = Hardmax(a)  c = Det(v)  d = Transpose <perm=[0, 0]> (v)
+        e = Add(v, t)  w = Add(b, v)"""
+    (verdict,) = wrapped(step(nodes))[1]
+    assert [line.split("'")[1] for line in verdict.reason.split("; ")] == [*"acde"]
+    assert "(and 1 more like it): move it out of the loop" in verdict.reason
+
+
+def test_a_body_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(blockers, "MOST_NODES", 10)
+    assert "more than 10 nodes" in wrapped(step(chain("Neg({})", 11)))[1][0].reason

@@ -5,6 +5,7 @@ So shape arithmetic that feeds the loop is copied into the model, and the sizes 
 arrive as the shape of an empty tensor. So does a trip count.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,9 +18,11 @@ from ...graph.analysis import Analysis
 from ...graph.analysis.infer_math import BROADCASTING, UNARY
 from ...graph.facts import Fact
 from ..ir.expr import DTYPES
+from ..lower import NAMES_KEY
 from ..lower.builder import supported
 from ..lower.operators import OPERATORS
 from ..lower.sizes import EXPECTED
+from . import producers
 
 EMBEDDED = 32
 """A constant with more elements stays outside, as an input."""
@@ -71,6 +74,8 @@ class _Extractor:
         self._sizes: dict[sym.Int, str] = {}
         self._derived: dict[ir.Value, bool] = {}
         self._read = set(ops.reads(node))
+        self._producers = producers.moving_in(node, analysis)
+        self._constants: dict[object, ir.Value] = {}
         self._carriers: dict[ir.Value, ir.Value] = {}
 
     def finish(self, ir_version: int) -> Extract:
@@ -103,6 +108,11 @@ class _Extractor:
         for k, value in enumerate(values):
             value.name = f"v{k}"
         model = ir.Model(graph, ir_version=ir_version)
+        for inner in graph.all_nodes():
+            if inner.domain:
+                model.opset_imports[inner.domain] = self.analysis.opsets.get(inner.domain, 1)
+        labels = {name: self.analysis.label(size) for size, name in self._sizes.items()}
+        model.metadata_props[NAMES_KEY] = json.dumps({k: v for k, v in labels.items() if v})
         return Extract(model, list(self.inputs), [node.outputs[k] for k in kept], self.outer)
 
     def _get(self, value: ir.Value, depth: int = 0) -> ir.Value:
@@ -110,12 +120,21 @@ class _Extractor:
         if value not in self.copies:
             tensor, producer = ops.fixed_tensor(value), value.producer()
             if tensor is not None and tensor.size <= EMBEDDED:
-                self.copies[value] = self.inner.constant(ir.tensor(tensor.numpy(), tensor.dtype))
+                key = tensor.dtype, tensor.shape.numpy(), tensor.numpy().tobytes()
+                if key not in self._constants:
+                    self._constants[key] = self.inner.constant(
+                        ir.tensor(tensor.numpy(), tensor.dtype)
+                    )
+                self.copies[value] = self._constants[key]
             elif tensor is not None and value not in self._read:  # a weight of the body's own
                 self.copies[value] = self._input(self.outer.constant(tensor), self.analysis[value])
             elif producer is not None and self._is_derived(value):
                 self._derive(producer)
-            elif producer is not None and depth < _DEEPEST and self._saves_a_launch(producer):
+            elif (
+                producer is not None
+                and depth < _DEEPEST
+                and (self._saves_a_launch(producer) or producer in self._producers)
+            ):
                 inputs = [x and self._get(x, depth + 1) for x in producer.inputs]
                 self.inner.append(self._clone(producer, inputs))
             else:
@@ -234,7 +253,12 @@ class _Extractor:
             for name, found in node.attributes.items()
         ]
         copy = ir.Node(
-            "", node.op_type, inputs, attributes, num_outputs=len(node.outputs), name=node.name
+            node.domain,
+            node.op_type,
+            inputs,
+            attributes,
+            num_outputs=len(node.outputs),
+            name=node.name,
         )
         self.copies.update(zip(node.outputs, copy.outputs, strict=True))
         return copy
@@ -255,6 +279,7 @@ class _Extractor:
         if fact.sequence:
             raise ops.Unknown("it carries a sequence")
         rank = fact.rank if value.shape is None or value.producer() else len(value.shape)
+        copy.doc_string = value.name  # for messages
         copy.type = None if fact.dtype is None else ir.TensorType(supported(fact.dtype))
         copy.shape = None if rank is None or fact.dtype is None else ir.Shape([None] * rank)
         return copy

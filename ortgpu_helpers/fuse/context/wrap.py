@@ -12,7 +12,7 @@ from ...graph.edit import names
 from .. import loop
 from ..backend import Backend, Lowered, choose
 from ..ir.program import NotFusable
-from ..lower import accept
+from ..lower.blockers import accept, refusal, unknown_operators
 from . import stored
 from .extract import Extract, extract
 
@@ -70,11 +70,17 @@ class _Wrapper:
     def _try(self, node: ir.Node) -> tuple[Extract, bytes]:
         opset = self.model.opset_imports[""]
         accept(node, opset)
-        cut = extract(node, self.analysis, opset, self.model.ir_version)
+        unknown = unknown_operators(node)
+        try:
+            cut = extract(node, self.analysis, opset, self.model.ir_version)
+        except (NotFusable, ops.Unknown) as reason:
+            raise refusal([*unknown, str(reason)]) from None
         data = ir.to_proto(cut.model).SerializeToString()
         lowered = loop.parse(data).declared
         if isinstance(lowered, NotFusable):
             raise NotFusable(*lowered.args)
+        if unknown:
+            raise refusal(unknown)
         if lowered and self.backend:
             _refuse_if_always_slower(self.backend, lowered, force=self.force)
         return cut, data

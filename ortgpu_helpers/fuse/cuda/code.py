@@ -122,7 +122,8 @@ class Code(Writer):
             head = self.braces("" if high == stride else f"if (thread < {high})")
             flat, slot = "thread", "0"
         else:
-            loop = f"for (u32 j = 0, e = thread; j < {min(sym.bounds(passes)[1], MOST_PASSES)}; ++j, e += {stride})"
+            most = min(sym.bounds(passes)[1], MOST_PASSES)  # A proof can be tighter than bounds.
+            loop = f"for (u32 j = 0, e = thread; j < {most}; ++j, e += {stride})"
             head, slot = self.braces(f"{loop} if (e < {high})", 0), "j"
         with head:
             self.unravel(axes, flat)

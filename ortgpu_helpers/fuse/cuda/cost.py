@@ -2,7 +2,7 @@
 
 from ...device.base import Limits
 from ..backend import Lowered
-from ..ir.program import Assign, Loop
+from ..ir.program import Loop
 from ..ir.shapes import Values, value
 from ..passes import work
 from .schedule import Schedule
@@ -29,8 +29,6 @@ def seconds(schedule: Schedule, limits: Limits, values: Values) -> float:
     for found, times in work.repeats(body):
         if isinstance(found, Loop) and found.scatters:
             cycles += _TURN * value(times * work.trips(found), values)
-        elif isinstance(found, Assign) and found.reduce_op and found.axes:
-            cycles += sum(2 * value(times * axis.extent, values) for axis in found.reduce_axes)
     return (cycles + 2 * _BARRIER[scope]) / limits.hertz
 
 

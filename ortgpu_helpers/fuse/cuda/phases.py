@@ -16,6 +16,7 @@ from ...symbolic import Int
 from ..ir import program
 from ..ir.expr import Buffer, Index
 from ..ir.program import Assign, Axes, Block, If, Loop, Statement
+from ..ir.shapes import varies
 
 Scope: TypeAlias = Literal["thread", "block", "grid"]
 
@@ -79,7 +80,11 @@ class ThreadGroup:
     """In a grid, a leading axis of this size is cut into one run for each block."""
 
     def banded(self, axes: Axes) -> bool:
-        return bool(axes) and axes[0].extent == self.band
+        return (
+            bool(axes)
+            and axes[0].extent == self.band
+            and not any(map(varies, program.extents(axes)))
+        )
 
     def arrange(self, block: Block) -> Steps:
         steps = self._group(block)
@@ -123,6 +128,8 @@ class ThreadGroup:
         def access(buffer: Buffer, at: Index, writes: bool) -> _Access:
             own = at == program.indices(phase.axes) and (writes or not spread)
             if not phase.axes and buffer not in self.private:
+                own = False
+            if any(map(varies, program.extents(phase.axes))):  # The next step shares it out anew.
                 own = False
             owner = (program.extents(phase.axes), phase.lanes) if own else None
             banded = self.banded(phase.axes) and at[:1] == program.indices(phase.axes[:1])

@@ -9,7 +9,7 @@ from ..cxx.prelude import prelude
 from ..ir import program
 from ..ir.expr import TRUE, Buffer
 from ..ir.program import Assign, NotFusable, Program
-from ..ir.shapes import Values, value
+from ..ir.shapes import Values, upper, value
 from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
 from ..passes.work import operations
 from .code import Code
@@ -50,10 +50,8 @@ def render(whole: Program, schedule: Schedule, multiprocessors: int) -> KernelSo
 
 def _parameters(whole: Program, schedule: Schedule, body: Code) -> list[Parameter]:
     scope, block = schedule.team.scope, schedule.block
-    sizes = {s.name for x in whole.inputs for size in x.shape for s in sym.symbols(size)}
-    names = [*sorted(sizes), "first", "last", "keep", *["fuel"] * body.has_fuel]
     found = kernel.buffer_parameters(whole, program.buffers(block))
-    found += kernel.numbers([*names, *["each"] * (scope == "thread")])
+    found += kernel.number_parameters(whole, block) + kernel.numbers(["each"] * (scope == "thread"))
     if (nbytes := schedule.scratch_bytes) != 0:
         found.append(Parameter("pitch", Role.NUMBER, nbytes))
         name = f"scratch_of_{'rows' if schedule.steps_are_rows else 'steps'}"
@@ -68,7 +66,9 @@ def _parameters(whole: Program, schedule: Schedule, body: Code) -> list[Paramete
 def _c_type(parameter: Parameter) -> str:
     if buffer := parameter.buffer:
         return f"{'const ' * (buffer.kind == 'input')}{TYPES[buffer.dtype]}* __restrict__"
-    return {Role.NUMBER: "const i64", Role.STATUS: "Status*"}.get(parameter.role, "char*")
+    return {Role.NUMBER: "const i64", Role.SEED: "const i64", Role.STATUS: "Status*"}.get(
+        parameter.role, "char*"
+    )
 
 
 def _geometry(schedule: Schedule, multiprocessors: int, values: Values, resident: int) -> Geometry:
@@ -141,7 +141,8 @@ class _Kernel(Code):
             elif place == "registers":
                 self.line(f"{kind} {name}{f'[{buffer.size}]' * bool(buffer.shape)} = {{}};")
             elif place == "scratch":
-                self.line(f"{kind}* const {name} = take<{kind}>(scratch, {integer(buffer.size)});")
+                size = integer(sym.product(map(upper, buffer.shape)))
+                self.line(f"{kind}* const {name} = take<{kind}>(scratch, {size});")
 
     def _clear_padding(self) -> None:
         """The compiler widens shared loads to 16 bytes, and should never read undefined ones."""
@@ -170,6 +171,7 @@ class _Kernel(Code):
         _, before, body, after = schedule.parts
         if self.has_fuel:
             self.line("i64 left = fuel;")
+        self._grow("first", "i64 ")
         self._part(before)
         if schedule.steps_are_rows:
             self.line("const i64 t = first + step;")
@@ -221,6 +223,11 @@ class _Kernel(Code):
             self.line("left = fuel;")
         self.steps(self.schedule.parts[2])
         self.line("++t;")
+        self._grow("t")
+
+    def _grow(self, step: str, kind: str = "") -> None:
+        for size in self.schedule.row.loop.growing:
+            self.line(f"{kind}{size.symbol} = {bare(integer(size.at(sym.symbol(step))))};")
 
     def _fetch(self, start: str) -> None:
         """Starts the loads of the next few steps. Nothing waits for them until they are used."""

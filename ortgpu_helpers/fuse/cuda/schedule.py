@@ -11,7 +11,7 @@ from ...symbolic import Int
 from ..ir import program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Block, Program
-from ..ir.shapes import FIRST, LAST, Values, typical, value
+from ..ir.shapes import FIRST, LAST, Values, room, typical, value
 from ..passes.simplify import defined_once, independent
 from . import phases, staging
 from .phases import Barrier, Phase, Steps, ThreadGroup
@@ -114,7 +114,7 @@ class Schedule:
     def scratch_bytes(self) -> Int:
         """Of global memory, for one team. Each buffer starts on a sector."""
         spilt = (buffer for buffer, place in self.places.items() if place == "scratch")
-        return sum(sym.ceildiv(buffer.nbytes, 32) * 32 for buffer in spilt)
+        return sum(sym.ceildiv(room(buffer), 32) * 32 for buffer in spilt)
 
     def row_count(self, values: Values) -> int:
         """Where steps are rows, those of one step."""

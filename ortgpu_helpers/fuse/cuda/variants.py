@@ -1,13 +1,16 @@
 """The few kernels of one program, each with its estimate."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ...device.base import Limits
 from ..backend import Backend, Candidate, Lowered
-from ..ir.program import Program
-from ..ir.shapes import Values
+from ..ir import expr, program
+from ..ir.expr import Buffer
+from ..ir.program import ARG_OPS, Assign, Block, Program, Statement
+from ..ir.shapes import Values, varies
 from ..kernel import KernelSource
 from ..passes import rows
 from ..passes.resumable import resumable
@@ -15,6 +18,21 @@ from ..passes.work import operations
 from . import cost, schedule, staging
 from .render import render
 from .schedule import Schedule
+
+
+def _in_two_passes(block: Block) -> Block:
+    """The place of an extreme is the least of the places that hold it."""
+    found: list[Statement] = []
+    for old in block:
+        a = program.with_blocks(old, _in_two_passes)
+        if isinstance(a, Assign) and a.reduce_op in ARG_OPS:
+            best = Buffer(f"{a.target.name}_best", "local", a.value.dtype, a.target.shape)
+            found.append(replace(a, target=best, reduce_op=ARG_OPS[a.reduce_op]))
+            hit, (axis,) = a.value.equals(best[a.at]) | ~a.value.equals(a.value), a.reduce_axes
+            place = expr.where(hit, axis.index, expr.index(axis.extent))
+            a = replace(a, value=place, reduce_op="min")
+        found.append(a)
+    return tuple(found)
 
 
 class _Launches(Candidate):
@@ -48,7 +66,9 @@ class CudaBackend(Backend):
                 name: found
                 if isinstance(found, str)
                 else _Launches(name, lowered.program, self.limits, *found)
-                for name, found in self._schedules(resumable(lowered.program)).items()
+                for name, found in self._schedules(
+                    resumable(lowered.program.map(_in_two_passes))
+                ).items()
             }
         return self._found[lowered]
 
@@ -59,6 +79,11 @@ class CudaBackend(Backend):
         )
         axes, row = rows.split(whole, leading_only=True)
         parts = None if schedule.stateless(row) else staging.early_products(row, axes)
+        if (
+            any(map(varies, (n for b in program.buffers(whole.block) for n in b.shape)))
+            or whole.loop.growing
+        ):
+            return {"grid": [schedule.for_grid(whole)]}
         sized = axes or schedule.stateless(row) or isinstance(operations(row.loop.body), int)
         if not sized:
             return {

@@ -44,6 +44,7 @@ _ON_FLOATS = {
 _ON_INTEGERS = {
     **_COMMON,
     **{op: f"{op}({{}}, {{}})" for op in ("add", "sub", "mul")},
+    "plain": "{}",
     "abs": "magnitude({})",
     "div": "quotient({}, {})",
     "rem": "rest({}, {})",

@@ -28,6 +28,8 @@ FUNCTION float not_a_number() { return __int_as_float(0x7fc00000); }
 // A NaN on either side gives NaN.
 GENERIC T least(T a, T b) { return a < b || a != a ? a : b; }
 GENERIC T most(T a, T b) { return a > b || a != a ? a : b; }
+FUNCTION i32 order(float a) { return a != a ? 0x7fffffff : a < 0 ? -__float_as_int(-a) : __float_as_int(fabs(a)); }
+FUNCTION i64 order(double a) { return a != a ? ~0ull >> 1 : a < 0 ? -__double_as_longlong(-a) : __double_as_longlong(fabs(a)); }
 GENERIC T sigmoid(T a) { return T(1) / (T(1) + exp(-a)); }
 
 // An array stays in registers only while every index into it is a constant.

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import lru_cache, reduce
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -27,6 +27,9 @@ DTYPES = frozenset(
     + [DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)]
 )
 """The element types that fuse."""
+
+LONGEST_EXPRESSION = 80
+"""A heavier one is stored, so that no chain of operators makes a tree that grows out of hand."""
 
 Number: TypeAlias = int | float
 
@@ -58,58 +61,63 @@ class Buffer:
         return f"{self.name}: {self.dtype.short_name()}{list(self.shape)}"
 
 
-@dataclass(frozen=True, eq=False)
 class Expr:
     """A tree. Its leaves are `const`, and `index`: an int64 known in terms of sizes and counters.
 
     `where` and `guard` both choose between two values, but only `where` may evaluate both.
     float16 and bfloat16 are only loaded, chosen and cast; arithmetic on them is float32's.
+    `plain` is its argument, but is never folded.
+    `order` gives a float as an integer of its width that sorts alike, with NaN last.
     """
 
-    op: str
-    dtype: DataType
-    args: tuple[Expr, ...] = ()
-    number: Number | None = None
-    symbolic: Int | None = None
-    buffer: Buffer | None = None
+    __slots__ = (
+        "_hash", "_key", "args", "buffer", "dtype", "number", "op", "operations", "symbolic",
+        "symbols", "weight",
+    )  # fmt: skip
 
-    @cached_property
-    def _key(self) -> tuple[object, ...]:
+    def __init__(
+        self,
+        op: str,
+        dtype: DataType,
+        args: tuple[Expr, ...] = (),
+        number: Number | None = None,
+        symbolic: Int | None = None,
+        buffer: Buffer | None = None,
+    ) -> None:
+        self.op, self.dtype, self.args = op, dtype, args
+        self.number, self.symbolic, self.buffer = number, symbolic, buffer
         # The text of a number tells 0.0 from -0.0, and lets NaN equal itself.
-        return self.op, self.dtype, repr(self.number), self.symbolic, self.buffer, self.args
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(self._key)
+        self._key = op, dtype, symbolic, buffer, args, repr(number) if op == "const" else None
+        self._hash = hash(self._key)
+        self.weight: int = 1
+        """Roughly how long it is, written out."""
+        self.operations: int = op not in ("const", "index", "load", "cast", "plain")
+        self.symbols: frozenset[sym.Symbol] = sym.symbols(symbolic or 0)
+        if self.symbols:
+            self.weight += len(str(symbolic)) // 32
+        for arg in args:
+            self.weight += arg.weight
+            self.operations += arg.operations
+            self.symbols |= arg.symbols
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self._hash == other._hash and self._key == other._key
-
-    @cached_property
-    def weight(self) -> int:
-        """Roughly how long it is, written out."""
-        return 1 + len(str(self.symbolic)) // 32 + sum(arg.weight for arg in self.args)
-
-    @cached_property
-    def operations(self) -> int:
-        return (self.op not in ("const", "index", "load", "cast")) + sum(
-            arg.operations for arg in self.args
+        return self is other or (
+            isinstance(other, Expr) and self._hash == other._hash and self._key == other._key
         )
 
-    @cached_property
-    def symbols(self) -> frozenset[sym.Symbol]:
-        own = sym.symbols(self.symbolic or 0)
-        return own.union(*(arg.symbols for arg in self.args))
+    def nodes(self) -> Iterator[Expr]:
+        """Itself, and then all below it."""
+        waiting = [self]
+        while waiting:
+            yield (x := waiting.pop())
+            waiting += reversed(x.args)
 
     def loads(self) -> Iterator[tuple[Buffer, tuple[Expr, ...]]]:
         """Each buffer that is read, with the index."""
-        if self.buffer is not None:
-            yield self.buffer, self.args
-        for arg in self.args:
-            yield from arg.loads()
+        return ((x.buffer, x.args) for x in self.nodes() if x.buffer is not None)
 
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)
@@ -177,6 +185,7 @@ Operand: TypeAlias = Expr | Number
 Index: TypeAlias = tuple[Expr, ...]
 
 
+@lru_cache(maxsize=1 << 14)
 def index(value: Int) -> Expr:
     return Expr("index", INT64, number=value if isinstance(value, int) else None, symbolic=value)
 
@@ -236,7 +245,9 @@ def apply(op: str, first: Expr, *others: Operand) -> Expr:
     args = (first, *(_like(other, first) for other in others))
     dtype = BOOL if op in ("lt", "le", "eq", "isnan", "isinf") else first.dtype
     folded = None
-    if first.dtype == BOOL:
+    if op == "order":
+        dtype = INT64 if first.dtype == DOUBLE else DataType.INT32
+    elif first.dtype == BOOL:
         folded = _fold_logic(op, args)
     elif len(args) == 2 and args[1].symbolic is not None and first.symbolic is not None:
         folded = _fold_indices(op, first.symbolic, args[1].symbolic)
@@ -285,8 +296,16 @@ def _fold_indices(op: str, a: Int, b: Int) -> Expr | None:
         return None
     if isinstance(result, int):
         return index((result + 2**63) % 2**64 - 2**63)
-    # Large coefficients come from hashes, which count on wrapping round. Sizes never wrap.
-    return index(result) if all(abs(scale) < 2**40 for _, scale in result.terms) else None
+    return index(result)
+
+
+def wrapping(formula: Callable[..., Expr], *operands: Expr) -> Expr:
+    """A model's own arithmetic. Unlike ours on sizes it may wrap round, which no formula does."""
+    result = formula(*operands)
+    low, high = sym.bounds(result.symbolic or 0)
+    if low >= INT64.min and high <= INT64.max:
+        return result
+    return formula(*(x if x.symbolic is None else Expr("plain", INT64, (x,)) for x in operands))
 
 
 def rebuild(x: Expr, args: Sequence[Expr]) -> Expr:
@@ -320,6 +339,22 @@ def flatten(at: Sequence[Expr], shape: Sequence[Int]) -> Expr:
     offset = ZERO
     for i, size in zip(at, shape, strict=True):
         offset = i if offset == ZERO else offset * index(size) + i
+    return offset if offset.symbolic is None else index(_rejoined(offset.symbolic))
+
+
+@lru_cache(maxsize=1 << 12)
+def _rejoined(offset: Int) -> Int:
+    """`d * (x // d) + x % d` is `x`. A layout joins what a Reshape took apart."""
+    terms = offset.terms if isinstance(offset, sym.Polynomial) else ()
+    for atom in (atom for atoms, _ in terms for atom in atoms):
+        if isinstance(atom, sym.Call) and atom.op == "mod":
+            slope: Int = 0
+            for atoms, scale in terms:
+                if atoms.count(atom) == 1:
+                    slope += scale * sym.product(sym.of(a) for a in atoms if a is not atom)
+            joined = offset + slope * (atom.a - atom.b * (atom.a // atom.b) - sym.of(atom))
+            if len(str(joined)) < len(str(offset)):
+                return _rejoined(joined)
     return offset
 
 
@@ -331,6 +366,7 @@ def unflatten(offset: Expr, shape: Sequence[Int]) -> Index:
 
 def identity(fold: str, dtype: DataType) -> Expr:
     """What a reduction of nothing gives."""
+    fold = fold.removeprefix("arg")
     if fold in ("add", "mul"):
         return const(fold == "mul", dtype)
     if dtype.is_floating_point():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from functools import lru_cache
+from typing import TypeAlias, TypeVar
 
 from onnx_ir import DataType
 
@@ -49,7 +50,8 @@ class Axis:
 Axes: TypeAlias = tuple[Axis, ...]
 
 
-def space(shape: Sequence[Int], letter: str = "i") -> tuple[Axes, Index]:
+@lru_cache(maxsize=1 << 10)
+def space(shape: Shape, letter: str = "i") -> tuple[Axes, Index]:
     """Axes for the sizes that are not 1, and the index that they make in `shape`."""
     axes = tuple(Axis.named(f"{letter}{k}", n) for k, n in enumerate(n for n in shape if n != 1))
     unused = iter(axes)
@@ -62,6 +64,16 @@ def extents(axes: Iterable[Axis]) -> Shape:
 
 def indices(axes: Iterable[Axis]) -> Index:
     return tuple(axis.index for axis in axes)
+
+
+def is_affine(x: Expr, axes: Axes) -> bool:
+    """Whether every load in `x` that sizes and counters place has a stride along each axis."""
+    offsets = (expr.flatten(at, buffer.shape).symbolic for buffer, at in x.loads())
+    return all(
+        sym.linear(offset, axis.symbol) is not None
+        for offset in filter(None, offsets)
+        for axis in axes
+    )
 
 
 @dataclass(frozen=True)
@@ -121,6 +133,28 @@ class If:
 
 
 @dataclass(frozen=True)
+class Growing:
+    """A size that is `first` in step 0, and `base + step * t` in any later step t.
+
+    Before the loop it is that of the launch's first step; after it, that of the step to come.
+    """
+
+    symbol: sym.Symbol
+    first: Int
+    base: Int
+    step: Int
+
+    @property
+    def room(self) -> Int:
+        """A symbol for the most that it comes to in one launch."""
+        assert self.symbol.below is not None
+        return self.symbol.below - 1
+
+    def at(self, t: Int) -> Int:
+        return self.base + self.step * t + (self.first - self.base) * (1 - sym.minimum(t, 1))
+
+
+@dataclass(frozen=True)
 class Loop:
     """Runs `body` while `counter` is below `count` and `go`, which the body may change, holds."""
 
@@ -130,6 +164,13 @@ class Loop:
     body: Block
     scatters: bool = False
     """It stands for one node, whose updates may meet and so go one after another."""
+    growing: tuple[Growing, ...] = ()
+    """Only the outermost loop has any. Buffers that last for a step have them in their shapes;
+    states have their `room` instead, so that an element stays where it is."""
+
+    @property
+    def varying(self) -> set[sym.Symbol]:
+        return {self.counter.symbol, *(size.symbol for size in self.growing)}
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -138,6 +179,7 @@ class Loop:
 
 Statement: TypeAlias = Assign | If | Loop
 Block: TypeAlias = tuple[Statement, ...]
+S = TypeVar("S", bound=Statement)
 
 
 @dataclass(frozen=True)
@@ -147,6 +189,16 @@ class Fault:
     error: type[Exception]
     message: str
     limit: Int = 0
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`low <= size <= high` must hold in a step, which the host finds out before it launches."""
+
+    size: Int
+    low: int
+    high: int
+    otherwise: str
 
 
 @dataclass(frozen=True)
@@ -163,6 +215,7 @@ class Program:
     before: Block
     loop: Loop
     after: Block
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def block(self) -> Block:
@@ -184,6 +237,9 @@ class Program:
 
     def __str__(self) -> str:
         declared = [f"{buffer.kind} {buffer}" for buffer in buffers(self.block)]
+        declared += (
+            f"size {g.symbol} = {g.at(self.loop.counter.value)}" for g in self.loop.growing
+        )
         return "\n".join([*sorted(declared), *lines(self.block)])
 
 
@@ -241,9 +297,15 @@ def buffers(block: Block) -> list[Buffer]:
 
 
 def symbols(block: Iterable[Statement]) -> set[sym.Symbol]:
-    return {
-        found for statement in walk(block) for x in statement.expressions for found in x.symbols
-    }
+    """Those of every expression, index space and layout."""
+    found: set[sym.Symbol] = set()
+    for statement in walk(block):
+        found.update(*(x.symbols for x in statement.expressions))
+        sizes = [size for buffer, _ in loads(statement) for size in buffer.shape]
+        if isinstance(statement, Assign):
+            sizes += extents(statement.axes + statement.reduce_axes) + statement.target.shape
+        found.update(*map(sym.symbols, sizes))
+    return found
 
 
 def with_blocks(statement: Statement, change: Callable[[Block], Block]) -> Statement:
@@ -264,6 +326,11 @@ def map_assignments(block: Block, change: Callable[[Assign], Assign]) -> Block:
     )
 
 
-def map_expressions(assign: Assign, change: Callable[[Expr], Expr]) -> Assign:
-    at = tuple(map(change, assign.at))
-    return replace(assign, at=at, value=change(assign.value), predicate=change(assign.predicate))
+def map_expressions(statement: S, change: Callable[[Expr], Expr]) -> S:
+    """Changes those of the statement itself, and not of the statements inside it."""
+    new = [change(x) for x in statement.expressions]
+    if isinstance(statement, Assign):
+        return replace(statement, at=tuple(new[:-2]), value=new[-2], predicate=new[-1])
+    if isinstance(statement, If):
+        return replace(statement, condition=new[0])
+    return replace(statement, count=new[0], go=new[1])

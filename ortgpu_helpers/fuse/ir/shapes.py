@@ -1,14 +1,22 @@
 """A run's sizes: the input shapes for which a program is right, and what formulas come to."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ... import symbolic as sym
 from ...symbolic import Int, Shape
+from .expr import Buffer
 from .program import NotFusable
 
 TYPICAL = 64
 """Stands in for an unknown size where a decision cannot wait for the data."""
+
+STEP = "t"
+"""The name of the outermost loop's counter."""
 
 Values = Mapping[str, int]
 Shapes = Sequence[tuple[int, ...]]
@@ -17,6 +25,8 @@ FIRST, LAST, KEEP = (sym.symbol(name) for name in ("first", "last", "keep"))
 """A launch runs the steps from `first` to `last`. With `keep`, it leaves its state for the next."""
 FUEL = sym.symbol("fuel")
 """How many iterations the long inner loops may make in one step, before the launch gives up."""
+SEED = sym.symbol("seed")
+"""Random bits, which are new in each run."""
 INNER = sym.symbol("inner")
 """In estimates: the iterations of an inner loop whose length only the data can tell."""
 
@@ -43,6 +53,8 @@ class Signature:
             for pair in zip(*both, strict=True)
         ]
         values = {str(size): actual for size, actual in pairs if sym.as_atom(size) is not None}
+        if any(actual < sym.bounds(size)[0] for size, actual in pairs):
+            return None
         ranges = (*((size, actual, actual) for size, actual in pairs), *self.ranges)
         return values if all(lo <= value(x, values) <= hi for x, lo, hi in ranges) else None
 
@@ -57,3 +69,64 @@ def value(x: Int, values: Values) -> int:
 def typical(x: Int) -> int:
     """`x` where every unknown size is a usual one."""
     return value(x, {found.name: TYPICAL for found in sym.symbols(x)})
+
+
+def varies(x: Int) -> bool:
+    """Whether it holds a counter or a growing size."""
+    return any(found.below is not None for found in sym.symbols(x))
+
+
+def room(buffer: Buffer) -> Int:
+    """The most bytes that it needs in one launch."""
+    return sym.product(map(upper, buffer.shape)) * int(buffer.dtype.itemsize)
+
+
+def upper(x: Int) -> Int:
+    """A bound that holds in every step of a launch."""
+    if isinstance(x, int) or not varies(x):
+        return x
+    total: Int = 0
+    for atoms, scale in x.terms:
+        factors = [*map(sym.of, atoms)]
+        if not any(map(varies, factors)):
+            total += scale * sym.product(factors)
+        elif (scale < 0 or len(atoms) > 1) and not all(sym.le(0, factor) for factor in factors):
+            raise NotFusable(f"no bound is known for a size of {x}")
+        elif scale > 0:
+            total += scale * sym.product(map(_upper_atom, atoms))
+    return sym.maximum(total, 0)
+
+
+def _upper_atom(atom: sym.Atom) -> Int:
+    if not varies(sym.of(atom)):
+        return sym.of(atom)
+    if isinstance(atom, sym.Symbol):
+        assert atom.below is not None
+        return LAST if atom.name == STEP else upper(atom.below - 1)
+    a, b = upper(atom.a), upper(atom.b)
+    if atom.op == "floordiv":
+        return a // b if isinstance(atom.b, int) and atom.b > 0 else a
+    return {"min": sym.minimum(a, b), "mod": b}.get(atom.op, sym.maximum(a, b))
+
+
+_CALLS: dict[str, Callable[[Any, Any], Any]] = {
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "broadcast": lambda a, b: np.where(a == 1, b, a),
+}
+
+
+def over(x: Int, values: Mapping[str, Any]) -> Any:
+    """`value`, where some symbols are arrays."""
+
+    def atom(found: sym.Atom) -> Any:
+        if isinstance(found, sym.Symbol):
+            return np.asarray(values[found.name], np.int64)
+        with np.errstate(divide="ignore"):
+            return _CALLS[found.op](over(found.a, values), over(found.b, values))
+
+    if isinstance(x, int):
+        return np.int64(x)
+    return sum(scale * math.prod(map(atom, atoms)) for atoms, scale in x.terms)

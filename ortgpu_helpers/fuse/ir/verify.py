@@ -6,6 +6,7 @@ from ... import symbolic as sym
 from . import program
 from .expr import BOOL, HALVES, INT64, Buffer, Expr
 from .program import Assign, Block, If, Program, Statement
+from .shapes import SEED
 
 _TESTS = ("lt", "le", "eq", "isnan", "isinf")
 _CHOICES = ("where", "guard")
@@ -18,7 +19,9 @@ class MalformedProgramError(AssertionError):
 def verify(whole: Program) -> Program:
     """Types agree, indices fit their buffers, symbols are bound, and locals are written first."""
     sizes = {s for buffer in whole.inputs for size in buffer.shape for s in sym.symbols(size)}
-    _block(whole.block, sizes, set())
+    _block(
+        whole.block, {*sizes, *(g.symbol for g in whole.loop.growing), *sym.symbols(SEED)}, set()
+    )
     return whole
 
 
@@ -74,7 +77,7 @@ def _mismatch(x: Expr) -> str:
         alike = len({*kinds}) == 1 and kinds[0] not in HALVES
         fits = (
             not kinds
-            or x.op == "cast"
+            or x.op in ("cast", "order")
             or (alike and x.dtype == (BOOL if x.op in _TESTS else kinds[0]))
         )
     return next(filter(None, map(_mismatch, x.args)), "") if fits else f"{x} is ill-typed"

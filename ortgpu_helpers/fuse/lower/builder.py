@@ -16,13 +16,8 @@ from ...graph.facts import Fact
 from ...symbolic import Shape
 from ..ir import expr
 from ..ir.expr import TRUE, Buffer, Expr, Index
-from ..ir.program import Assign, Axes, Fault, NotFusable, Statement, indices, space
-from .sizes import Sizes
-
-LONGEST_EXPRESSION = 80
-"""A heavier one is stored, so that no chain of operators makes a tree that grows out of hand."""
-
-VARYING = "its shape depends on the data, or differs between iterations"
+from ..ir.program import ARG_OPS, Assign, Axes, Axis, Fault, NotFusable, Statement, indices, space
+from .sizes import VARYING, Sizes, spreads
 
 Element = Callable[[Index], Expr]
 
@@ -78,7 +73,7 @@ class LazyTensor:
     def broadcast(self, at: Index) -> Expr:
         """The element that an index into a wider shape meets."""
         own = zip(at[len(at) - self.rank :], self.shape, strict=True)
-        return self.at(tuple(expr.ZERO if size == 1 else i for i, size in own))
+        return self.at(tuple(_stretched(i, size) for i, size in own))
 
     def view(
         self, shape: Sequence[sym.Int], place: Callable[[Index], Sequence[Expr]]
@@ -114,6 +109,12 @@ class LazyTensor:
         )
 
 
+def _stretched(i: Expr, size: sym.Int) -> Expr:
+    if spreads(size):
+        return i * expr.index(sym.minimum(size - 1, 1))
+    return expr.ZERO if size == 1 else i
+
+
 def facts_of(tensors: Sequence[LazyTensor | None]) -> list[Fact | None]:
     return [None if x is None else x.fact for x in tensors]
 
@@ -135,18 +136,29 @@ class ProgramBuilder:
         self.faults: dict[Buffer, Fault] = {}
         self.block: list[Statement] = []
         self._stored: dict[tuple[Axes, Axes, str, Expr], Buffer] = {}
+        self._checked: set[tuple[Axes, Expr]] = set()
         self._serial = itertools.count()
+        self.counters: list[Axis] = []
+        """Those of the loops round the present block."""
+        self.lazy = False
+        """Leave elementwise results as expressions, as they will be read a step at a time."""
+        self.appends: dict[ir.Node, tuple[LazyTensor, Buffer]] = {}
+        """Each Concat that extends a state, with that state and its buffer."""
+        self.blockers: list[str] = []
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._serial)}"
 
     @contextmanager
-    def nested(self) -> Iterator[list[Statement]]:
-        """Collects the statements of a branch or of a loop's body."""
-        outer = self.block, self._stored
-        self.block, self._stored = [], {}
-        yield self.block
-        self.block, self._stored = outer
+    def nested(self, *counter: Axis) -> Iterator[list[Statement]]:
+        """Collects the statements of a branch, or of the body of a loop with this counter."""
+        outer = self.block, self._stored, self._checked, self.counters
+        self._checked = set()
+        self.block, self._stored, self.counters = [], {}, [*self.counters, *counter]
+        try:
+            yield self.block
+        finally:
+            self.block, self._stored, self._checked, self.counters = outer
 
     def local(self, dtype: ir.DataType, shape: Shape, prefix: str = "v") -> Buffer:
         return Buffer(self.name(prefix), "local", dtype, tuple(n for n in shape if n != 1))
@@ -165,9 +177,9 @@ class ProgramBuilder:
 
         return LazyTensor(dtype, shape, element).knowing(facts.of_tensor(tensor))
 
-    def fill(self, buffer: Buffer, x: LazyTensor) -> None:
-        """Writes all of a local buffer."""
-        axes, at = space(x.shape)
+    def fill(self, buffer: Buffer, x: LazyTensor, shape: Shape | None = None) -> None:
+        """Writes all of a local buffer made for `shape`, whose sizes equal those of `x`."""
+        axes, at = space(shape or x.shape)
         if x.size != 0:
             self.block.append(Assign(axes, buffer, indices(axes), x.at(at)))
 
@@ -178,7 +190,7 @@ class ProgramBuilder:
         """A new tensor. Single values and short lists of integers stay expressions."""
         x = LazyTensor(element(space(shape)[1]).dtype, shape, element)
         few = facts.small_sizes(shape, 8 if x.dtype.is_integer() else 1)
-        return self.store(x) if few is None else self.settle(x)
+        return self.store(x) if few is None and not self.lazy else self.settle(x)
 
     def settle(self, x: LazyTensor) -> LazyTensor:
         """`x` in a form that is cheap to build on."""
@@ -186,7 +198,7 @@ class ProgramBuilder:
             return LazyTensor.filled(x.shape, expr.const(0, x.dtype))
         axes, at = space(x.shape)
         element = x.at(at)
-        if element.weight > LONGEST_EXPRESSION:
+        if element.weight > expr.LONGEST_EXPRESSION:
             return self.store(x)
 
         def remembered(place: Index) -> Expr:
@@ -207,22 +219,27 @@ class ProgramBuilder:
     ) -> LazyTensor:
         """For each index into `shape`, folds the elements for every index into `along`."""
         (axes, at), (over, inner) = space(shape), space(along, "k")
-        value, fold = element(at, inner), fold if over else ""
+        value = element(at, inner)
+        dtype = expr.INT64 if fold in ARG_OPS else value.dtype
+        if fold in ARG_OPS and (0 in shape or not over):
+            return LazyTensor.filled(shape, expr.ZERO)
+        fold = fold if over else ""
         if 0 in shape or 0 in along:
-            return LazyTensor.filled(shape, expr.identity(fold or "add", value.dtype))
+            return LazyTensor.filled(shape, expr.identity(fold or "add", dtype))
         key = axes, over, fold, value
         if key not in self._stored:
-            self._stored[key] = target = self.local(value.dtype, shape)
+            self._stored[key] = target = self.local(dtype, shape)
             self.block.append(Assign(axes, target, indices(axes), value, TRUE, fold, over))
         return LazyTensor.of(self._stored[key], shape)
 
     def check(self, shape: Shape, holds: Element, value: Element, fault: Fault) -> None:
         """Reports `fault`, with `value`, for any index where something does not hold."""
         axes, at = space(shape)
-        if 0 not in shape and holds(at) != TRUE:
+        if 0 not in shape and (test := holds(at)) != TRUE and (axes, test) not in self._checked:
+            self._checked.add((axes, test))
             flag = Buffer(self.name("fault"), "fault", expr.INT64, ())
             self.faults[flag] = fault
-            self.block.append(Assign(axes, flag, (), expr.cast(value(at), expr.INT64), ~holds(at)))
+            self.block.append(Assign(axes, flag, (), expr.cast(value(at), expr.INT64), ~test))
 
 
 def supported(dtype: ir.DataType | None) -> ir.DataType:
@@ -270,7 +287,7 @@ class LowerContext:
     def shape(self, k: int = 0) -> Shape:
         """The evaluator's shape for an output."""
         shape = self.inferred[k].shape
-        if shape is None or not all(map(self.sizes.fixed, shape)):
+        if shape is None or not all(map(self.sizes.bounded, shape)):
             raise NotFusable(VARYING)
         for size in shape:
             self.sizes.require(size, 0, 2**63, "a size is negative")

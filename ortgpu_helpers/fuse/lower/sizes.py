@@ -12,17 +12,21 @@ import onnx_ir as ir
 from ... import symbolic as sym
 from ...graph.analysis.site import agreed
 from ...symbolic import Int, Shape
-from ..ir.program import NotFusable
+from ..ir.program import Condition, NotFusable
 from ..ir.shapes import TYPICAL, Shapes, Signature, value
 
 _NO_CAP = 10**9
+SPREAD = "spread"
 
 EXPECTED = "about "
 """Before a number in the name of a size: it was declared so, but declarations can be stale."""
 
 
+VARYING = "its shape depends on the data"
+
+
 class Restart(Exception):
-    """Something was learnt about the input sizes."""
+    """Something was learnt about the sizes."""
 
 
 class Sizes:
@@ -31,7 +35,10 @@ class Sizes:
     def __init__(self, inputs: Sequence[ir.Value], actual: Shapes | None) -> None:
         self.actual = actual is not None
         self._values: dict[str, int] = {}
-        self._ranges: list[tuple[Int, int, int]] = []
+        self._learnt: dict[sym.Symbol, Int] = {}
+        self.labels: dict[str, str] = {}
+        """The name under which each symbol was declared."""
+        self.start()
         self._named: dict[tuple[str, int], Int] = {}
         self.shapes: list[Shape] = []
         for k, given in enumerate(inputs):
@@ -43,6 +50,15 @@ class Sizes:
                 declared = ["None"] * len(actual[k])
             self.shapes.append(tuple(map(self._size, declared, actual[k])))
 
+    def start(self) -> None:
+        """Begin a pass over the model."""
+        self._ranges: list[tuple[Int, int, int]] = []
+        self.conditions: dict[Condition, None] = {}
+        self.stale = False
+        """Something was learnt in this pass, which goes on only to learn more."""
+        self.steady: dict[sym.Symbol, Int] = {}
+        """The symbols that change from step to step, and what each is in the second."""
+
     def _size(self, declared: str, actual: int | None) -> Int:
         number = declared.removeprefix(EXPECTED)
         if number.isdecimal() and actual in (None, int(number)):
@@ -50,7 +66,7 @@ class Sizes:
         name, actual = f"n{len(self._values)}", TYPICAL if actual is None else actual
         if declared != "None" and (declared, actual) in self._named:
             return self._named[declared, actual]
-        self._values[name] = actual
+        self._values[name], self.labels[name] = actual, declared
         self._named[declared, actual] = sym.symbol(name)
         return sym.symbol(name)
 
@@ -62,38 +78,63 @@ class Sizes:
         """Whether `x` follows from the input sizes alone."""
         return all(found.name in self._values for found in sym.symbols(x))
 
+    def bounded(self, x: Int) -> bool:
+        """Whether `x` follows from the input sizes and the step."""
+        return all(s.name in self._values or s in self.steady for s in sym.symbols(x))
+
     def now(self, x: Int) -> int:
         """What `x` is in this run."""
-        return value(x, self._values)
+        return value(sym.substitute(x, self.steady), self._values)
+
+    def current(self, x: Int) -> Int:
+        """`x` in the light of all that has been learnt."""
+        return sym.substitute(x, self._learnt)
+
+    def _learn(self, symbol: sym.Symbol, size: Int) -> None:
+        new = {symbol: size}
+        self._learnt = {old: sym.substitute(x, new) for old, x in self._learnt.items()} | new
+        self.shapes = [tuple(sym.substitute(n, new) for n in shape) for shape in self.shapes]
+        self.stale = True
+
+    def expect_positive(self, x: Int) -> None:
+        """Specialises on the sizes in `x` not being 0, where that is so in this run."""
+        for found in sym.symbols(self.current(x)):
+            if self._values.get(found.name) and found.lo == 0:
+                self._learn(found, sym.symbol(found.name, lo=1))
 
     def require(self, x: Int, lo: int, hi: int, otherwise: str) -> None:
         """Makes the program depend on `lo <= x <= hi`."""
-        if sym.le(lo, x) and sym.le(x, hi):
+        if sym.le(lo, x) and (hi >= 2**63 or sym.le(x, hi)):
             return
-        never = sym.lt(x, lo) or sym.lt(hi, x)
-        if never or not self.fixed(x) or (self.actual and not lo <= self.now(x) <= hi):
+        if sym.lt(x, lo) or sym.lt(hi, x) or not self.bounded(x):
             raise NotFusable(otherwise)
-        self._ranges.append((x, lo, hi))
+        if not self.fixed(x):
+            self.conditions[Condition(x, lo, hi, otherwise)] = None
+        elif self.actual and not lo <= self.now(x) <= hi:
+            raise NotFusable(otherwise)
+        else:
+            self._ranges.append((x, lo, hi))
 
     def decide(self, x: Int) -> bool:
         """A truth value that follows from the sizes. The program is specialised on it."""
+        if not self.fixed(x):
+            raise NotFusable("its rank differs between iterations")
         found = self.now(x)
         self._ranges.append((x, found, found))
         return bool(found)
 
     def same(self, a: Int, b: Int, otherwise: str) -> Int:
         """The one size that both must be."""
-        if a == b:
+        if (a := self.current(a)) == (b := self.current(b)):
             return a
         self.require(a - b, 0, 0, otherwise)
+        if not self.fixed(a - b):
+            return agreed((a, b))
         for size, other in sorted([(a, b), (b, a)], key=lambda pair: str(pair[0]), reverse=True):
             atom = sym.as_atom(size)
             if isinstance(atom, sym.Symbol) and atom not in sym.symbols(other):
-                self.shapes = [
-                    tuple(sym.substitute(n, {atom: other}) for n in shape) for shape in self.shapes
-                ]
-                self._ranges.clear()
-                raise Restart
+                self._learn(atom, other)
+                return other
         for whole, part in (a, b), (b, a):  # as a Reshape's counts, which differ by one size
             factor = whole // part if part != 0 else 0
             lone = sym.as_atom(factor) is not None and factor * part == whole and part != 1
@@ -106,7 +147,12 @@ class Sizes:
         atom = sym.as_atom(size)
         if isinstance(atom, sym.Call) and atom.op == "min":
             for cap, whole in (atom.a, atom.b), (atom.b, atom.a):
-                if isinstance(cap, int) and cap >= _NO_CAP and self.now(whole) <= cap:
+                if (
+                    isinstance(cap, int)
+                    and cap >= _NO_CAP
+                    and self.bounded(whole)
+                    and self.now(whole) <= cap
+                ):
                     self.require(whole, 0, cap, "a size is past the end of a Slice")
                     return whole
         return size
@@ -117,16 +163,31 @@ class Sizes:
         return tuple(self.same(x, y, otherwise) for x, y in zip(a, b, strict=True))
 
     def broadcast(self, *shapes: Shape) -> Shape:
-        """The common shape. Afterwards each size is either that of the result or a plain 1."""
+        """The common shape. Each size is then the result's, a plain 1, or one that `spreads`."""
         rank = max(map(len, shapes))
         result: list[Int] = [1] * rank
-        why = f"the shapes {', '.join(str(list(shape)) for shape in shapes)} do not broadcast"
         for shape in shapes:
-            for k, size in enumerate(shape, rank - len(shape)):
-                if result[k] == 1 or size == 1:
-                    result[k] *= size
+            for k, given in enumerate(shape, rank - len(shape)):
+                size, wide = self.current(given), self.current(result[k])
+                if 1 in (size, wide) or size == wide:
+                    result[k] = wide if size == 1 else size
                     continue
-                if self.actual and self.now(size) != self.now(result[k]):
-                    self.same(size if self.now(size) == 1 else result[k], 1, why)
-                result[k] = self.same(result[k], size, why)
+                why = f"the shapes {', '.join(str(list(each)) for each in shapes)} do not broadcast"
+                size, wide = (self._spread(n) for n in (size, wide))
+                if self.actual and self.now(size) != self.now(wide):
+                    size, wide = (size, wide) if self.now(size) == 1 else (wide, size)
+                    self.same(size, 1, why)
+                    result[k] = wide
+                else:
+                    result[k] = self.same(wide, size, why)
         return tuple(result)
+
+    def _spread(self, size: Int) -> Int:
+        atom = sym.as_atom(size)
+        return self.steady[atom] if isinstance(atom, sym.Symbol) and spreads(size) else size
+
+
+def spreads(size: Int) -> bool:
+    """Whether it is a state's size that is 1 in the first step, and something else ever after."""
+    atom = sym.as_atom(size)
+    return isinstance(atom, sym.Symbol) and atom.name.startswith(SPREAD)

@@ -2,24 +2,27 @@
 
 from dataclasses import replace
 
+from ... import symbolic as sym
 from ..ir import expr
 from ..ir.expr import Buffer
-from ..ir.program import Assign, Program
-from ..ir.shapes import FIRST, KEEP
+from ..ir.program import Assign, Program, extents
+from ..ir.shapes import FIRST, KEEP, LAST, STEP
 
 
 def resumable(whole: Program) -> Program:
     """Each state starts from `resume<k>` unless the launch is the first, and ends in `save<k>`."""
     fresh, keep = expr.index(FIRST).equals(0), expr.index(KEEP) > 0
+    if whole.loop.growing:  # A loop that stopped early may have larger states than at `last`.
+        keep &= expr.index(sym.symbol(STEP)).equals(expr.index(LAST))
     before, after = list(whole.before), list(whole.after)
     for k, assign in enumerate(before):
         if not isinstance(assign, Assign):
             continue
         state = assign.target
         if state in whole.states:
-            number = whole.states.index(state)
-            old = Buffer(f"resume{number}", "input", state.dtype, state.shape, state=number)
-            new = Buffer(f"save{number}", "output", state.dtype, state.shape, state=number)
+            number, shape = whole.states.index(state), extents(assign.axes)
+            old = Buffer(f"resume{number}", "input", state.dtype, shape, state=number)
+            new = Buffer(f"save{number}", "output", state.dtype, shape, state=number)
             before[k] = replace(assign, value=expr.guard(fresh, assign.value, old[assign.at]))
             after.append(replace(assign, target=new, value=state[assign.at], predicate=keep))
         elif state is whole.loop.go.buffer:

@@ -8,7 +8,7 @@ from ... import symbolic as sym
 from ...symbolic import Int
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
-from ..ir.program import Assign, Axes, Axis, Block, If, Loop, Program, Statement
+from ..ir.program import Assign, Axes, Axis, Block, Program, Statement
 from ..ir.shapes import typical
 
 # A statement without some row axis is repeated by every row. It may have this much work:
@@ -131,13 +131,10 @@ def split(whole: Program, leading_only: bool) -> tuple[Axes, Program]:
         return narrowed[x.buffer][(x.args[k] for k in kept[x.buffer])]
 
     def localise(statement: Statement) -> Statement:
-        if isinstance(statement, If):
-            return replace(statement, condition=expr.transform(statement.condition, narrow))
-        if isinstance(statement, Loop):
-            count, go = (expr.transform(x, narrow) for x in statement.expressions)
-            return replace(statement, count=count, go=go)
+        if not isinstance(statement, Assign):
+            return program.map_expressions(statement, lambda x: expr.transform(x, narrow))
         along = families.along(statement)
-        axes, _ = program.space([families.extents[f] for f in along if f not in rows])
+        axes, _ = program.space(tuple(families.extents[f] for f in along if f not in rows))
         unused = iter(axes)
         renamed = {
             axis.symbol: (rows[family] if family in rows else next(unused)).value

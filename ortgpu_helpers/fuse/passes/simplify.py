@@ -1,19 +1,20 @@
 """Lowering stores every result. These passes hoist, inline and drop what they can."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from ... import symbolic as sym
 from ..ir import expr, program
-from ..ir.expr import TRUE, Buffer, Expr
+from ..ir.expr import LONGEST_EXPRESSION, TRUE, Buffer, Expr
 from ..ir.program import Assign, Block, If, Loop, Program, Statement
-from ..lower.builder import LONGEST_EXPRESSION
+from .in_place import in_place
 
 
 def simplify(whole: Program) -> Program:
     block = prune(whole.block)
-    block = _hoist(block, defined_once(block))
+    block = in_place(whole.with_block(_hoist(block, defined_once(block)))).block
     block = prune(_inline(block, defined_once(block), Counter(program.reads(block)), {}))
     live = set(program.writes(block))
     return replace(
@@ -84,7 +85,7 @@ def _hoist(block: Block, single: set[Buffer]) -> Block:
     for old in block:
         statement = program.with_blocks(old, lambda inner: _hoist(inner, single))
         if isinstance(statement, Loop):
-            invariant, body = independent(statement.body, single, (), {statement.counter.symbol})
+            invariant, body = independent(statement.body, single, (), statement.varying)
             result += invariant
             statement = replace(statement, body=body)
         result.append(statement)
@@ -96,28 +97,39 @@ def _inline(
 ) -> Block:
     """Inlines mere copies anywhere, and other values where each element is then computed once."""
     defined = dict(outer)
+    readers: dict[Buffer, list[Buffer]] = defaultdict(list)
+    for target, assign in outer.items():
+        for buffer, _ in assign.value.loads():
+            readers[buffer].append(target)
     result: list[Statement] = []
     for statement in block:
-        overwritten = set(program.writes([statement])) - single
-        if overwritten:
-            defined = {
-                target: assign
-                for target, assign in defined.items()
-                if overwritten.isdisjoint(program.reads([assign]))
-            }
+        for overwritten in set(program.writes([statement])) - single:
+            for target in readers.pop(overwritten, ()):
+                defined.pop(target, None)
         if isinstance(statement, Assign):
             statement = _expand(statement, defined)
-            cheap = uses[statement.target] == 1 or statement.value.operations == 0
+            cheap = uses[statement.target] == 1 or _is_cheap(statement)
             if statement.target in single and not statement.reduce_op and cheap:
                 defined[statement.target] = statement
+                for buffer, _ in statement.value.loads():
+                    readers[buffer].append(statement.target)
         else:
-            copies = {to: assign for to, assign in defined.items() if not assign.value.operations}
+            wanted = filter(defined.__contains__, program.reads([statement]))
+            copies = {to: defined[to] for to in wanted if not defined[to].value.operations}
             statement = program.with_blocks(
-                statement,
-                lambda inner, copies=copies: _inline(inner, single, uses, copies),  # type: ignore[misc]
+                statement, partial(_inline, single=single, uses=uses, outer=copies)
             )
         result.append(statement)
     return tuple(result)
+
+
+def _is_cheap(assign: Assign) -> bool:
+    """A copy, or one operation on values that are far fewer than its results."""
+    value, own = assign.value, {axis.symbol for axis in assign.axes}
+    smaller = all(not own <= x.symbols for x in value.args)
+    return not value.operations or (
+        value.operations == 1 and value.op in ("add", "sub", "mul") and len(own) > 1 and smaller
+    )
 
 
 def _expand(assign: Assign, defined: dict[Buffer, Assign]) -> Assign:
@@ -131,6 +143,10 @@ def _expand(assign: Assign, defined: dict[Buffer, Assign]) -> Assign:
         if source.value.operations and not own <= x.symbols:
             return x
         places = dict(zip((axis.symbol for axis in source.axes), at, strict=True))
-        return expr.substitute(source.value, places)
+        found = expr.substitute(source.value, places)
+        plain = not assign.is_product or program.is_affine(found, assign.axes + assign.reduce_axes)
+        return found if plain else x
 
+    if not any(buffer in defined for buffer, _ in program.loads(assign)):
+        return assign
     return program.map_expressions(assign, lambda x: expr.transform(x, expand))

@@ -1,6 +1,7 @@
 """Carries out launch plans: it takes their memory, turns places into addresses, and launches."""
 
 import math
+import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -9,6 +10,8 @@ import numpy as np
 from ...device.base import Device, Memory
 from ..kernel import STATUS
 from .plan import SCRATCH, Area, LaunchPlan, Place, PlannedLaunch
+
+_random = random.SystemRandom()
 
 
 class DeviceArray(NamedTuple):
@@ -42,7 +45,7 @@ class Executor:
         self._device, self._host, self._stream = device, host, host.stream
         self.areas: dict[int, Memory] = {}
         self._addresses = [0] * len(Area) + [*inputs] + [0] * len(plan.outputs)
-        self._addresses[Area.PACKED] = packed
+        self._addresses[Area.PACKED], self._addresses[Area.SEED] = packed, _random.getrandbits(56)
         self._destinations: dict[int, int] = {}
         self._first_output = len(Area) + len(inputs)
         for base, nbytes in enumerate(plan.input_bytes, len(Area)):

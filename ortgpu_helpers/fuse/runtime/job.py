@@ -1,7 +1,8 @@
 """All about a run that follows from its input shapes: the plan for any span of its steps."""
 
 from collections.abc import Sequence
-from functools import cached_property
+
+import numpy as np
 
 from ... import symbolic as sym
 from ...device.base import Device
@@ -9,7 +10,7 @@ from .. import launch
 from ..backend import Backend, Candidate, Lowered
 from ..ir.expr import TRUE, Buffer
 from ..ir.program import NotFusable
-from ..ir.shapes import FUEL, INNER, Values, value
+from ..ir.shapes import FUEL, INNER, STEP, Values, over, room, value, varies
 from ..kernel import ENTRY, STATUS, KernelSource, Parameter, Role
 from ..passes import work
 from .plan import Area, LaunchPlan, Place, PlannedLaunch, PlannedOutput
@@ -51,7 +52,9 @@ class Loaded:
         self.stops = whole.loop.go != TRUE
         self.fuel_needed = work.fuel_needed(whole.loop.body)
         self.reports = bool(self.stops or self.fuel_needed != 0 or self.faults)
-        self.may_be_unfit = any(fault.error is NotFusable for fault in self.faults)
+        self.may_be_unfit = bool(whole.conditions) or any(
+            f.error is NotFusable for f in self.faults
+        )
         self.packed_areas = Areas()
         self.packed: object = None
         """What holds the PACKED area, once the `once` kernels have filled it."""
@@ -73,29 +76,27 @@ class Job:
         self.step_bytes = step_bytes if loaded.stops or endless else {}
         """Of each scan output that is gathered in pieces, by its number."""
         self.fuel, self.span = self._first_span()
+        self.first_plan = self.plan(0, self.span, self.fuel, launch.ROOM)
 
     def _first_span(self) -> tuple[int, int]:
         """The fuel and the steps that should keep a launch short."""
         loaded, emulated = self.loaded, self.loaded.device.is_emulated
         values = {**loaded.lowered.for_estimates(self.sizes), str(INNER): _FEARED_INNER}
         steps = launch.SECONDS / max(loaded.candidate.seconds(values), 1e-12)
-        most = launch.SPAN if loaded.stops or emulated else launch.SPAN**2
+        uneven = self._program.loop.growing or self._program.conditions
+        most = launch.SPAN if loaded.stops or emulated or uneven else launch.SPAN**2
         needed = 0 if emulated or steps < 1 else value(loaded.fuel_needed, values)
         return max(launch.FUEL, min(needed, launch.FUEL**2)), max(min(int(steps), most), 1)
-
-    @cached_property
-    def first_plan(self) -> LaunchPlan:
-        return self.plan(0, self.span, self.fuel, launch.ROOM)
 
     def learn(self, steps: int, fuel: int) -> None:
         """A run that needed several launches was short after all, so the next may be just one."""
         self.span, self.fuel = max(self.span, min(2 * steps, launch.SPAN**2)), fuel
         self.first_plan = self.plan(0, self.span, fuel, launch.ROOM)
 
-    def plan(self, first: int, span: int, fuel: int, room: int) -> LaunchPlan:
+    def plan(self, first: int, span: int, fuel: int, piece_bytes: int) -> LaunchPlan:
         """For up to `span` steps: fewer, if their scratch would be large and fewer need less."""
-        span = min(span, max(room // max(sum(self.step_bytes.values()), 1), 1))
-        plan = self._plan(first, min(first + span, self.count), fuel)
+        span = min(span, max(piece_bytes // max(sum(self.step_bytes.values()), 1), 1))
+        plan = self._plan(first, self._fitting(first, min(first + span, self.count)), fuel)
         if (needed := plan.scratch.get(Area.WORK, 0)) > 16 * launch.ROOM:
             most = 16 * launch.ROOM + 2 * self._plan(first, first + 1, fuel).scratch[Area.WORK]
             while needed > most:
@@ -103,9 +104,28 @@ class Job:
                 needed = plan.scratch[Area.WORK]
         return plan
 
+    def _fitting(self, first: int, last: int) -> int:
+        """Where a span must end, if the sizes of a later step would break a condition."""
+        whole = self._program
+        if not whole.conditions:
+            return last
+        last = min(last, first + launch.SPAN)
+        steps = np.arange(first, last)
+        values = {**self.sizes, STEP: steps}
+        values |= {
+            g.symbol.name: over(g.at(whole.loop.counter.value), values) for g in whole.loop.growing
+        }
+        for condition in whole.conditions:
+            found = over(condition.size, values)
+            if (broken := steps[(found < condition.low) | (found > condition.high)]).size:
+                if broken[0] == first:
+                    raise NotFusable(f"in step {first:,}, {condition.otherwise}")
+                last = min(last, int(broken[0]))
+        return last
+
     def _values(self, first: int, last: int, fuel: int) -> Values:
-        span = {"first": first, "last": last, "keep": int(last < self.count), str(FUEL): fuel}
-        return {**self.loaded.lowered.for_estimates(self.sizes), **span}
+        span = self.loaded.lowered.for_span(self.sizes, first, last, last)
+        return {**span, "keep": int(last < self.count), str(FUEL): fuel}
 
     def _plan(self, first: int, last: int, fuel: int) -> LaunchPlan:
         loaded, areas, values = self.loaded, Areas(), self._values(first, last, fuel)
@@ -137,17 +157,25 @@ class Job:
     def shape(self, k: int, steps: int) -> tuple[int, ...]:
         """Of an output, after so many steps."""
         buffer = self._program.outputs[k]
-        shape = tuple(value(size, self.sizes) for size in buffer.shape)
+        values = self.loaded.lowered.for_span(self.sizes, 0, 0, steps)
+        shape = tuple(value(size, values) for size in buffer.shape)
         return (steps, *shape[1:]) if k in self.step_bytes else shape
 
     def _output(self, k: int, buffer: Buffer, values: Values, areas: Areas) -> PlannedOutput:
-        shape, source = self.shape(k, 0), None
-        growth = (int(k in self.step_bytes), *[0] * len(shape))[: len(shape)]
+        grows, source = any(map(varies, buffer.shape)), None
+        if grows or k in self.step_bytes:
+            growth = tuple(b - a for a, b in zip(self.shape(k, 1), self.shape(k, 2), strict=True))
+            shape = tuple(a - b for a, b in zip(self.shape(k, 1), growth, strict=True))
+        else:
+            shape = tuple(value(size, values) for size in buffer.shape)
+            growth = (0,) * len(shape)
         if buffer.kind == "input":
             source = Place(len(Area) + self._program.inputs.index(buffer))
         elif k in self.step_bytes:
             nbytes = self.step_bytes[k] * (values["last"] - values["first"])
             source = areas.place(Area.PIECE, k, nbytes)
+        elif grows:
+            source = areas.place(Area.PIECE, k, value(room(buffer), values))
         elif self.loaded.may_be_unfit:  # ORT's own kernels might then give another shape.
             source = areas.place(Area.HELD, k, value(buffer.nbytes, values))
         return PlannedOutput(shape, growth, int(buffer.dtype.itemsize), source)
@@ -176,15 +204,17 @@ class Job:
         match role:
             case Role.NUMBER:
                 return Place(Area.NONE, value(amount, values))
+            case Role.SEED:
+                return Place(Area.SEED)
             case Role.INPUT:
                 return Place(len(Area) + k)
             case Role.OUTPUT:
                 base, offset = outputs[k].source or (len(Area) + len(self._input_bytes) + k, 0)
                 return Place(base, offset - values["first"] * self.step_bytes.get(k, 0))
             case Role.RESUME if values["first"]:
-                return self._states(Area.RESUMED, areas, values)[k]
+                return self._state(Area.RESUMED, areas, values["first"], k)
             case Role.SAVE if values["keep"]:
-                return self._states(Area.SAVED, areas, values)[k]
+                return self._state(Area.SAVED, areas, values["last"], k)
             case Role.WORK:
                 return areas.place(Area.WORK, name, value(amount, values))
             case Role.PACKED:
@@ -193,7 +223,10 @@ class Job:
                 return areas.place(Area.WORK, role, STATUS.itemsize)
         return Place(Area.NONE)
 
-    def _states(self, area: Area, areas: Areas, values: Values) -> list[Place]:
-        """Both of these areas are laid out alike."""
-        states = enumerate(self._program.states)
-        return [areas.place(area, k, value(state.nbytes, values)) for k, state in states]
+    def _state(self, area: Area, areas: Areas, step: int, k: int) -> Place:
+        """A state between two spans, with no room to spare. Both areas are laid out alike."""
+        if area not in areas.sizes:
+            values = self.loaded.lowered.for_span(self.sizes, step, step, step)
+            for number, state in enumerate(self._program.states):
+                areas.place(area, number, value(state.nbytes, values))
+        return areas.place(area, k, 0)

@@ -17,6 +17,7 @@ class Area(IntEnum):
     SAVED = 4  # the state for the next span
     RESUMED = 5  # the last span's SAVED
     PACKED = 6  # lasts as long as the node
+    SEED = 7  # no memory: 56 random bits, new in each run
 
 
 SCRATCH = (Area.WORK, Area.HELD, Area.PIECE, Area.SAVED)
@@ -38,8 +39,8 @@ class PlannedLaunch(NamedTuple):
 
 class PlannedOutput(NamedTuple):
     shape: tuple[int, ...]
-    """Where `growth` is not all zeros: less that many for each step, if there is at least one."""
     growth: tuple[int, ...]
+    """After n steps, from 1 on, the shape is `shape + n * growth`."""
     itemsize: int
     source: Place | None
     """From where it is copied at the end. With none, the launches write it in place."""

@@ -23,7 +23,7 @@ def _pointwise(
     dtype = supported(call.inferred[0].dtype or operands[0].dtype)
 
     def element(at: Index) -> Expr:
-        return cast(formula(*(widen(x.broadcast(at)) for x in operands)), dtype)
+        return cast(expr.wrapping(formula, *(widen(x.broadcast(at)) for x in operands)), dtype)
 
     return call.builder.compute(call.sizes.broadcast(*(x.shape for x in operands)), element)
 
@@ -78,7 +78,14 @@ def _pow(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_integer() and b.dtype.is_integer():
         return apply("ipow", cast(a, expr.INT64), cast(b, expr.INT64))
     dtype = a.dtype if a.dtype == b.dtype else DOUBLE
-    return apply("pow", cast(a, dtype), cast(b, dtype))
+    power = apply("pow", cast(a, dtype), cast(b, dtype))
+    if not a.dtype.is_integer():
+        return power
+    # CUDA's pow may fall just short of a whole result, which would then lose 1.
+    whole = apply("rint", power)
+    near = where(apply("abs", power - whole) <= apply("abs", whole) * 2.0**-50, whole, power)
+    exact = apply("ipow", cast(a, expr.INT64), cast(b, expr.INT64))
+    return where(apply("rint", b).equals(b), exact, cast(near, expr.INT64))
 
 
 def _softplus(x: Expr) -> Expr:

@@ -12,7 +12,8 @@ from ....symbolic import Int, Shape
 from ...ir import expr
 from ...ir.expr import INT64, Buffer, Expr, Index, cast, guard, index, where
 from ...ir.program import Assign, Axis, Loop, NotFusable, space
-from ..builder import VARYING, Element, LazyTensor, LowerContext, Operator, put, without_ones
+from ..builder import Element, LazyTensor, LowerContext, Operator, put, without_ones
+from ..sizes import VARYING
 
 Placed = tuple[Index, Expr]
 """An index, and whether it is in range."""
@@ -121,7 +122,12 @@ def _scatter(
     result = builder.local(data.dtype, data.shape)
     builder.fill(result, data)
     write(result)
-    return replace(LazyTensor.of(result, data.shape), patch=(data, write))
+    # If others read the result, `passes.in_place` saves the copy instead.
+    unread = all(
+        ops.op(user) == "Identity" and not user.outputs[0].uses()
+        for user in call.node.outputs[0].consumers()
+    )
+    return replace(LazyTensor.of(result, data.shape), patch=(data, write) if unread else None)
 
 
 def _scattering(lower: Callable[[LowerContext], LazyTensor]) -> Operator:
@@ -158,7 +164,7 @@ def _distance(start: Expr, end: Expr) -> Int | None:
     """`end - start`, where the form of the two shows it."""
 
     def split(x: Expr) -> tuple[Expr | None, Int]:
-        if x.op == "cast" and x.args[0].dtype.is_integer():
+        if x.op in ("cast", "plain") and x.args[0].dtype.is_integer():
             return split(x.args[0])
         if x.symbolic is not None or x.number is not None:
             return None, int(x.number or 0) if x.symbolic is None else x.symbolic
@@ -172,24 +178,26 @@ def _distance(start: Expr, end: Expr) -> Int | None:
     return n - m if a == b else None
 
 
-def _moving_window(call: LowerContext, k: int, axis: int) -> tuple[Expr, int, Int, Expr]:
+def _moving_window(call: LowerContext, k: int, axis: int) -> tuple[Expr, int, Int, Expr] | None:
     """The start, step, length and validity of a Slice whose bounds change from step to step."""
     size, steps = call[0].shape[axis], call.optional(4)
     bounds = [cast(call[side].at((index(k),)), INT64) for side in (1, 2)]
     start, end = (expr.clamp(_from_front(i, size), 0, index(size)) for i in bounds)
     step = 1 if steps is None else int(steps.at((index(k),)).number or 0)
     length = _distance(*bounds)
+    if any(i.number is not None for i in bounds):  # With one end at rest, no window moves.
+        length = None
     if step > 0 and _squeezed(call.node.outputs[0], axis, call[0].rank):
         length, valid = 1, (start < end) & (end - start <= step)
         message = "the range from {value}, on an axis of size {limit}, is not the one element that"
         fault = call.fault(IndexError, f"{message} Squeeze needs", size)
-    elif step == 1 and length is not None and call.sizes.fixed(length) and sym.le(0, length):
+    elif step == 1 and length is not None and call.sizes.bounded(length) and sym.le(0, length):
         valid = (end - start).equals(index(length))
         fault = call.fault(
             NotFusable, "the range from {value} is cut short by a size of {limit}", size
         )
     else:
-        raise NotFusable(VARYING)
+        return None
     call.builder.check((), lambda _: valid, lambda _: bounds[0], fault)
     return start, step, length, valid
 
@@ -199,12 +207,15 @@ def _slice(call: LowerContext) -> LazyTensor:
     shape, valid = list(x.shape), expr.TRUE
     moves: dict[int, tuple[Expr, int]] = {}
     for k, (axis, taken) in enumerate(slice_ranges(call.node, call.facts).items()):
-        if taken is not None and call.sizes.fixed(taken.length):
+        fixed = taken is not None and call.sizes.fixed(taken.length)
+        if not fixed and (window := _moving_window(call, k, axis)):
+            start, step, shape[axis], inside = window
+            valid &= inside
+        elif taken is not None and call.sizes.bounded(taken.length):
             start, step = index(taken.start), taken.step
             shape[axis] = call.sizes.uncapped(taken.length)
         else:
-            start, step, shape[axis], inside = _moving_window(call, k, axis)
-            valid &= inside
+            raise NotFusable(VARYING)
         moves[axis] = start, 0 if shape[axis] == 1 else step
 
     def place(at: Sequence[Expr]) -> Placed:

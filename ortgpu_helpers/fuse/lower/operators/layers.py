@@ -10,7 +10,7 @@ from ...ir.expr import Expr, Index, apply, cast, guard, index, widen
 from ...ir.program import NotFusable
 from ..builder import Element, LazyTensor, LowerContext, Operator
 from .layout import chain
-from .reductions import contract
+from .products import contract
 
 _MOST_STEPS = 4  # of a recurrent layer, which is unrolled
 _MOST_TAPS = 64  # terms in one element of a convolution; cuDNN should win past that

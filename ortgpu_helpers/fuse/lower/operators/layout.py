@@ -1,6 +1,7 @@
 """Operators that make tensors or rearrange them. They only change indices, and store nothing."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,9 +9,11 @@ from .... import symbolic as sym
 from ....graph import ops
 from ....symbolic import Int, Shape
 from ...ir import expr
-from ...ir.expr import Expr, Index, cast, guard, index, where, widen
-from ...ir.program import NotFusable
-from ..builder import VARYING, LazyTensor, LowerContext, Operator, put
+from ...ir.expr import Buffer, Expr, Index, cast, guard, index, where, widen
+from ...ir.program import Assign, NotFusable, space
+from ...ir.shapes import varies
+from ..builder import LazyTensor, LowerContext, Operator, ProgramBuilder, put, without_ones
+from ..sizes import VARYING
 
 
 def _constant(call: LowerContext) -> LazyTensor:
@@ -46,12 +49,29 @@ def chain(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return LazyTensor(a.dtype, put(a.shape, axis, a.shape[axis] + b.shape[axis]), element)
 
 
+def _append(
+    builder: ProgramBuilder, buffer: Buffer, state: LazyTensor, piece: LazyTensor, axis: int
+) -> LazyTensor:
+    """The piece goes into the room behind the state, which no reader of the state looks at."""
+    piece = (
+        builder.store(piece) if buffer in dict(piece.at(space(piece.shape)[1]).loads()) else piece
+    )
+    (axes, at), length = space(piece.shape), state.shape[axis]
+    shape = put(state.shape, axis, length + piece.shape[axis])
+    place = without_ones(put(at, axis, at[axis] + index(length)), shape)
+    builder.block.append(Assign(axes, buffer, place, piece.at(at)))
+    return replace(LazyTensor.of(buffer, shape), patch=(state, lambda _: None))
+
+
 def _concat(call: LowerContext) -> LazyTensor:
     axis = call.axis()
     for x in call.operands:
         rest = put(call[0].shape, axis), put(x.shape, axis)
         call.sizes.same_shape(*rest, "its inputs differ on another axis than the joined one")
     parts = [x for x in call.operands if x.shape[axis] != 0] or [call[0]]
+    state, buffer = call.builder.appends.get(call.node, (None, None))
+    if buffer is not None and state is call[0] and len(parts) > 1 and varies(state.shape[axis]):
+        return _append(call.builder, buffer, state, chain(parts[1:], axis), axis)
     return replace(chain(parts, axis), joined=(axis, parts))
 
 
@@ -66,9 +86,20 @@ def _range(call: LowerContext) -> LazyTensor:
     if start.number is None or limit.number is None or not step.number:
         shape = call.shape()
     else:
-        shape = (max(0, -int((start.number - limit.number) // step.number)),)
+        span = limit.number - start.number
+        if isinstance(span, float):  # ONNX rounds both the difference and the quotient.
+            count = math.ceil((expr.const(span, step.dtype).number or 0) / step.number)
+        else:
+            count = -int(-span // step.number)
+        shape = (max(count, 0),)
     dtype = call[0].dtype
-    return LazyTensor(dtype, shape, lambda at: cast(start + cast(at[0], step.dtype) * step, dtype))
+    return LazyTensor(
+        dtype,
+        shape,
+        lambda at: cast(
+            expr.wrapping(lambda a, i, d: a + i * d, start, cast(at[0], step.dtype), step), dtype
+        ),
+    )
 
 
 def _runs(old: Shape, new: Shape) -> list[tuple[int, int]]:
@@ -83,7 +114,12 @@ def _runs(old: Shape, new: Shape) -> list[tuple[int, int]]:
 
 def _reshape(call: LowerContext) -> LazyTensor:
     """An axis that keeps its size keeps its index, which lets it be found to hold rows."""
-    x, shape = call[0], call.shape()
+    if call.node.op_type == "Reshape" and not call.attribute("allowzero"):
+        # A size of 0 would stand for the old one, which gives every size a second case.
+        for wanted, size in zip(call[1].fact.values or (), call.shape(), strict=False):
+            if wanted not in (-1, size):
+                call.sizes.expect_positive(wanted)
+    x, shape = call[0], tuple(map(call.sizes.current, call.shape()))
     call.sizes.same(x.size, sym.product(shape), "it changes the number of elements")
     old, new = (tuple(size for size in sizes if size != 1) for sizes in (x.shape, shape))
     cuts = _runs(old, new)
@@ -119,7 +155,7 @@ def _transpose(call: LowerContext) -> LazyTensor:
 
 def _sizes(call: LowerContext, k: int) -> Shape:
     sizes = call[k].fact.values
-    if sizes is None or not all(map(call.sizes.fixed, sizes)):
+    if sizes is None or not all(map(call.sizes.bounded, sizes)):
         raise NotFusable(VARYING)
     for size in sizes:
         call.sizes.require(size, 0, 2**63, "a size is negative")

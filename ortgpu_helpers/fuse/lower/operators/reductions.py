@@ -1,10 +1,8 @@
-"""Reductions, normalisations and matrix products. Half precision accumulates in float32."""
+"""Reductions and normalisations. Half precision accumulates in float32."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import accumulate
-from operator import add, mul
+from functools import partial
 
 import onnx_ir as ir
 
@@ -13,12 +11,8 @@ from ....graph import ops
 from ....symbolic import Int, Shape
 from ...ir import expr
 from ...ir.expr import Expr, Index, apply, cast, const, index, where, widen
-from ...ir.program import NotFusable, space
 from ..builder import Element, LazyTensor, LowerContext, Operator, ProgramBuilder, put, supported
 from .elementwise import real
-from .layout import chain
-
-_MOST_PICKED = 8  # by a TopK, which makes two passes for each
 
 
 @dataclass(frozen=True)
@@ -76,24 +70,11 @@ def _log_sum_exp(x: _Along) -> Element:
     return lambda at: apply("log", total(at)) + cast(top(at), total(at).dtype)
 
 
-def _extreme(
-    x: _Along, fold: str, last: bool = False, taken: Sequence[Element] = ()
-) -> tuple[Element, Element]:
-    """The extreme outside the `taken` places, and its place. As in NumPy, a NaN is the extreme."""
-    (axis,) = x.axes
-
-    def is_free(at: Index) -> Expr:
-        return expr.every(~at[axis].equals(place(at)) for place in taken)
-
-    best = x.fold(fold, lambda at: where(is_free(at), x(at), expr.identity(fold, x(at).dtype)))
-
-    def candidate(at: Index) -> Expr:
-        hit = x(at).equals(best(at))
-        if x.x.dtype.is_floating_point():
-            hit |= apply("isnan", x(at))
-        return where(hit & is_free(at), at[axis], index(0 if last else x.count))
-
-    return best, x.fold("max" if last else "min", candidate)
+def _place_of_extreme(x: _Along, fold: str, last: bool) -> Element:
+    (axis,), end = x.axes, index(x.count - 1)
+    if not last:
+        return x.fold(fold, x)
+    return _then(x.fold(fold, lambda at: x(put(at, axis, end - at[axis]))), lambda i: end - i)
 
 
 def _reduction(
@@ -108,22 +89,7 @@ def _reduction(
 def _arg(fold: str, call: LowerContext) -> LazyTensor:
     call.sizes.require(call[0].shape[call.axis()], 1, 2**63, "its axis is empty")
     last = call.attribute("select_last_index", 0)
-    return _reduction(lambda x: _extreme(x, fold, last)[1], call, expr.INT64)
-
-
-def _top_k(call: LowerContext) -> list[LazyTensor]:
-    axis, fold = call.axis(-1), "max" if call.attribute("largest", 1) else "min"
-    x = _Along(call.builder, call[0], [axis])
-    (count,) = ops.constants(call.node, "k", call.facts) or ()
-    if not 0 < count <= _MOST_PICKED:
-        raise NotFusable(f"its k is not from 1 to {_MOST_PICKED}")
-    call.sizes.require(x.count, count, 2**63, "its k is larger than its axis")
-    values, places = [], list[Element]()
-    for _ in range(count):
-        value, place = _extreme(x, fold, taken=tuple(places))
-        values.append(x.result(x.kept, value))
-        places.append(place)
-    return [chain(values, axis), chain([x.result(x.kept, p, expr.INT64) for p in places], axis)]
+    return _reduction(lambda x: _place_of_extreme(x, fold, last), call, expr.INT64)
 
 
 def _softmax_axes(call: LowerContext) -> _Along:
@@ -179,111 +145,6 @@ def _cumulative_sum(call: LowerContext) -> LazyTensor:
     return call.builder.compute(x.shape, lambda at: cast(total.at(at), x.dtype))
 
 
-Labelled = tuple[LazyTensor, Sequence[str]]
-
-
-def _pieces(operands: Sequence[Labelled], summed: Sequence[str]) -> list[list[Labelled]]:
-    """`[x, h] @ W` is `x @ W[:n] + h @ W[n:]`, of which the first needs no state."""
-    (x, labels), *others = operands
-    axis, parts = x.joined or (0, ())
-    if not (1 < len(parts) <= 4 and len(others) == 1 and labels[axis] in summed):
-        return []
-    ((weights, theirs),), label = others, labels[axis]
-    if labels.count(label) != 1 or theirs.count(label) != 1:
-        return []
-    along, lengths = theirs.index(label), [part.shape[axis] for part in parts]
-    if weights.shape[along] != x.shape[axis]:
-        return []
-    return [
-        [(part, labels), (weights.part(along, start, length), theirs)]
-        for part, start, length in zip(parts, accumulate(lengths, initial=0), lengths, strict=False)
-    ]
-
-
-def _plain(builder: ProgramBuilder, x: LazyTensor) -> LazyTensor:
-    """A product reads each element many times, so one that has to be looked for is stored first."""
-    axes, at = space(x.shape)
-    element = x.at(at)
-    tested = element.args[0].symbols if element.op == "guard" else ()
-    return builder.store(x) if any(axis.symbol in tested for axis in axes) else x
-
-
-def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[str]) -> LazyTensor:
-    """The product of the operands, summed over each label that the result lacks."""
-    sizes: dict[str, Int] = {}
-    for x, labels in operands:
-        for label, size in zip(labels, x.shape, strict=True):
-            (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
-    summed = [label for label in sizes if label not in result]
-    if len(pieces := _pieces(operands, summed)) > 1:
-        sums = [contract(call, piece, result) for piece in pieces]
-        return call.builder.compute(sums[0].shape, lambda at: reduce(add, (x.at(at) for x in sums)))
-    operands = [(_plain(call.builder, x), labels) for x, labels in operands]
-
-    def term(outer: Index, inner: Index) -> Expr:
-        at = dict(zip([*result, *summed], outer + inner, strict=True))
-        factors = (x.broadcast(tuple(at[label] for label in labels)) for x, labels in operands)
-        return reduce(mul, map(widen, factors))
-
-    shape, along = (tuple(sizes[label] for label in labels) for labels in (result, summed))
-    return call.builder.reduce("add", shape, along, term)
-
-
-def _rounded(call: LowerContext, x: LazyTensor) -> LazyTensor:
-    return call.builder.compute(x.shape, lambda at: cast(x.at(at), call[0].dtype))
-
-
-def _einsum(call: LowerContext) -> LazyTensor:
-    labels, result = ops.einsum_labels(call.attribute("equation"), [x.rank for x in call.operands])
-    waiting: list[Labelled] = list(zip(call.operands, labels, strict=True))
-    while len(waiting) > 2:
-        needed = {*result, *(label for _, later in waiting[2:] for label in later)}
-        kept = [
-            label for label in dict.fromkeys([*waiting[0][1], *waiting[1][1]]) if label in needed
-        ]
-        waiting[:2] = [(contract(call, waiting[:2], kept), kept)]
-    return _rounded(call, contract(call, waiting, result))
-
-
-def _product(call: LowerContext, left: str, right: str, result: str) -> LazyTensor:
-    labels, out = ops.einsum_labels(f"{left},{right}->{result}", [call[0].rank, call[1].rank])
-    a, b = (call[k].shape[labels[k].index("k")] for k in (0, 1))
-    call.sizes.same(a, b, "the inner sizes of its matrices differ")
-    return contract(call, [(call[0], labels[0]), (call[1], labels[1])], out)
-
-
-def _matmul(call: LowerContext) -> LazyTensor:
-    m, n = "m" * (call[0].rank > 1), "n" * (call[1].rank > 1)
-    return _rounded(call, _product(call, f"...{m}k", f"...k{n}", f"...{m}{n}"))
-
-
-def _gemm(call: LowerContext) -> LazyTensor:
-    if (call[0].rank, call[1].rank) != (2, 2):
-        raise NotFusable("its operands are not matrices")
-    left, right = (
-        "km" if call.attribute("transA") else "mk",
-        "nk" if call.attribute("transB") else "kn",
-    )
-    product, bias = _product(call, left, right, "mn"), call.optional(2)
-    if bias is not None:
-        wide = call.sizes.broadcast(product.shape, bias.shape)
-        call.sizes.same_shape(product.shape, wide, "its bias is larger than the product")
-
-    def scaled(x: Expr, name: str) -> Expr:
-        factor = call.attribute(name, 1)
-        if x.dtype.is_integer() and factor % 1:
-            raise NotFusable(f"its {name} is not whole, but its operands are integers")
-        return x if factor == 1 else x * factor
-
-    def element(at: Index) -> Expr:
-        y = scaled(product.at(at), "alpha")
-        if bias is not None and call.attribute("beta", 1) != 0:
-            y += scaled(widen(bias.broadcast(at)), "beta")
-        return cast(y, call[0].dtype)
-
-    return call.builder.compute(product.shape, element)
-
-
 _REDUCTIONS: dict[str, Callable[[_Along], Element]] = {
     "ReduceL1": lambda x: x.total(partial(apply, "abs")),
     "ReduceL2": lambda x: _then(x.total(_square), partial(real, "sqrt")),
@@ -299,15 +160,11 @@ _REDUCTIONS: dict[str, Callable[[_Along], Element]] = {
 
 OPERATORS: dict[str, Operator] = {
     **{name: partial(_reduction, build) for name, build in _REDUCTIONS.items()},
-    "ArgMax": partial(_arg, "max"),
-    "ArgMin": partial(_arg, "min"),
+    "ArgMax": partial(_arg, "argmax"),
+    "ArgMin": partial(_arg, "argmin"),
     "CumSum": _cumulative_sum,
-    "Einsum": _einsum,
-    "Gemm": _gemm,
     "LayerNormalization": _normalization,
     "LogSoftmax": _softmax,
-    "MatMul": _matmul,
     "RMSNormalization": _normalization,
     "Softmax": _softmax,
-    "TopK": _top_k,
 }

@@ -1,0 +1,387 @@
+"""Graphs, and the three control-flow operators."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import onnx
+import onnx_ir as ir
+
+from ... import symbolic as sym
+from ...graph import ops
+from ...graph.analysis.infer import infer
+from ...graph.facts import Fact
+from ...symbolic import Shape
+from ..ir import expr
+from ..ir.expr import INT64, TRUE, Buffer, Expr, Index, cast, index
+from ..ir.program import ENDLESS, Assign, Axis, If, Loop, NotFusable, space
+from ..ir.shapes import upper, varies
+from .blockers import MALFORMED, Blocked, operator_of, placeholders
+from .builder import (
+    LazyTensor,
+    LowerContext,
+    ProgramBuilder,
+    describe,
+    facts_of,
+    put,
+    without_ones,
+)
+from .growth import Growth, changes
+from .operators import OPERATORS
+from .sizes import VARYING, Sizes
+
+_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
+# These cannot fail once the evaluator knows every element of the result.
+_ON_SIZES = frozenset(["Gather", "Shape", "Unsqueeze"])
+
+Scope = MutableMapping[ir.Value, LazyTensor]
+
+
+class LengthError(ValueError):
+    """A Scan's inputs are not equally long."""
+
+
+def write(
+    builder: ProgramBuilder, to: Buffer, x: LazyTensor, place: Callable[[Index], Index]
+) -> None:
+    axes, at = space(x.shape)
+    if x.size != 0:
+        builder.block.append(Assign(axes, to, place(at), x.at(at)))
+
+
+def lower_nodes(builder: ProgramBuilder, nodes: Iterable[ir.Node], scope: Scope) -> None:
+    """A node that does not fuse is noted among the blockers, and the rest go on without it."""
+    for node in nodes:
+        results: Sequence[LazyTensor] = ()
+        try:
+            control = _CONTROL.get(ops.op(node))
+            known = control or operator_of(node) in OPERATORS
+            if known and all(value in scope for value in ops.reads(node)):
+                results = (control or _operator)(builder, node, scope)
+        except Blocked:
+            pass
+        except (NotFusable, ops.Unknown, LengthError) as error:  # An inner Scan may never run.
+            builder.blockers.append(f"{describe(node)}: {error}")
+            results = () if control else placeholders(builder, node, scope)
+        except _MALFORMED as error:
+            # ORT has not checked the body, and will say so if the fault is really the model's.
+            builder.blockers.append(f"{describe(node)} is {MALFORMED} ({error!r})")
+        scope.update(zip(node.outputs, results, strict=False))
+
+
+def _operator(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor]:
+    inputs = [None if value is None else scope[value] for value in node.inputs]
+    if not node.domain:
+        _check_types(node.op_type, builder.opset, *(x and x.dtype for x in inputs))
+    inferred = _infer(builder.sizes, node, facts_of(inputs))
+    if node.op_type in _ON_SIZES and (known := _sizes_in(inferred[0], builder.sizes)):
+        return [known]
+    made = OPERATORS[operator_of(node)](LowerContext(builder, node, inputs, inferred))
+    results = [made] if isinstance(made, LazyTensor) else made
+    if not all(builder.sizes.bounded(size) for x in results for size in x.shape):
+        raise NotFusable(VARYING)
+    return [
+        x if any(x is given for given in inputs) else builder.settle(x.knowing(fact))
+        for x, fact in zip(results, inferred, strict=False)
+    ]
+
+
+def _sizes_in(fact: Fact, sizes: Sizes) -> LazyTensor | None:
+    """A short list of sizes, straight from the evaluator. Exports are mostly such nodes."""
+    values = fact.values if fact.dtype == INT64 and fact.rank in (0, 1) else None
+    if not values or len(values) > 8 or not all(map(sizes.bounded, values)):
+        return None
+
+    def element(at: Index) -> Expr:
+        found = index(values[-1])
+        for k in range(len(values) - 1):
+            found = expr.where(at[0].equals(k), index(values[k]), found)
+        return found
+
+    return LazyTensor(INT64, fact.shape or (), element).knowing(fact)
+
+
+@cache
+def _check_types(op_type: str, opset: int, *dtypes: ir.DataType | None) -> None:
+    """ORT never sees a fused body, so a node that it would refuse has to be left to it."""
+    try:
+        schema = onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError:
+        raise NotFusable(f"opset {opset} has no such operator") from None
+    formals, chosen = schema.inputs, dict[str, ir.DataType]()
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    for k, dtype in enumerate(dtypes):
+        kind = formals[min(k, len(formals) - 1)].type_str
+        if dtype and (
+            f"tensor({dtype.name.lower()})" not in allowed.get(kind, [kind])
+            or chosen.setdefault(kind, dtype) != dtype
+        ):
+            raise NotFusable(f"input {k} cannot be of type {dtype}")
+
+
+def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
+    """TensorFlow's exports pass sizes through int32. The program then depends on their fitting."""
+    assumed: list[tuple[sym.Int, int, int]] = []
+    found = infer(node, inputs, assume=lambda *span: assumed.append(span))
+    if not assumed:
+        return found
+    if found[0].dtype != ir.DataType.INT32 or found[0].values is None:
+        return infer(node, inputs) if found[0].formula else found
+    if not all(sizes.bounded(x) for x, _, _ in assumed):
+        return infer(node, inputs)
+    for span in assumed:
+        sizes.require(*span, "a size does not fit int32")
+    return found
+
+
+def _graph(builder: ProgramBuilder, graph: ir.Graph, scope: Scope) -> list[LazyTensor]:
+    lower_nodes(builder, graph, scope)
+    if not all(value in scope for value in graph.outputs):
+        raise Blocked
+    return [scope[value] for value in graph.outputs]
+
+
+def _if(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor]:
+    (condition,) = (scope[value] for value in node.inputs if value is not None)
+    branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
+    known = condition.fact.scalar
+    if known is not None and builder.sizes.fixed(known):
+        return _graph(builder, branches[not builder.sizes.decide(known)], ChainMap({}, scope))
+    merged: list[tuple[Buffer, Shape]] = []
+    blocks = []
+    for branch in branches:
+        with builder.nested() as block:
+            results = _graph(builder, branch, ChainMap({}, scope))
+            merged = merged or [(builder.local(x.dtype, x.shape), x.shape) for x in results]
+            for (buffer, shape), x in zip(merged, results, strict=True):
+                if x.dtype != buffer.dtype:
+                    raise NotFusable("its branches give different types")
+                builder.sizes.same_shape(shape, x.shape, "its branches give different shapes")
+                builder.fill(buffer, x, shape)
+        blocks.append(tuple(block))
+    builder.block.append(If(condition.item, *blocks))
+    return [LazyTensor.of(*pair) for pair in merged]
+
+
+def _inner_loop(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor]:
+    def output(_: ir.Value, dtype: ir.DataType, shape: Shape) -> Buffer:
+        if lowering.stops or lowering.count.symbolic is None or not builder.sizes.fixed(shape[0]):
+            raise NotFusable("the length of an inner loop's scan output must follow from the sizes")
+        return builder.local(dtype, shape)
+
+    lowering = Recurrence(builder, node, scope, output)
+    return lowering.run(Axis.named(builder.name("t"), lowering.steps()))
+
+
+_CONTROL = {"If": _if, "Loop": _inner_loop, "Scan": _inner_loop}
+
+
+@dataclass(frozen=True)
+class _ScanPort:
+    """How a Scan reads an input, or any loop writes a scan output."""
+
+    axis: int = 0
+    backwards: int = 0
+
+    def place(self, counter: Axis, at: Index) -> Index:
+        step = index(counter.extent - 1) - counter.index if self.backwards else counter.index
+        return put(at, self.axis, step, drop=0)
+
+
+def _extension(state: ir.Value, returned: ir.Value) -> ir.Node | None:
+    """The Concat that makes a state's next value from it, perhaps before beams reorder that."""
+    node = ops.source(returned).producer()
+    if node and ops.op(node) == "Gather" and node.inputs[0]:
+        joined = ops.source(node.inputs[0]).producer()
+        rank = len(state.shape or ())
+        axes = {ops.attribute(n, "axis", 0) % rank for n in (node, joined) if n and rank}
+        node = joined if len(axes) == 2 else None
+    first = node.inputs[0] if node and ops.op(node) == "Concat" else None
+    return node if first and ops.source(first) is state else None
+
+
+class Recurrence:
+    """One Loop or Scan. A Scan is a counted loop with indexed loads."""
+
+    loop: Loop
+
+    def __init__(
+        self,
+        builder: ProgramBuilder,
+        node: ir.Node,
+        outer: Scope,
+        output: Callable[[ir.Value, ir.DataType, Shape], Buffer],
+        growth: Growth | None = None,
+    ) -> None:
+        """Only the outermost has a `growth`, which lets its states change their shapes."""
+        self.growth = growth
+        self.builder, self.node, self.output = builder, node, output
+        self.body, self.scope = ops.body(node), ChainMap({}, outer)
+        self.buffers: dict[ir.Value, Buffer] = {}
+        self.count, self.go, self.stops = index(ENDLESS), TRUE, False
+        self.scanned: list[tuple[LazyTensor, _ScanPort]] = []
+        given = [None if value is None else outer[value] for value in node.inputs]
+        self.is_scan = node.op_type == "Scan"
+        if self.is_scan:
+            layout = ops.ScanLayout.of(node)
+            self.initial = [x for x in given[: layout.states] if x]
+            self.strips = list(map(_ScanPort, layout.output_axes, layout.output_directions))
+            self._read_scan_inputs([x for x in given[layout.states :] if x], layout)
+        else:
+            count, go = (*given, None, None)[:2]
+            self.initial = [x for x in given[2:] if x]
+            self.strips = [_ScanPort()] * (len(self.body.outputs) - 1 - len(self.initial))
+            self.count, self.go = count.item if count else self.count, go.item if go else TRUE
+        self.states = list(self.body.inputs[0 if self.is_scan else 2 :])[: len(self.initial)]
+        self.returned = list(self.body.outputs[0 if self.is_scan else 1 :])
+
+    def _read_scan_inputs(self, inputs: list[LazyTensor], layout: ops.ScanLayout) -> None:
+        for x, axis, way in zip(inputs, layout.input_axes, layout.input_directions, strict=True):
+            self.scanned.append((x, _ScanPort(ops.axis(axis, x.rank), way)))
+        sizes = self.builder.sizes
+        first, *others = (x.shape[strip.axis] for x, strip in self.scanned)
+        for other in others:
+            why = "the scan inputs' sequence lengths differ"
+            if sizes.actual and sizes.now(first) != sizes.now(other):
+                values = f"{sizes.now(first)} and {sizes.now(other)}"
+                raise LengthError(f"{why}: {values}")
+            sizes.same(first, other, why)
+        self.count = index(first)
+
+    def steps(self) -> sym.Int:
+        """The most steps that it can take."""
+        return ENDLESS if self.count.symbolic is None else sym.maximum(self.count.symbolic, 0)
+
+    def run(self, counter: Axis) -> list[LazyTensor]:
+        """The final states, then the scan outputs."""
+        builder = self.builder
+        if self.growth:
+            self.initial = self.growth.bind(counter, self.initial)
+        finals = self._bind_states(counter)
+        self._bind_steps(counter)
+        go = builder.local(expr.BOOL, (), "go")
+        with builder.nested(counter) as block:
+            _graph(builder, self.body, self.scope)
+            more = TRUE if self.is_scan else self.scope[self.body.outputs[0]].item
+            self.stops = more != TRUE or self.go != TRUE
+            self._compare_shapes(counter)
+            stacks = self._stack(counter)
+            if self.stops:
+                builder.fill(go, LazyTensor.filled((), more))
+            self._advance(finals)
+        if self.stops:
+            builder.fill(go, LazyTensor.filled((), self.go))
+        growing, condition = (
+            self.growth.sizes if self.growth else (),
+            go[()] if self.stops else TRUE,
+        )
+        self.loop = Loop(counter, self.count, condition, tuple(block), growing=growing)
+        builder.block.append(self.loop)
+        return [*finals, *stacks]
+
+    def _bind_steps(self, counter: Axis) -> None:
+        if not self.is_scan:
+            for value, now in zip(self.body.inputs, (counter.index, TRUE), strict=False):
+                self.scope[value] = LazyTensor.filled((1,) * min(len(value.shape or ()), 1), now)
+        pieces = self.body.inputs[len(self.initial) :]
+        for value, (x, strip) in zip(pieces, self.scanned, strict=False):
+            self.scope[value] = x.view(put(x.shape, strip.axis), partial(strip.place, counter))
+
+    def _bind_states(self, counter: Axis) -> list[LazyTensor]:
+        """State that passes through is no state, and a counter is read in closed form."""
+        carried = list(zip(self.states, self.initial, self.returned, strict=False))
+        self.scope.update((state, x) for state, x, out in carried if ops.source(out) is state)
+        strides = {state: self._stride(state, x, out) for state, x, out in carried}
+        finals = []
+        for state, x, out in carried:
+            if state in self.scope:
+                finals.append(x)
+                continue
+            room = tuple(map(upper, x.shape))
+            self.buffers[state] = buffer = self.builder.local(x.dtype, room, "state")
+            self.builder.fill(buffer, x)
+            self.scope[state] = LazyTensor.of(buffer, x.shape)
+            finals.append(self.scope[state])
+            if room != x.shape and (concat := _extension(state, out)):
+                self.builder.appends[concat] = finals[-1], buffer
+            if (stride := strides[state]) is not None:
+                terms = cast(x.item, INT64), counter.index, cast(stride, INT64)
+                now = expr.wrapping(lambda first, t, step: first + t * step, *terms)
+                self.scope[state] = LazyTensor.filled(x.shape, cast(now, x.dtype))
+        return finals
+
+    def _compare_shapes(self, counter: Axis) -> None:
+        """A step must leave each state in the shape that the next one expects."""
+        new = [self.scope[out] for out in self.returned[: len(self.states)]]
+        names = [repr(state.doc_string or state.name) for state in self.states]
+        sizes, old = self.builder.sizes, [x.shape for x in self.initial]
+        for name, before, after in zip(names, self.initial, new, strict=True):
+            if (before.dtype, before.rank) != (after.dtype, after.rank):
+                self.builder.blockers.append(f"the state {name} changes its type or its rank")
+        if self.builder.blockers:
+            raise Blocked
+        if self.growth:
+            self.growth.check(counter, names, old, [x.shape for x in new])
+            return
+        for name, shape, x in zip(names, old, new, strict=True):
+            sizes.same_shape(shape, x.shape, changes(name, shape, x.shape))
+
+    def _stride(self, state: ir.Value, initial: LazyTensor, returned: ir.Value) -> Expr | None:
+        node = ops.source(returned).producer()
+        if node is None or ops.op(node) not in ("Add", "Sub") or not initial.dtype.is_integer():
+            return None
+        a, b = (ops.source(value) for value in node.inputs if value is not None)
+        other = self.scope.get(b if a is state else a)
+        if other is None or (initial.size, other.size) != (1, 1):
+            return None
+        if node.op_type == "Sub":
+            return expr.const(0, other.dtype) - other.item if a is state else None
+        return other.item if state in (a, b) else None
+
+    def _stack(self, counter: Axis) -> list[LazyTensor]:
+        stacks = []
+        pieces = self.returned[len(self.states) :]
+        values = self.node.outputs[len(self.states) :]
+        for value, piece, strip in zip(values, pieces, self.strips, strict=False):
+            x = self.scope[piece]
+            steady = (
+                tuple(sym.substitute(size, self.builder.sizes.steady) for size in x.shape)
+                if self.growth
+                else x.shape
+            )
+            why = f"the scan output {piece.doc_string or piece.name!r} changes its shape"
+            for size, usual in zip(x.shape, steady, strict=True):
+                self.builder.sizes.require(size - usual, 0, 0, why)
+            x = replace(x, shape=steady)
+            strip = replace(strip, axis=ops.axis(strip.axis, x.rank + 1))
+            shape = put(x.shape, strip.axis, counter.extent, drop=0)
+            buffer = self.output(value, x.dtype, shape)
+
+            def place(
+                at: Index, strip: _ScanPort = strip, to: Buffer = buffer, n: Shape = shape
+            ) -> Index:
+                whole = strip.place(counter, at)
+                return whole if to.kind == "output" else without_ones(whole, n)
+
+            write(self.builder, buffer, x, place)
+            stacks.append(LazyTensor.of(buffer, shape))
+        return stacks
+
+    def _advance(self, finals: list[LazyTensor]) -> None:
+        """All new values are worked out before any state changes, as they may feed each other."""
+        builder = self.builder
+        updates: list[Callable[[], None]] = []
+        for state, old, out in zip(self.states, finals, self.returned, strict=False):
+            if state not in self.buffers:
+                continue
+            buffer, new = self.buffers[state], self.scope[out]
+            if new.patch is not None and new.patch[0] is old:
+                updates.append(partial(new.patch[1], buffer))
+            else:
+                shape = [n if varies(m) else m for m, n in zip(old.shape, new.shape, strict=True)]
+                whole = replace(builder.store(new), shape=tuple(shape))
+                place = partial(without_ones, shape=old.shape)
+                updates.append(partial(write, builder, buffer, whole, place))
+        for update in updates:
+            update()

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .session import InferenceSession
 
 __all__ = [
+    "FallbackWarning",
     "InferenceSession",
     "LoopKernelHelper",
     "OpArg",
@@ -43,6 +44,11 @@ __all__ = [
     "stack",
     "transpose",
 ]
+
+
+class FallbackWarning(UserWarning):
+    """A model's loops could not be processed, so ONNX Runtime runs it as it was given."""
+
 
 _HOMES = {
     "arrays": "concatenate stack transpose",

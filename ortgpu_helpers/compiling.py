@@ -1,5 +1,6 @@
 """`compile_model`: machine code for a model's loops, stored through ORT's compile API."""
 
+import mmap
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,12 +15,12 @@ import onnx_ir as ir
 from . import builtin_ops, device, options, pipeline, plugin
 from .fuse import aot
 from .fuse.context import stored
-from .graph import io
+from .graph import io, ops
+from .graph.io import wire
 from .moves.plan import variants
-from .ort import loader, state
+from .ort import interrupts, loader, state
 from .ort.capi.runs import OrtCall
 from .ort.custom import CustomOp
-from .ort.interrupts import Guard
 from .ort.state import State, Target
 
 PathLike = str | os.PathLike[str]
@@ -58,8 +59,11 @@ def compile_model(
     layout = _Layout.of(output, embed, context_directory, context_name, external_initializers)
     if layout.model and error_if_output_exists and layout.model.exists():
         raise FileExistsError(f"{str(layout.model)!r} already exists")
-    archs = aot.architectures(arch)
-    staged = pipeline.for_provider(model, optimize=optimize, loops=loops)
+    archs, source = aot.architectures(arch), io.Source(model)
+    inputs = pipeline.files_of(source)
+    io.refuse_overwrite(layout.named(layout.weights), inputs)
+    used, _ = options.ops_for(source.proto, options.checked_ops(custom_ops))
+    staged = pipeline.for_provider(source, optimize=optimize, loops=loops)
     fused = list(filter(stored.is_ours, staged.model.graph.all_nodes()))
     if error_if_no_nodes_compiled and not fused:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
@@ -72,6 +76,7 @@ def compile_model(
     weights = layout.weights
     if layout.model and not weights and not initializer_location and _is_huge(staged.model):
         weights = Path(f"{layout.model.name}.data")
+        io.refuse_overwrite(layout.named(weights), inputs)
 
     with ExitStack() as stack:
         scratch = tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=layout.folder)
@@ -82,8 +87,8 @@ def compile_model(
         for folder in (stage / layout.prefix, (stage / (weights or "none")).parent):
             folder.mkdir(parents=True, exist_ok=True)
         _store_what_ort_skips(staged.model, fused, archs, side)
+        kept = _keep_captured(staged.model.graph)
         edited = stack.enter_context(io.for_ort(staged.model))
-        used, _ = options.ops_for(staged.model, options.checked_ops(custom_ops))
         session_options = _session_options(edited.config, used)
         compiler = runtime.ModelCompiler(
             session_options,
@@ -98,7 +103,8 @@ def compile_model(
         )
         made, pieces = State("helpers", architectures=archs, side=side), list[bytes]()
         stack.callback(state.pending.reset, state.pending.set(made))
-        with Guard(OrtCall(), made.runs):
+
+        def compile_it() -> None:
             if layout.model:
                 compiler.compile_to_file(stage / layout.model.name)
             elif weights:  # With no output file, ORT would write them beside the source's weights.
@@ -112,13 +118,23 @@ def compile_model(
                     pieces.append(compiler.compile_to_bytes())
                 else:
                     compiler.compile_to_stream(pieces.append)
+
+        interrupts.guarded(OrtCall(), made.runs, compile_it)
         # ORT stamps its own newest IR version, which older ones refuse. A later field overrides it.
         stamp = onnx.ModelProto(ir_version=max(staged.model.ir_version, 4))
         pieces.append(stamp.SerializeToString())
         if layout.model:
-            with (stage / layout.model.name).open("ab") as file:
+            with (stage / layout.model.name).open("a+b") as file:
+                with mmap.mmap(file.fileno(), 0) as written:
+                    wire.demote_outputs(written, kept)
                 file.writelines(pieces)
-        elif callable(output):
+        elif kept:
+            with mmap.mmap(-1, sum(map(len, pieces))) as written:
+                while pieces:
+                    written.write(pieces.pop(0))
+                wire.demote_outputs(written, kept)
+                pieces.append(written[:])
+        if callable(output):
             for piece in pieces:
                 output(piece)
         layout.publish(stage)
@@ -168,6 +184,10 @@ class _Layout:
             raise ValueError("external_initializers names the output itself")
         return _Layout(model, folder, prefix, Path(name or model or "model").stem, data)
 
+    def named(self, weights: Path | None) -> list[Path]:
+        """All but the side files, which are named by their content and so replace nothing else."""
+        return [self.folder / path for path in (self.model, weights) if self.folder and path]
+
     def publish(self, stage: Path) -> None:
         """Move the files into place, the model last."""
         if self.folder is None:
@@ -181,6 +201,14 @@ class _Layout:
             (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
         for path in files:
             (stage / path).replace(self.folder / path)
+
+
+def _keep_captured(graph: ir.Graph) -> set[str]:
+    """ORT would leave out constants that only subgraphs read, so these are outputs for a while."""
+    captured = dict.fromkeys(value for node in graph for value in ops.captures(node))
+    kept = [x for x in captured if not x.is_graph_input() and not x.is_graph_output()]
+    graph.outputs.extend(kept)
+    return {value.name or "" for value in kept}
 
 
 def _is_huge(model: ir.Model) -> bool:

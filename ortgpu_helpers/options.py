@@ -2,24 +2,22 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import onnx_ir as ir
+import onnx
 
 from .builtin_ops import BUILT_IN
+from .graph.io import protos
 from .ort import loader
 from .ort.capi import native
 from .ort.custom import CustomOp
 
 Providers = dict[str, dict[str, str]]  # in order, each with its options
 
-_PROPERTIES = """enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse
-    enable_profiling execution_mode execution_order graph_optimization_level
-    inter_op_num_threads intra_op_num_threads log_severity_level
-    log_verbosity_level logid optimized_model_filepath profile_file_prefix
-    use_deterministic_compute use_per_session_threads""".split()
+NO_CPU_ENTRY = "session.disable_cpu_ep_fallback"
+
 _editing = threading.RLock()
 _ops_added: WeakKeyDictionary[Any, tuple[CustomOp, ...]] = WeakKeyDictionary()
 
@@ -56,33 +54,35 @@ def checked_ops(custom_ops: Sequence[CustomOp]) -> tuple[CustomOp, ...]:
     return ops
 
 
-def ops_for(model: ir.Model, given: Sequence[CustomOp]) -> tuple[tuple[CustomOp, ...], bool]:
+def ops_for(model: onnx.ModelProto, given: Sequence[CustomOp]) -> tuple[tuple[CustomOp, ...], bool]:
     """The ops that the model uses, and whether it has any from another custom-op library."""
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    used = {(node.domain, node.op_type) for graph in graphs for node in graph.all_nodes()}
-    used -= {(function.domain, function.name) for function in model.functions.values()}
+    used = {(node.domain, node.op_type) for node in protos.nodes(model)}
+    used -= {(function.domain, function.name) for function in model.functions}
+    opsets = [opset for function in model.functions for opset in function.opset_import]
+    imports = {opset.domain: opset.version for opset in (*opsets, *model.opset_import)}
     ops = [op for op in (*given, *BUILT_IN) if (op.domain, op.name) in used]
     # ORT keeps one schema for a name, so of several versions it gets the one in use.
-    fitting = [
-        op
-        for op in ops
-        if op.versions[0] <= model.opset_imports.get(op.domain, 0) <= op.versions[1]
-    ]
+    fitting = [op for op in ops if op.versions[0] <= imports.get(op.domain, 0) <= op.versions[1]]
     served = {(op.domain, op.name) for op in fitting}
     chosen = tuple(op for op in ops if op in fitting or (op.domain, op.name) not in served)
     others = {domain for domain, _ in used - {(op.domain, op.name) for op in ops}}
     return chosen, any(d and not d.startswith(("ai.onnx.ml", "com.microsoft")) for d in others)
 
 
-def _copy(options: Any) -> Any:
+def can_copy(options: Any) -> bool:
+    return not options.has_providers() and entry(options, "session.load_model_format") != "ORT"
+
+
+def copy_of(options: Any) -> Any:
     """ORT hands out a copy of a session's options, less their providers and custom-op libraries."""
     from onnxruntime.capi import _pybind_state
 
-    profiling, options.enable_profiling = options.enable_profiling, False
-    try:
-        holder = _pybind_state.InferenceSession(options, loader.trivial_model(), False, False)
-    finally:
-        options.enable_profiling = profiling
+    with _editing:
+        profiling, options.enable_profiling = options.enable_profiling, False
+        try:
+            holder = _pybind_state.InferenceSession(options, loader.trivial_model(), False, False)
+        finally:
+            options.enable_profiling = profiling
     copy = holder.session_options
     copy.enable_profiling = profiling
     return copy
@@ -90,25 +90,29 @@ def _copy(options: Any) -> Any:
 
 @contextmanager
 def extended(
-    options: Any, entries: Mapping[str, str], ops: tuple[CustomOp, ...], *, foreign_ops: bool
+    options: Any,
+    entries: Mapping[str, str],
+    ops: tuple[CustomOp, ...] = (),
+    *,
+    foreign_ops: bool = False,
+    **properties: object,
 ) -> Iterator[Any]:
-    """Options with the entries and ops added: a copy, unless the copy would lose something."""
-    if not entries and not ops:
+    """Options with these added or changed: a copy, unless the copy would lose something."""
+    if not entries and not ops and not properties:
         yield options
         return
-    if options is None or not (foreign_ops or options.has_providers()):
-        with _editing:
-            options = loader.runtime().SessionOptions() if options is None else _copy(options)
+    with ExitStack() as stack:
+        if options is not None and (foreign_ops or not can_copy(options)):
+            stack.enter_context(_editing)
+            stack.callback(add, options, {key: entry(options, key) for key in entries}, ())
+            for name in properties:
+                stack.callback(setattr, options, name, getattr(options, name))
+        else:
+            options = loader.runtime().SessionOptions() if options is None else copy_of(options)
         add(options, entries, ops)
+        for name, value in properties.items():
+            setattr(options, name, value)
         yield options
-        return
-    with _editing:
-        before = {key: entry(options, key) for key in entries}
-        try:
-            add(options, entries, ops)
-            yield options
-        finally:
-            add(options, before, ())
 
 
 def add(options: Any, entries: Mapping[str, str], ops: tuple[CustomOp, ...]) -> None:
@@ -125,21 +129,3 @@ def add(options: Any, entries: Mapping[str, str], ops: tuple[CustomOp, ...]) -> 
     finally:
         loader.pending_ops.reset(token)
     _ops_added[options] = ops
-
-
-def to_plain(options: Any, entries: Mapping[str, str]) -> dict[str, Any] | None:
-    """What can be read back of session options, for pickling."""
-    if options is None:
-        return None
-    own = {key: value for key in entries if (value := entry(options, key))}
-    return {"properties": {name: getattr(options, name) for name in _PROPERTIES}, "entries": own}
-
-
-def from_plain(plain: dict[str, Any] | None) -> Any:
-    if plain is None:
-        return None
-    options = loader.runtime().SessionOptions()
-    for name, value in plain["properties"].items():
-        setattr(options, name, value)
-    add(options, plain["entries"], ())
-    return options

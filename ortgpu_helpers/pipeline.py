@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,14 +15,19 @@ from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
 from .fuse.cuda.variants import CudaBackend
 from .graph import io, ops
+from .graph.io import given, protos
 from .graph.records import Rewrite
 from .graph.repair import repair
 from .graph.rewrite.engine import rewrite
 
-Model = str | os.PathLike[str] | bytes | onnx.ModelProto
+Model = io.Model
 LOOPS = ("auto", "fused", "helpers")
 # Marks a model that is rewritten and fused already. It holds why each other loop is not fused.
 PREPARED_KEY = "ortgpu_helpers.prepared"
+
+
+class UnfusedError(ValueError):
+    """Every loop was to be fused, and one cannot be."""
 
 
 @dataclass
@@ -34,13 +40,34 @@ class Staged:
     unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
 
 
-def load(source: Model, folder: Path | None = None, data_folder: str | None = None) -> Staged:
-    """The two folders hold the side files and the weights of a model that is given in memory."""
-    model = io.load(source, data_folder or folder)
-    if isinstance(source, str | os.PathLike):
-        folder = Path(source).absolute().parent
-    has_loops = any(ops.is_loop(node) or stored.is_ours(node) for node in model.graph.all_nodes())
-    return Staged(model, folder, has_loops)
+def load(
+    model: Model | io.Source, folder: Path | None = None, extra: io.Given | None = None
+) -> Staged:
+    """`folder` holds the side files of a model that is given in memory."""
+    source = model if isinstance(model, io.Source) else io.Source(model)
+    loaded = io.load(source, given=extra)
+    has_loops = any(ops.is_loop(node) or stored.is_ours(node) for node in loaded.graph.all_nodes())
+    return Staged(loaded, source.path.parent if source.path else folder, has_loops)
+
+
+def files_of(source: io.Source) -> set[Path]:
+    """The model's own file, its weights' and its side files."""
+    found = {source.path} if source.path else set()
+    with suppress(OSError, io.ModelError):  # It is for loading to say so.
+        found |= source.data_files()
+        names: list[str | bytes] = [
+            attributes["ep_cache_context"].s
+            for node in protos.nodes(source.proto)
+            if node.op_type == "EPContext"
+            for attributes in [{a.name: a for a in node.attribute}]
+            if {"embed_mode", "ep_cache_context"} <= attributes.keys()
+            and not attributes["embed_mode"].i
+        ]
+        texts = (p.value for p in source.proto.metadata_props if p.key == stored.KERNELS_KEY)
+        names += (text[5:] for text in texts if text[:5] == "file:")
+        folder = source.path.parent if source.path else source.folder
+        found |= {folder / os.fsdecode(name) for name in names}
+    return found
 
 
 def check_loops(loops: str) -> None:
@@ -71,7 +98,7 @@ def transform(staged: Staged, *, optimize: bool, loops: str, no_fusion: str = ""
         staged.unfused = _read_reasons(prepared)
     if loops == "fused" and staged.unfused:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
-        raise ValueError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
+        raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
     staged.repairs = repair(model)
 
 
@@ -82,7 +109,7 @@ def _read_reasons(text: str) -> dict[str, str]:
         raise io.ModelError(f"The model's metadata {PREPARED_KEY!r} is damaged.") from None
 
 
-def plain(model: Model) -> Staged:
+def plain(model: Model | io.Source) -> Staged:
     """Rewritten and repaired, with no node of ours."""
     staged = load(model)
     transform(staged, optimize=True, loops="helpers")
@@ -91,9 +118,10 @@ def plain(model: Model) -> Staged:
     return staged
 
 
-def for_provider(model: Model, *, optimize: bool = True, loops: str = "auto") -> Staged:
+def for_provider(model: Model | io.Source, *, optimize: bool = True, loops: str = "auto") -> Staged:
     staged = load(model)
     transform(staged, optimize=optimize, loops=loops)
+    staged.repairs += given.isolate_defaults(staged.model)
     # Side files belong to the source, and the result may be saved anywhere.
     for node in filter(stored.is_ours, staged.model.graph.all_nodes()):
         context = stored.read_node(node, staged.folder)

@@ -3,11 +3,12 @@
 import sys
 import warnings
 from collections.abc import Collection
-from contextlib import redirect_stdout
-from functools import cache
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from functools import cache, partial
 
 from . import device as devices
 from .builtin_ops import BUILT_IN
+from .device import driver
 from .fuse.context.stored import SOURCE
 from .ort import helpers, loader
 from .ort.capi import api
@@ -16,16 +17,21 @@ from .ort.state import Target, cuda_options
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
+def keeping_gpu() -> AbstractContextManager[None]:
+    """The CUDA provider leaves its own GPU current wherever it is made, run or destroyed."""
+    return driver.keeping_current() if driver.probe().count > 1 else nullcontext()
+
+
 @cache
 def cuda_provider_starts(index: int) -> bool:
     """ORT only logs a CUDA provider that fails to load, and a guest cannot run without it."""
 
     def starts() -> bool:
         providers = [(CUDA_PROVIDER, cuda_options(index))]
-        session = loader.runtime().InferenceSession(
-            loader.trivial_model(), providers=providers, enable_fallback=False
-        )
-        return CUDA_PROVIDER in session.get_providers()
+        with keeping_gpu():
+            open_session = partial(loader.runtime().InferenceSession, enable_fallback=False)
+            found = open_session(loader.trivial_model(), providers=providers).get_providers()
+        return CUDA_PROVIDER in found
 
     if starts():
         return True

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 import ortgpu_helpers as oh
+from ortgpu_helpers.cli.compare import NO_TF32
 
 from .models import Case
 
@@ -39,19 +40,27 @@ def ours(session: oh.InferenceSession, case: Case) -> Contender:
     return Contender(lambda: session.run(None, feeds), lambda found: [x.get() for x in found])
 
 
-def helpers(case: Case) -> Contender:
-    session = oh.InferenceSession(case.model, device="cuda", loops="helpers")
+def open_ours(case: Case, on: str, loops: str, *, exact: bool) -> oh.InferenceSession:
+    """With `exact`, the CUDA provider does without TF32, which no check would pass."""
+    guest = exact and on == "cuda" and CUDA in onnxruntime.get_available_providers()
+    providers = [(CUDA, NO_TF32)] if guest else None
+    return oh.InferenceSession(case.model, providers=providers, device=on, loops=loops)
+
+
+def helpers(case: Case, exact: bool) -> Contender:
+    session = open_ours(case, "cuda", "helpers", exact=exact)
     if session.report().mode != "guest":
         raise Absent("without onnxruntime-gpu the body would run on the CPU")
     return ours(session, case)
 
 
-def stock(case: Case, provider: str) -> Contender:
+def stock(case: Case, provider: str, exact: bool = False) -> Contender:
     """The rewritten model on ORT with nothing of ours."""
     if provider not in onnxruntime.get_available_providers():
         raise Absent("onnxruntime-gpu is not installed")
     model = oh.optimize(case.model).SerializeToString()
-    session = onnxruntime.InferenceSession(model, providers=[provider], enable_fallback=False)
+    providers = [(provider, NO_TF32 if exact and provider == CUDA else {})]
+    session = onnxruntime.InferenceSession(model, providers=providers, enable_fallback=False)
     if provider == CPU:
         return Contender(lambda: session.run(None, case.feeds))
     values = {
@@ -118,9 +127,10 @@ def copy(nbytes: int) -> Callable[[], object]:
     return run
 
 
-PEERS: dict[str, Callable[[Case], Contender]] = {
+# Each takes the case, and whether it is to be checked and not timed. PyTorch's default is exact.
+PEERS: dict[str, Callable[[Case, bool], Contender]] = {
     "helpers": helpers,
-    "ORT CUDA": lambda case: stock(case, CUDA),
-    "PyTorch": lambda case: in_torch(case, replayed=False),
-    "graph replay": lambda case: in_torch(case, replayed=True),
+    "ORT CUDA": lambda case, exact: stock(case, CUDA, exact),
+    "PyTorch": lambda case, _: in_torch(case, replayed=False),
+    "graph replay": lambda case, _: in_torch(case, replayed=True),
 }

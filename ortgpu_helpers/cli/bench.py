@@ -15,7 +15,7 @@ from ..ort import loader
 from ..plugin import CUDA_PROVIDER
 from ..tables import table
 from . import files
-from .compare import difference
+from .compare import NO_TF32, difference
 from .output import busy, describe, show
 from .run import open_session
 
@@ -85,16 +85,22 @@ def _time(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[
 
 
 def main(args: Namespace) -> int:
-    ours = open_session(args, args.model)
+    ours = open_session(args, args.model, exact=True)
     beside = args.model.parent / "test_data_set_0"
     given = args.inputs or ([str(beside)] if beside.is_dir() and not args.dim else [])
     feeds = files.read_inputs(ours, given) if given else _made_up_inputs(ours, args.dim)
     with busy("Checking the results"):
         got, report = ours.run(None, feeds), ours.report()
-        provider = CUDA_PROVIDER if report.mode == "guest" else "CPUExecutionProvider"
-        providers = [(provider, {"device_id": report.device[5:]} if report.mode == "guest" else {})]
-        wanted = _stock_outputs(str(args.model), providers, feeds)
-        stock = _open_stock(str(args.model), providers)
+        guest = report.mode == "guest"
+        provider = CUDA_PROVIDER if guest else "CPUExecutionProvider"
+        usual = {"device_id": report.device[5:]} if guest else {}
+        exact = usual | NO_TF32 if guest else usual
+        wanted = _stock_outputs(str(args.model), [(provider, exact)], feeds)
+        if guest:  # Both are timed as a user would open them.
+            del ours
+            (ours := open_session(args, args.model)).run(None, feeds)
+            report = ours.report()
+        stock = _open_stock(str(args.model), [(provider, usual)])
         stock.run(None, feeds)
     names = [meta.name for meta in ours.get_outputs()]
     problem = difference(names, got, wanted, args.rtol, args.atol)

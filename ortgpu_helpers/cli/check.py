@@ -31,7 +31,9 @@ class _Result:
             calls = (f"{key}={self.report.counts[key]}" for key in ("concat_output", "transpose"))
             line += f"  [{self.report.device}] {', '.join(paths) or 'no loops'}  {' '.join(calls)}"
         refusals = [f"refused, as expected: {text}" for text in self.refusals]
-        return "\n     ".join([line, *self.problems, *refusals])
+        why = self.report.untouched if self.report else ""
+        notes = [f"ONNX Runtime had it untouched: {printable(why)}"] * bool(why)
+        return "\n     ".join([line, *notes, *self.problems, *refusals])
 
 
 def _model_folders(given: Path) -> list[Path]:
@@ -69,7 +71,7 @@ def _check(args: Namespace, folder: Path) -> _Result:
     try:
         if not (sets := files.numbered(folder, "test_data_set")):
             raise FileNotFoundError("there is no test_data_set_N folder")
-        session = open_session(args, folder / "model.onnx")
+        session = open_session(args, folder / "model.onnx", exact=True)
     except Exception as error:
         if args.debug:
             raise

@@ -7,6 +7,9 @@ import numpy as np
 
 from .files import flatten
 
+# From sm_80 on, the CUDA provider's products have 10 bits of precision unless it is told this.
+NO_TF32 = {"use_tf32": "0"}
+
 
 def difference(
     names: Sequence[str],

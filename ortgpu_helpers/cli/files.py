@@ -13,15 +13,13 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from ..graph.io.weights import location_of
+from ..session.narrow import element_dtype
+
 
 def dtype_of(meta: Any) -> np.dtype[Any] | None:
     """That of one of a session's inputs or outputs, if it is a tensor."""
-    found = re.fullmatch(r"tensor\((\w+)\)", meta.type)
-    if not found:
-        return None
-    return np.dtype(
-        onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, found[1].upper()))
-    )
+    return element_dtype(meta.type) if meta.type.startswith("tensor(") else None
 
 
 def _wants(metas: Sequence[Any]) -> str:
@@ -74,16 +72,33 @@ def _own_name(path: Path, metas: Mapping[str, Any]) -> str | None:
     return next((name for name in names if name in metas), None)
 
 
+def _split(item: str) -> tuple[str, Path]:
+    """`NAME=FILE`, or a path."""
+    name, _, file = item.rpartition("=")
+    return (name, Path(file)) if name and not Path(item).exists() else ("", Path(item))
+
+
+def touched_by(given: Sequence[str]) -> set[Path]:
+    """The files of these inputs. A folder is a data set, whose expected outputs count too."""
+    found: set[Path] = set()
+    for _, path in map(_split, given):
+        found |= {*numbered(path, "input"), *numbered(path, "output")} if path.is_dir() else {path}
+    for path in [path for path in found if path.suffix.lower() == ".pb"]:
+        with suppress(DecodeError, OSError):
+            if location := location_of(onnx.TensorProto.FromString(path.read_bytes())):
+                found.add(path.parent / location)
+    return found
+
+
 def read_inputs(session: Any, given: Sequence[str]) -> dict[str, Any]:
     required = session.get_inputs()
     metas = {meta.name: meta for meta in (*required, *session.get_overridable_initializers())}
     entries: list[tuple[str | None, Path]] = []
-    for item in given:
-        name, _, file = item.rpartition("=")
-        if name and not Path(item).exists():
-            entries.append((name, Path(file)))
+    for name, file in map(_split, given):
+        if name:
+            entries.append((name, file))
         else:
-            paths = numbered(Path(item), "input") if Path(item).is_dir() else [Path(item)]
+            paths = numbered(file, "input") if file.is_dir() else [file]
             entries += [(_own_name(path, metas), path) for path in paths]
     feeds: dict[str, Any] = {}
     # Files with no name fill, in order, the inputs that the others leave.

@@ -9,8 +9,10 @@ from .output import busy, rewrites_table, show
 
 def main(args: Namespace) -> int:
     with busy(f"Rewriting {args.model}"):
-        staged = pipeline.plain(args.model)
-        io.save(staged.model, args.output)
+        inputs = pipeline.files_of(source := io.Source(args.model))
+        io.refuse_overwrite([args.output], inputs)
+        staged = pipeline.plain(source)
+        io.save(staged.model, args.output, inputs)
     rewrites = staged.rewrites + staged.repairs
     text = f"{rewrites_table(rewrites)}\n\nSaved to {args.output}"
     show(args, {"output": str(args.output), "rewrites": rewrites}, text)

@@ -3,20 +3,34 @@
 from argparse import Namespace
 from pathlib import Path
 
+from .. import pipeline, plugin
+from ..graph import io
 from ..session import InferenceSession
 from ..tables import table
 from . import files
+from .compare import NO_TF32
 from .output import busy, show
 
 
-def open_session(args: Namespace, model: Path) -> InferenceSession:
+def open_session(args: Namespace, model: Path, *, exact: bool = False) -> InferenceSession:
+    """With `exact`, the CUDA provider keeps float32's precision, for results that are checked."""
     with busy(f"Loading {model}"):
-        return InferenceSession(model, device=args.device, loops=args.loops, optimize=args.optimize)
+        guest = exact and plugin.choose_target(args.device)[0].mode == "guest"
+        return InferenceSession(
+            model,
+            providers=[(plugin.CUDA_PROVIDER, NO_TF32)] if guest else None,
+            device=args.device,
+            loops=args.loops,
+            optimize=args.optimize,
+        )
 
 
 def main(args: Namespace) -> int:
     if args.output:
         files.check_writable(args.output)
+        with io.Source(args.model) as source:
+            read = pipeline.files_of(source) | files.touched_by(args.inputs)
+        io.refuse_overwrite([args.output], read)
     session = open_session(args, args.model)
     feeds = files.read_inputs(session, args.inputs)
     with busy("Running"):

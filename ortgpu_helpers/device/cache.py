@@ -19,25 +19,24 @@ def folder() -> Path:
 
 def cached(key: object, build: Callable[[], bytes]) -> bytes:
     """What `build` gave for the same `repr(key)` in any process, or else its result now."""
-    path = folder() / hashlib.sha256(repr(key).encode()).hexdigest()
+    name = hashlib.sha256(repr(key).encode()).hexdigest()
     try:
-        entry = path.read_bytes()
-    except OSError:
+        entry = (folder() / name).read_bytes()
+    except (OSError, RuntimeError):  # The latter is for a user with no home folder.
         entry = b""
     if hashlib.sha256(entry[32:]).digest() == entry[:32]:
         return entry[32:]
     counters.add("compiles")
     binary = build()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder()) as scratch:
             staged = Path(scratch, "entry")
             staged.write_bytes(hashlib.sha256(binary).digest() + binary)
-            staged.replace(path)
-    except OSError as error:
+            staged.replace(folder() / name)
+    except (OSError, RuntimeError) as error:
         warnings.warn(
-            f"Kernels cannot be cached in {path.parent} ({error.strerror}). "
-            "Set ORTGPU_HELPERS_CACHE to a writable folder.",
+            f"Kernels cannot be cached ({error}). Set ORTGPU_HELPERS_CACHE to a writable folder.",
             stacklevel=2,
         )
     return binary

@@ -1,24 +1,33 @@
-"""Wraps a call into ONNX Runtime, so that errors, Ctrl-C and exit reach it and come back out."""
+"""Wraps a call into ONNX Runtime, so that errors, Ctrl-C and exit reach it and come back out.
 
-import _signal as signal  # type: ignore[import-not-found]  # The wrappers would add 30 us to a run.
+On the main thread the shim holds Ctrl-C back until ORT returns: raised at any point of a callback,
+it could leave ORT with half a result. A press wakes a thread of ours, which stops the run.
+"""
+
+import ctypes
+import signal
 import threading
 import time
-from collections.abc import Callable
-from ctypes import c_size_t
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from types import FrameType, TracebackType
-from typing import Any
+from threading import get_ident, main_thread
+from typing import Any, TypeVar
 
-from .capi import native, runs
+from .capi import api, native, runs
 from .capi.runs import OrtCall
 
+R = TypeVar("R")
+
 _under_way: set[OrtCall] = set()
-_exiting = threading.Event()
+_spare_options: list[Any] = []  # Making RunOptions would cost more than all else here.
+_exiting = False
 
 
 def stop_all() -> None:
     """A daemon thread that is still inside ORT when Python ends aborts the process."""
-    _exiting.set()
+    global _exiting
+    _exiting = True
     for run in list(_under_way):
         run.owns_options = run.options is not None
         run.abandon()
@@ -27,96 +36,163 @@ def stop_all() -> None:
         time.sleep(0.001)
 
 
-@cache
-def _watched_thread() -> c_size_t:
-    """While it is this thread's id, the shim lets Ctrl-C stop the run that this thread starts."""
-    return c_size_t.from_address(native.symbol("ortgpu_watched_thread"))
+class _Keyboard:
+    """The main thread's side of `interrupt.c`."""
+
+    def __init__(self) -> None:
+        shim = ctypes.PyDLL(native.library_path())  # Its calls keep the GIL.
+        self.hold, self.release = shim.ortgpu_hold, shim.ortgpu_release
+        self.presses = ctypes.c_int.in_dll(shim, "ortgpu_presses")
+        self.holding = ctypes.c_int.in_dll(shim, "ortgpu_holding")
+        self.run = OrtCall()  # its latest
+        self._lock = threading.Lock()
+        api.put(native.symbol("ortgpu_on_press"), native.gate(self._on_press, 0, native.PLAIN))
+
+    def _on_press(self) -> None:
+        with self._lock:
+            run = self.run
+            # Another handler may choose to go on, but cannot run before ORT returns.
+            sure = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            if self.presses.value >= (1 if sure or run.repeatable else 2) and not run.interrupted:
+                run.interrupted = run.abandoned = True
+                if run.options is not None:
+                    run.was_terminated, run.options.terminate = run.options.terminate, True
+
+    def take(self) -> int:
+        """The presses that were held back, which from now on stop nothing."""
+        with self._lock:
+            presses, self.presses.value = self.presses.value, 0
+        return presses
 
 
-def is_plain_call() -> bool:
-    """On the main thread, inside no other run, and with Ctrl-C as Python sets it up."""
-    return (
-        threading.get_ident() == threading.main_thread().ident
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        and runs.current.get() is None
-    )
+_keyboard = cache(_Keyboard)
 
 
-def watched(call: Callable[..., Any], *args: object) -> Any:
-    """All that a plain call needs if it has no callbacks. A `Guard` costs a small run a third."""
-    thread = _watched_thread()
+def _deliver(presses: int) -> None:
+    for _ in range(presses):
+        signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    """Part of a callback where Ctrl-C may be raised at any point."""
+    run = runs.current.get()
+    if run is None or get_ident() != main_thread().ident:
+        yield
+        return
+    keyboard = _keyboard()
     try:
-        thread.value = threading.get_ident()
-        return call(*args)
-    except BaseException:
-        native.shim().ortgpu_on_run_end(None, None)
+        keyboard.holding.value = 0
+        _deliver(keyboard.take() if keyboard.presses.value else 0)
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            runs.note(error)
+            run.abandon()
         raise
     finally:
-        thread.value = 0
+        keyboard.holding.value, keyboard.run = 1, run
 
 
-class Guard:
-    """On the main thread, Ctrl-C is held back until ORT returns.
+def poll() -> None:
+    """Let the caller's own handler of Ctrl-C have its say."""
+    run = runs.current.get() if get_ident() == main_thread().ident else None
+    if run and _keyboard().presses.value and not run.interrupted:
+        with user_code():
+            pass
 
-    Raised at any point of a callback, it could leave ORT with half a result. So it only stops the
-    run, and is raised afterwards.
-    """
 
-    def __init__(self, run: OrtCall, peers: set[OrtCall]) -> None:
-        self._run, self._peers = run, peers
-        self._main = threading.current_thread() is threading.main_thread()
-        self._handler: Any = signal.getsignal(signal.SIGINT) if self._main else None
-        self._interrupt: BaseException | None = None
-        self._was_terminated = run.options is not None and run.options.terminate
-        self._watched = is_plain_call()
+def _new_options() -> Any:
+    import onnxruntime
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", "0")  # ORT finds this default by an exception.
+    return options
+
+
+def run(
+    peers: set[OrtCall],
+    options: Any,
+    repeatable: bool,
+    function: Callable[..., R],
+    args: tuple[Any, ...],
+) -> R:
+    """`function(*args, options)`, with RunOptions of our own if there are none."""
+    if options is not None:
+        return guarded(OrtCall(options), peers, function, (*args, options))
+    while True:
         try:
-            self._handler(number, frame)
-        except BaseException as error:
-            self._interrupt = error
-            self._run.abandon()
-            if self._run.in_user_code:
-                raise
+            options = _spare_options.pop()
+        except IndexError:
+            options = _new_options()
+        call = OrtCall(options, True, repeatable)
+        try:
+            return guarded(call, peers, function, (*args, options))
+        except _Again:
+            pass
+        finally:
+            call.owns_options = False
+            if not call.abandoned:
+                _spare_options.append(options)
 
-    def __enter__(self) -> OrtCall:
-        if callable(self._handler):
-            signal.signal(signal.SIGINT, self._on_interrupt)
-        _under_way.add(self._run)
-        if _exiting.is_set() and not self._main:
-            _under_way.discard(self._run)
-            raise SystemExit
-        self._peers.add(self._run)
-        self._token = runs.current.set(self._run)
-        if self._watched:
-            _watched_thread().value = threading.get_ident()
-        return self._run
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        run = self._run
-        if self._watched:
-            native.shim().ortgpu_on_run_end(None, None)
-            _watched_thread().value = 0
-        runs.current.reset(self._token)
-        self._peers.discard(run)
-        _under_way.discard(run)
-        if callable(self._handler):
-            signal.signal(signal.SIGINT, self._handler)
-        # These are cleared because a traceback holds the frames that hold them.
-        cause, run.error, interrupt, self._interrupt = run.error, None, self._interrupt, None
-        if interrupt:
-            if run.options is not None:
-                run.options.terminate = self._was_terminated
-            raise interrupt from None
-        if _exiting.is_set() and not self._main:
-            raise SystemExit
-        if cause is None or not (error or run.abandoned or run.options is None):
-            return
-        # Making a session, or a slot with no status, leaves ORT nothing of its own to say.
-        if not error or run.abandoned or run.options is None or not isinstance(cause, Exception):
-            raise cause from cause.__cause__
+class _Again(Exception):
+    """Ctrl-C stopped a repeatable run, but its handler chose to go on."""
+
+
+def guarded(
+    call: OrtCall, peers: set[OrtCall], function: Callable[..., R], args: tuple[Any, ...] = ()
+) -> R:
+    """`function(*args)`, which calls ORT. `peers` holds the calls under way in its session."""
+    keyboard = _keyboard() if get_ident() == main_thread().ident else None
+    token = error = None
+    try:
+        try:
+            if keyboard:
+                keyboard.run = call
+                keyboard.hold()
+            _under_way.add(call)
+            if _exiting and not keyboard:
+                raise SystemExit
+            peers.add(call)
+            token = runs.current.set(call)
+            result = function(*args)
+        except BaseException as raised:
+            error = raised
+        if token:
+            runs.current.reset(token)
+        peers.discard(call)
+        _under_way.discard(call)
+    finally:
+        presses = keyboard.take() if keyboard and keyboard.release() else 0
+    if error or presses or call.error or call.interrupted or _exiting:
+        try:
+            if error := _conclude(call, error, presses, bool(keyboard)):
+                raise error
+        finally:
+            error = call.error = None  # A traceback holds the frames that hold them.
+    return result
+
+
+def _conclude(
+    call: OrtCall, error: BaseException | None, presses: int, on_main: bool
+) -> BaseException | None:
+    """Run the handler of Ctrl-C. Unless that raises, the result is what the caller should see."""
+    cause = call.error
+    if call.interrupted and call.options is not None:
+        call.options.terminate = call.was_terminated
+    _deliver(presses)
+    if _exiting and not on_main:
+        return SystemExit()
+    if cause is not None and not isinstance(cause, Exception):
+        return cause
+    if call.interrupted and error:
+        return _Again() if call.repeatable else KeyboardInterrupt()
+    # Making a session, or a slot with no status, leaves ORT nothing of its own to say.
+    if cause is not None and (call.abandoned or call.options is None):
+        return cause
+    if cause is not None and error:
         if str(cause) not in str(error):
             error.args = (f"{error}: {cause}",)
-        raise error from cause
+        error.__cause__ = cause
+    return error

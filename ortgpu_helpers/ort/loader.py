@@ -60,6 +60,13 @@ def trivial_model() -> bytes:
 
 
 @cache
+def empty_model() -> bytes:
+    """It has no node, so any provider will do for it."""
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] x) {}'
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+@cache
 def arm(default: Callable[[], Target], built_in: Sequence[CustomOp]) -> str:
     """Make the library usable, and return its path.
 

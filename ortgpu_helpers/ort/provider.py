@@ -30,8 +30,6 @@ class Provider(ProviderBase):
         compatibility = f"ortgpu_helpers;format={stored.VERSION}"
         super().__init__(target, state, streams, GetCompiledModelCompatibilityInfo=compatibility)
         self._memory_info, self.scratch_place = memory_info, scratch_place
-        self.fill("OnRunStart", native.symbol("ortgpu_on_run_start"))
-        self.fill("OnRunEnd", native.symbol("ortgpu_on_run_end"))
 
     def release(self) -> None:
         super().release()

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from ..fuse.context.stored import SOURCE
+from . import interrupts
 from .capi import api, native, runs
 from .capi.native import Struct
 from .standalone.streams import Streams
@@ -34,6 +35,8 @@ class ProviderBase(Struct):
         return [run] if run else list(self.state.runs)
 
     def should_stop(self) -> bool:
+        """It may also raise what a handler of Ctrl-C raises."""
+        interrupts.poll()
         served = self.runs_served()
         return bool(served) and all(run.should_stop() for run in served)
 

@@ -1,36 +1,28 @@
 """`InferenceSession`: ONNX Runtime's session, with our provider in front."""
 
-import os
-import traceback
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import options, pipeline, plugin
-from ..fuse import aot
-from ..fuse.context import stored
-from ..graph import io
-from ..ort import interrupts, loader, state
-from ..ort.capi.runs import OrtCall
-from ..ort.claims import StringLoopError
+from numpy import ndarray
+
+from .. import FallbackWarning, options, pipeline, plugin
+from ..device import driver
+from ..graph.io.source import snapshot
+from ..ort import interrupts, loader
 from ..ort.custom import CustomOp
-from ..ort.interrupts import Guard
-from ..ort.registry import UncopyableError
-from ..ort.state import State, Target
-from . import gpu_feeds, ml_dtypes_feeds
+from . import background, gpu_feeds, narrow, opening, pickling, probes
 from .report import Report
+from .staging import Recipe
 
 if TYPE_CHECKING:
     import onnxruntime
 else:
     onnxruntime = loader.runtime()
 
-_CPU_PROVIDER = "CPUExecutionProvider"
-_background = ThreadPoolExecutor(thread_name_prefix="ortgpu-run")
+_Stock, _RunOptions = onnxruntime.InferenceSession, onnxruntime.RunOptions
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -43,6 +35,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         optimize: whether to rewrite exported loops. Repairs of ORT's faults are always made.
         custom_ops: ops made with `custom_op`.
     """
+
+    _weights: object
 
     def __init__(
         self,
@@ -60,11 +54,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         pipeline.check_loops(loops)
         if not isinstance(sess_options, onnxruntime.SessionOptions | None):
             raise TypeError(f"sess_options must be SessionOptions, not {sess_options!r}")
-        source = path_or_bytes
-        self._source = Path(source).absolute() if isinstance(source, str | os.PathLike) else source
-        self._given_options, self._ort_keywords = sess_options, kwargs
-        self._device, self._loops, self._optimize = device, loops, optimize
-        self._ops = options.checked_ops(custom_ops)
+        model, ops = snapshot(path_or_bytes), options.checked_ops(custom_ops)
+        self._recipe = Recipe(model, sess_options, kwargs, device, loops, optimize, ops)
         self._open(options.providers_of(providers, provider_options))
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -72,113 +63,57 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._open(options.providers_of(providers, provider_options))
 
     def _open(self, theirs: options.Providers) -> None:
-        target, why = plugin.choose_target(self._device_among(theirs), theirs)
-        try:
-            self._open_on(target, why, theirs)
-        except StringLoopError as error:
-            alone = Target(target.device, "standalone")
-            self._open_on(alone, f"{why}; without the CUDA provider, as {error}", {})
-        self._their_providers = theirs
-
-    def _open_on(self, target: Target, why: str, theirs: options.Providers) -> None:
-        ours = plugin.register_target(target)
-        with ExitStack() as stack:
-            source, entries, staged = self._stage(target, stack)
-            ops, foreign = options.ops_for(staged.model, self._ops) if staged else (self._ops, True)
-            extended = options.extended(self._given_options, entries, ops, foreign_ops=foreign)
-            create = partial(self._create, source, stack.enter_context(extended), staged)
-            others = dict(theirs)
-            if target.gpu and target.mode == "guest":
-                chosen = state.cuda_options(target.gpu.index)
-                others[plugin.CUDA_PROVIDER] = {**others.get(plugin.CUDA_PROVIDER, {}), **chosen}
-            others.pop(_CPU_PROVIDER, None)
-            last = {_CPU_PROVIDER: theirs.get(_CPU_PROVIDER, {})}
-            # On the CPU we have nothing to offer over an accelerator that the caller named.
-            first, second = {ours: {}, **others, **last}, {**others, ours: {}, **last}
-            try:
-                create(second if target.mode == "host" else first)
-            except UncopyableError:
-                create(second)
-        self._target, self._why = target, why
-        self._calls_back = target.mode != "host" or bool(ops)
-        self._rewrites, self._repairs = (staged.rewrites, staged.repairs) if staged else ([], [])
-        self._gives_bfloat16 = any(out.type == "tensor(bfloat16)" for out in self.get_outputs())
-        self._model_path = str(self._source) if isinstance(self._source, Path) else None
-        self._model_bytes = self._source if isinstance(self._source, bytes) else None
-
-    def _device_among(self, theirs: options.Providers) -> str:
-        """The CUDA provider's `device_id` chooses the GPU, unless `device` does."""
-        index = theirs.get(plugin.CUDA_PROVIDER, {}).get("device_id")
-        if index is None or not str(self._device).startswith(("auto", "cuda")):
-            return self._device
-        if self._device not in ("auto", "cuda", f"cuda:{index}"):
-            raise ValueError(f"device is {self._device!r}, but the CUDA provider's is {index}")
-        return "auto" if self._device == "auto" and index == "0" else f"cuda:{index}"
-
-    def _stage(
-        self, target: Target, stack: ExitStack
-    ) -> tuple[str | bytes, dict[str, str], pipeline.Staged | None]:
-        """What ORT is to load, and the session entries that go with it."""
-        source = self._source
-        if isinstance(source, Path) and source.suffix == ".ort":  # Its graph cannot be edited.
-            return str(source), {}, None
-        beside = options.entry(self._given_options, "ep.context_file_path")
-        data_folder = options.entry(self._given_options, io.FOLDER_ENTRY)
-        staged = pipeline.load(source, Path(beside).parent if beside else None, data_folder)
-        if target.gpu:
-            kernels = stored.read_kernels(staged.model, staged.folder)
-            target.gpu.preload(aot.matching(kernels, target.gpu.limits.arch))
-        if not staged.has_loops and isinstance(source, Path | bytes):
-            return source if isinstance(source, bytes) else str(source), {}, staged
-        no_fusion = "" if target.gpu else "the cpu device runs no kernels"
-        pipeline.transform(staged, optimize=self._optimize, loops=self._loops, no_fusion=no_fusion)
-        edited = stack.enter_context(io.for_ort(staged.model))
-        return edited.data, edited.config, staged
-
-    def _create(
-        self,
-        source: str | bytes,
-        session_options: Any,
-        staged: pipeline.Staged | None,
-        providers: options.Providers,
-    ) -> None:
-        made = State(self._loops, session_options.intra_op_num_threads if session_options else 0)
-        if staged:
-            made.folder, made.unfused = staged.folder, staged.unfused
-        keywords = {**self._ort_keywords, "enable_fallback": False}
-        token = state.pending.set(made)
-        try:
-            with Guard(OrtCall(), made.runs):
-                super().__init__(source, session_options, list(providers.items()), **keywords)
-        finally:
-            state.pending.reset(token)
-        self._state = made
+        model, settings = self._recipe.model, self._recipe.settings
+        self._opened = opened = opening.open_session(self._recipe, theirs, super().__init__)
+        self._their_providers, self._runs = theirs, opened.state.runs
+        self._model_path = str(model) if isinstance(model, Path) else None
+        self._model_bytes = model if isinstance(model, bytes) else None
+        self._sess_options_initial = settings
+        if opened.changed_options:  # What we added is for this model alone.
+            own = settings or onnxruntime.SessionOptions()
+            self._sess_options = options.copy_of(own) if settings and options.can_copy(own) else own
+        self._narrow_outputs = narrow.among(self.get_outputs())
+        self._repeatable = not opened.has_ops
+        self._moves_gpu = plugin.CUDA_PROVIDER in self.get_providers() and driver.probe().count > 1
+        inputs = *self.get_inputs(), *self.get_overridable_initializers()
+        self._plain = not (self._narrow_outputs or narrow.among(inputs) or self._moves_gpu)
+        if opened.untouched:
+            warnings.warn(
+                "ONNX Runtime gets the model untouched, so its loops are neither made faster nor "
+                f"repaired: {opened.untouched}",
+                FallbackWarning,
+                stacklevel=3,
+            )
 
     def report(self) -> Report:
         """Which device and path each Loop and Scan takes, why, and the counts so far."""
-        counts = dict(self._state.counts)
-        for name, calls in self._state.host_calls.items():
+        opened = self._opened
+        state, target, plan = opened.state, opened.target, opened.plan
+        counts = dict(state.counts)
+        for name, calls in state.host_calls.items():
             counts[name] += calls.value
         return Report(
-            self._target.device.name,
-            self._target.mode,
-            f"{self._target.device.description}; {self._why}",
+            target.device.name,
+            target.mode,
+            f"{target.device.description}; {opened.why}",
             list(self.get_providers()),
-            [replace(outcome) for outcome in self._state.outcomes.values()],
-            [rewrite for rewrite in self._rewrites if rewrite.made],
-            [rewrite for rewrite in self._rewrites + self._repairs if not rewrite.made],
-            [repair for repair in self._repairs if repair.made],
+            [replace(outcome) for outcome in state.outcomes.values()],
+            [rewrite for rewrite in plan.rewrites if rewrite.made],
+            [rewrite for rewrite in plan.rewrites + plan.repairs if not rewrite.made],
+            [repair for repair in plan.repairs if repair.made],
             counts,
+            opened.untouched,
         )
 
-    def _guard(self, run_options: Any) -> Guard:
-        if run_options is None:
-            own = onnxruntime.RunOptions()
-            own.add_run_config_entry("gpu_graph_id", "0")  # ORT finds this default by an exception.
-            return Guard(OrtCall(own, owns_options=True), self._state.runs)
-        if not isinstance(run_options, onnxruntime.RunOptions):
+    def _call(
+        self, run_options: Any, repeatable: bool, method: Callable[..., Any], *args: Any
+    ) -> Any:
+        """One of ORT's methods, whose last parameter is the run's options."""
+        if run_options is not None and not isinstance(run_options, _RunOptions):
             raise TypeError(f"run_options must be RunOptions, not {run_options!r}")
-        return Guard(OrtCall(run_options), self._state.runs)
+        if self._moves_gpu:
+            method = driver.keeping_current()(method)
+        return interrupts.run(self._runs, run_options, repeatable, method, (self, *args))
 
     def run(
         self,
@@ -192,35 +127,51 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
         The run then follows the work queued on `stream`, by default CuPy's current one.
         """
+        if self._plain and (run_options is None or type(run_options) is _RunOptions):
+            for value in input_feed.values():
+                if type(value) is not ndarray:
+                    break
+            else:
+                args = self, output_names, input_feed
+                return interrupts.run(self._runs, run_options, self._repeatable, _Stock.run, args)
         if gpu_feeds.has_gpu_arrays(input_feed):
             self._validate_input(list(input_feed))
-            device = self._target.device
+            device = self._opened.target.device
             return gpu_feeds.run(self, device, output_names, input_feed, run_options, stream)
-        if self._gives_bfloat16 or ml_dtypes_feeds.is_needed(input_feed):
-            self._validate_input(list(input_feed))
-            return ml_dtypes_feeds.run(self, output_names, input_feed, run_options)
-        if run_options is None and not self._calls_back and interrupts.is_plain_call():
-            return interrupts.watched(super().run, output_names, input_feed)
-        with self._guard(run_options) as run:
-            return super().run(output_names, input_feed, run.options)
+        feeds = {name: narrow.to_ort(value) for name, value in input_feed.items()}
+        if not (dtypes := self._narrow_outputs):
+            return self._call(run_options, self._repeatable, _Stock.run, output_names, feeds)
+        names = output_names or [meta.name for meta in self.get_outputs()]
+        if not narrow.need_binding(dtypes, names):
+            results = self._call(run_options, self._repeatable, _Stock.run, names, feeds)
+            return list(map(narrow.viewed, results, map(dtypes.get, names)))
+        self._validate_input(list(feeds))
+        binding, _held = narrow.bind(self, names, feeds)
+        self._call(run_options, False, _Stock.run_with_iobinding, binding)
+        outputs = binding.get_outputs_as_ortvaluevector()  # `get_outputs` crashes on an empty one.
+        found = dict(zip(dict.fromkeys(names), outputs, strict=True))
+        return [narrow.result(self, name, found[name], name in dtypes) for name in names]
 
     def run_with_iobinding(
         self, iobinding: Any, run_options: Any = None, *, stream: object = None
     ) -> None:
         """As ORT's, but after the work queued on `stream`, by default CuPy's current one."""
-        gpu_feeds.wait_for_caller(self._target.device, stream)
-        with self._guard(run_options) as run:
-            super().run_with_iobinding(iobinding, run.options)
+        gpu_feeds.wait_for_caller(self._opened.target.device, stream)
+        self._call(run_options, False, _Stock.run_with_iobinding, iobinding)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
     ) -> Any:
-        with self._guard(run_options) as run:
-            return super().run_with_ort_values(output_names, input_dict_ort_values, run.options)
+        method = _Stock.run_with_ort_values
+        return self._call(
+            run_options, self._repeatable, method, output_names, input_dict_ort_values
+        )
 
     def run_with_ortvaluevector(self, run_options: Any, *args: Any, **keywords: Any) -> None:
-        with self._guard(run_options) as run:
-            super().run_with_ortvaluevector(run.options, *args, **keywords)
+        def method(session: Any, chosen: Any) -> None:
+            _Stock.run_with_ortvaluevector(session, chosen, *args, **keywords)
+
+        self._call(run_options, False, method)
 
     def run_async(
         self,
@@ -234,35 +185,36 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._validate_input(list(input_feed))
         feeds = dict(input_feed)
         if gpu_feeds.has_gpu_arrays(feeds):
-            gpu_feeds.wait_for_caller(self._target.device, None)
+            gpu_feeds.wait_for_caller(self._opened.target.device, None)
 
         def work() -> None:
             try:
                 outputs, error = self.run(output_names, feeds, run_options), ""
             except Exception as failure:
                 outputs, error = [], str(failure) or repr(failure)
-            try:
-                callback(outputs, user_data, error)
-            except Exception:
-                traceback.print_exc()  # The pool would keep it to itself.
+            callback(outputs, user_data, error)
 
-        _background.submit(work)
+        background.pool().submit(work)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session pickles as its recipe, and is made again where it is loaded."""
-        plain = options.to_plain(self._given_options, self._state.config)
+        recipe = self._recipe
         keywords = {
             "providers": list(self._their_providers.items()) or None,
-            "device": self._device,
-            "loops": self._loops,
-            "optimize": self._optimize,
-            "custom_ops": self._ops,
-            **self._ort_keywords,
+            "device": recipe.device,
+            "loops": recipe.loops,
+            "optimize": recipe.optimize,
+            "custom_ops": recipe.ops,
+            **recipe.keywords,
         }
-        return _reopen, (type(self), self._source, plain, keywords)
+        if not self._their_providers and recipe.settings and recipe.settings.has_providers():
+            keywords["providers"] = list(probes.providers(recipe.settings).items())
+        return _reopen, (type(self), recipe.model, pickling.to_plain(recipe), keywords)
 
 
 def _reopen(kind: type[InferenceSession], source: Any, plain: Any, keywords: Any) -> Any:
     session = kind.__new__(kind)
-    InferenceSession.__init__(session, source, options.from_plain(plain), **keywords)
+    settings, weights = pickling.from_plain(plain)
+    InferenceSession.__init__(session, source, settings, **keywords)
+    session._weights = weights  # ORT only points to them.
     return session

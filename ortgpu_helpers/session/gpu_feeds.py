@@ -12,7 +12,7 @@ from .. import arrays
 from ..device import Device, DeviceError, interop, stream_handle
 from ..ort import loader
 from ..ort.capi import values
-from . import ml_dtypes_feeds
+from . import narrow
 
 
 def _gpu_of(value: object) -> int | None:
@@ -47,9 +47,10 @@ def run(
     gpu = interop.cuda(int(device.name[5:]))
     handle = gpu.current_stream() if stream is None else stream_handle(stream)
     binding, views, hosted = session.io_binding(), [], []
+    kinds = narrow.input_types(session)
     for name, value in feeds.items():
         if _gpu_of(value) is None:
-            hosted.append(ml_dtypes_feeds.bind_host(binding, name, value))
+            hosted.append(narrow.bind_host(binding, name, value, kinds.get(name, "")))
         else:
             view = interop.view(value, gpu, handle)
             # The CUDA provider's kernels count on the alignment of its own allocations.
@@ -60,15 +61,14 @@ def run(
             if view.address:
                 binding.bind_input(name, "cuda", gpu.index, kind, view.shape, view.address)
             else:
-                hosted.append(
-                    ml_dtypes_feeds.bind_host(binding, name, np.empty(view.shape, view.dtype))
-                )
+                hosted.append(narrow.bind_host(binding, name, np.empty(view.shape, view.dtype), ""))
             views.append(view)
     types = {meta.name: meta.type for meta in session.get_outputs()}
     for name in dict.fromkeys(names := names or list(types)):
         if name not in types:
             raise ValueError(f"the model has no output {name!r}; it has {list(types)}")
-        if not types[name].startswith("tensor(") or types[name] == "tensor(string)":
+        dtype = narrow.element_dtype(types[name]) if types[name].startswith("tensor(") else None
+        if dtype is None or onnx.helper.np_dtype_to_tensor_dtype(dtype) not in values.PLAIN_TYPES:
             raise TypeError(f"output {name!r} is a {types[name]}, which cannot be a GPU array")
         binding.bind_output(name, "cuda", gpu.index)
     for producer in {view.producer for view in views if view.producer is not None} - {handle}:
@@ -76,7 +76,7 @@ def run(
     session.run_with_iobinding(binding, run_options, stream=handle)
     results = dict(zip(dict.fromkeys(names), binding.get_outputs(), strict=True))
     lease = _Lease([session, binding, results, views])
-    weakref.finalize(lease, _outwait, gpu, lease.held, stream).atexit = False
+    weakref.finalize(lease, _outwait, gpu, lease.held, stream, handle).atexit = False
     return [
         gpu.view(value.data_ptr(), value.shape(), values.dtype_of(value.element_type()), lease)
         for value in map(results.__getitem__, names)
@@ -90,12 +90,13 @@ class _Lease:
         self.held = held
 
 
-def _outwait(gpu: Any, held: list[Any], stream: object) -> None:
+def _outwait(gpu: Any, held: list[Any], stream: object, handle: int) -> None:
     """ORT reuses freed memory at once, but the caller's kernels may still be reading it."""
-    # A bare handle may be gone by now; a stream object is kept alive by this call.
-    kept = [] if stream is None or isinstance(stream, int) else [stream_handle(stream)]
     with suppress(DeviceError):
-        for handle in {gpu.current_stream(), *kept}:
-            gpu.synchronize(handle)
+        handles = {gpu.current_stream(), handle}
+        # This call keeps a stream object alive, and the default one lasts. Others may be gone.
+        bare = stream is None or hasattr(stream, "__index__")
+        for each in [None] if bare and len(handles) > 1 and handle > 1 else handles:
+            gpu.synchronize(each)
     while held:
         held.pop()  # The session goes last.

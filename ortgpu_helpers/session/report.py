@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..graph.records import Rewrite
 from ..ort.state import Outcome
-from ..tables import Rows, table
+from ..tables import Rows, printable, table
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,11 +22,13 @@ class Report:
     skipped: list[Rewrite]  # those considered and not made
     repairs: list[Rewrite]  # those made because ORT would get the loop wrong
     counts: dict[str, int]
+    untouched: str = ""  # why ORT got the model as it was given, although it has loops
 
     def _heading(self) -> list[str]:
         return [
             f"Device: {self.device}, in {self.mode} mode ({self.device_reason})",
             f"Providers: {', '.join(self.providers)}",
+            *[f"Untouched: {printable(self.untouched)}"] * bool(self.untouched),
         ]
 
     def _tables(self) -> Iterator[tuple[Sequence[str], Rows]]:

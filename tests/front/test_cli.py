@@ -1,10 +1,12 @@
 """The command, as a user types it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 from importlib import metadata
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -16,6 +18,7 @@ from ortgpu_helpers import device as devices
 from ortgpu_helpers.cli import doctor, main, selftest
 from ortgpu_helpers.device import driver
 from ortgpu_helpers.moves.plan import variants
+from tests.front.cells import cell, saved
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
 H, X = np.zeros((3, 4), "f4"), whole_numbers((3, 5, 4))
@@ -119,6 +122,62 @@ def test_a_wrong_input_says_what_the_model_wants(command, tmp_path, arrays, mess
 )
 def test_a_mistake_is_one_line(command, line, message):
     assert re.fullmatch(f"ortgpu-helpers: error: .*{message}.*\n", command(line, 1))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"run m.onnx --inputs in.npz -o {x}" for x in ("m.onnx", "w.bin", "in.npz", "hard")),
+        "run m.onnx --inputs h=first.npy x.npy -o case/../first.npy",
+        "run m.onnx --inputs case/test_data_set_0 -o case/test_data_set_0/input_1.pb",
+        "run m.onnx --inputs case/test_data_set_0 -o case/test_data_set_0/output_0.pb",
+        *(f"{c} m.onnx -o {x}" for c in ("optimize", "compile") for x in ("soft", "hard", "w.bin")),
+        "optimize soft -o m.onnx",
+        "compile m.onnx -o out.onnx --external-initializers w.bin",
+        "compile m.onnx -o out.onnx --external-initializers m.onnx",
+        *(f"{c} side.onnx -o SIDE" for c in ("run", "optimize", "compile")),
+    ],
+)
+def test_an_output_that_is_an_input_is_refused(command, tmp_path, line):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    if "SIDE" in line:
+        oh.compile_model("m.onnx", "side.onnx", arch=[], embed=False)
+        line = line.replace("SIDE", next(tmp_path.glob("*.ortgpu")).name)
+    saved(cell(), tmp_path)
+    os.link("m.onnx", "hard")
+    (tmp_path / "soft").symlink_to("m.onnx")
+    before = contents()
+    assert "it is the input" in command(line, 1) and contents() == before
+
+
+def test_check_feeds_tensors_by_their_own_names(command, tmp_path):
+    made, data = running_sum(), tmp_path / "case/test_data_set_0"
+    made.graph.initializer.append(onnx.numpy_helper.from_array(H + 1, "h"))
+    onnx.save(made, "case/model.onnx")
+    for k, (name, array) in enumerate([("x", X), ("h", H)]):
+        onnx.save_tensor(onnx.numpy_helper.from_array(array, name), data / f"input_{k}.pb")
+    assert "1 passed" in command("check case --device emulator")
+
+
+@pytest.mark.guest
+@pytest.mark.parametrize(("line", "tf32"), [("check case", "0"), ("bench m.onnx --runs 1", "01")])
+def test_results_are_checked_without_tf32_and_timed_with_it(command, monkeypatch, line, tf32):
+    def run(session, *args):
+        seen.append(session.get_provider_options()["CUDAExecutionProvider"]["use_tf32"])
+        return real(session, *args)
+
+    def stock_outputs(_, providers, feeds):
+        assert providers[0][1]["use_tf32"] == "0"
+        return [feeds["h"] + feeds["x"].sum(1), feeds["h"][:, None] + feeds["x"].cumsum(1)]
+
+    seen, real = [], oh.InferenceSession.run
+    monkeypatch.setattr(oh.InferenceSession, "run", run)
+    monkeypatch.setattr("ortgpu_helpers.cli.bench._stock_outputs", stock_outputs)
+    monkeypatch.setattr("ortgpu_helpers.cli.bench._open_stock", lambda *_: Mock())
+    command(line + " --inputs in.npz" * line.startswith("bench"))
+    assert "".join(dict.fromkeys(seen)) == tf32 and seen[-1] == tf32[-1]
 
 
 def test_check_passes_fails_and_expects_refusals(command, tmp_path):

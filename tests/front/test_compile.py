@@ -340,3 +340,27 @@ def test_the_ir_version_is_kept_so_that_an_older_ort_can_load_it(tmp_path):
     compiled(running_sum(), tmp_path / "m.onnx")
     for data in compiled(running_sum()), b"".join(pieces), (tmp_path / "m.onnx").read_bytes():
         assert onnx.load_from_string(data).ir_version == running_sum().ir_version
+
+
+@pytest.mark.parametrize("level", [None, ort.GraphOptimizationLevel.ORT_ENABLE_BASIC])
+@pytest.mark.parametrize("target", ["path", "buffer"])
+def test_constants_that_only_a_subgraph_reads_are_kept(tmp_path, level, target):
+    made = running_sum()
+    extra = model("""g (bool go, float[2] k) => (float[2] z) <float[2] w = {1, 2}> {
+      twice = Add(w, w)
+      z = If(go) <then_branch = t () => (float[2] a) { a = Mul(k, twice) },
+                  else_branch = e () => (float[2] b) { b = Mul(k, w) }> }""")
+    made.graph.MergeFrom(extra.graph)
+    path = tmp_path / "m.onnx" if target == "path" else None
+    session = fused(compiled(made, path, graph_optimization_level=level) or path)
+    assert [meta.name for meta in session.get_outputs()] == ["last", "sums", "z"]
+    feeds = {"h": np.zeros((3, 4), "f4"), "x": whole_numbers((3, 5, 4)), "go": np.array(True)}
+    assert session.run(["z"], feeds | {"k": np.float32([1, 2])})[0].tolist() == [2, 8]
+
+
+def test_the_weights_of_a_model_in_memory_are_not_overwritten(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(with_weights(), "m.onnx", save_as_external_data=True, location="w.bin")
+    data = Path("m.onnx").read_bytes()
+    with pytest.raises(ValueError, match=r"it is the input .*w\.bin"):
+        compiled(data, external_initializers="w.bin", context_directory=tmp_path)

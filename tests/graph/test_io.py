@@ -5,10 +5,13 @@ import os
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import EncodeError
+from hypothesis import given
+from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from ortgpu_helpers.graph import io
-from ortgpu_helpers.graph.io import protos
+from ortgpu_helpers.graph.io import protos, wire
 from ortgpu_helpers.graph.repair import repair
 from ortgpu_helpers.graph.rewrite.engine import rewrite
 from tests.graph.support import assert_same, data, optimized, parse, run, session
@@ -68,6 +71,7 @@ def test_files_that_are_links_into_a_store(tmp_path):
 
 def test_large_embedded_weights_go_through_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr(io, "_MOST_HANDED_OVER", 1000)
+    monkeypatch.setattr(io, "_OWN_FILE", 1000)
     proto = onnx.load(saved(tmp_path), load_external_data=False)
     proto.graph.initializer[0].CopyFrom(numpy_helper.from_array(OUTER, "outer"))
     got, size = results(io.load(proto, tmp_path))
@@ -94,9 +98,9 @@ def test_over_2_gb_of_weights_are_never_read(tmp_path):
     assert io.to_proto(model).graph.initializer[0].external_data[0].value == "w.bin"
 
 
-@pytest.mark.parametrize("target", ["other/out.onnx", "source/out.onnx", "source/größe.onnx"])
-def test_saving_beside_elsewhere_or_over_the_source(tmp_path, target):
-    source = saved(tmp_path / "source")
+@pytest.mark.parametrize("target", ["other/out.onnx", "source/out.onnx", "source/old.onnx"])
+def test_saving_beside_the_source_or_elsewhere(tmp_path, target):
+    source = saved(tmp_path / "source", "old.onnx.data")
     (tmp_path / "other").mkdir()
     io.save(edited(source), tmp_path / target)
     for path in (source, tmp_path / target):
@@ -255,3 +259,71 @@ def test_functions_that_expand_without_bound_are_refused(last, message):
     )
     with pytest.raises(io.ModelError, match=message):
         io.load(parse("g (float x) => (float y) { y = local.F0(x) }" + " ".join(functions)))
+
+
+@st.composite
+def tensors(draw):
+    dtype = draw(st.sampled_from(["f4", "f8", "f2", "i8", "u1", "c8", "O"]))
+    array = np.arange(draw(st.sampled_from([0, 3, 256, 257, 1500]))).astype(dtype)
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    array = array.astype("S") if dtype == "O" else array
+    raw = dtype != "O" and draw(st.booleans())
+    made = helper.make_tensor("t", kind, array.shape, array if raw else array.tolist(), raw)
+    made.doc_string = draw(st.sampled_from(["", "d" * 2000, "/in the model"]))
+    return made
+
+
+def nests(inner):
+    attributes = st.fixed_dictionaries({}, optional={"g": inner, "t": tensors()})
+    nodes = attributes.map(lambda found: helper.make_node("Op", [], [], i=[7] * 600, **found))
+    parts = st.tuples(st.lists(nodes, max_size=2), st.lists(tensors(), max_size=2))
+    return parts.map(lambda both: helper.make_graph(both[0], "g", [], [], both[1]))
+
+
+@given(nests(nests(st.just(onnx.GraphProto(name="leaf")))))
+def test_skimming_and_filling_lose_nothing(graph):
+    def read(data):
+        proto = onnx.ModelProto.FromString(data)
+        found = [m for m in protos.messages(proto) if isinstance(m, onnx.TensorProto)]
+        sizes = [max(len(t.raw_data), 4 * len(t.float_data), 8 * len(t.double_data)) for t in found]
+        arrays = [
+            (t.doc_string, numpy_helper.to_array(t).tolist()) for t in found if not t.external_data
+        ]
+        return max(sizes, default=0), arrays, [node.op_type for node in protos.nodes(proto)]
+
+    function = onnx.FunctionProto(node=graph.node)
+    data = onnx.ModelProto(graph=graph, functions=[function], doc_string="end").SerializeToString()
+    skimmed = wire.skim(data)
+    assert read(skimmed)[0] <= 1024
+    assert read(b"".join(wire.fill(skimmed, data)))[1:] == read(data)[1:]
+
+
+@given(st.data())
+def test_a_damaged_model_loads_or_is_named(data):
+    whole = bytearray(weighted().SerializeToString())
+    places = st.one_of(st.integers(0, 300), st.integers(len(whole) - 1700, len(whole) - 1))
+    whole[data.draw(places)] = data.draw(st.integers(0, 255))
+    try:
+        assert io.load(bytes(whole)).graph.outputs
+    except io.ModelError as error:
+        assert str(error)
+
+
+def test_a_proto_that_protobuf_cannot_serialise_is_taken_in_pieces(monkeypatch):
+    for kind in onnx.ModelProto, onnx.GraphProto, onnx.TensorProto:
+
+        def limited(self, real=kind.SerializeToString):
+            if len(data := real(self)) > 1000:
+                raise EncodeError
+            return data
+
+        monkeypatch.setattr(kind, "SerializeToString", limited)
+    pieces = wire.serialize(weighted())
+    assert len(pieces) > 1 and onnx.ModelProto.FromString(b"".join(pieces)) == weighted()
+
+
+def test_an_embedded_weight_of_the_wrong_size_is_named():
+    proto = weighted()
+    proto.graph.initializer[0].dims[0] = 401
+    with pytest.raises(io.ModelError, match="'outer' has 1600 bytes, where its shape needs 1604"):
+        io.load(proto)

@@ -1,10 +1,15 @@
 """What only a GPU has: guest mode, and arrays that stay on the device."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 import ortgpu_helpers as oh
+from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import driver
 from ortgpu_helpers.fuse import runtime
 from ortgpu_helpers.moves import dispatch
@@ -69,14 +74,93 @@ def test_a_guest_runs_no_python_per_iteration(monkeypatch):
     assert len(entered) == 1
 
 
+SEQUENCE_COPY = """g (float[4] z, int64 i) => (float[?] y) {
+  pieces = SplitToSequence(z)  y = SequenceAt(pieces, i) }"""
+
+
 @pytest.mark.guest
 def test_a_sequence_copy_puts_the_cuda_provider_first():
-    made = model("""g (float[4] x, int64 i) => (float[?] y) {
-      pieces = SplitToSequence(x)
-      y = SequenceAt(pieces, i) }""")
+    made = model(SEQUENCE_COPY)
+    made.graph.MergeFrom(running_sum().graph)
     session = oh.InferenceSession(made)
-    assert session.run(None, {"x": np.arange(4, dtype="f4"), "i": np.array(2)})[0].tolist() == [2]
-    assert session.get_providers()[0] == "CUDAExecutionProvider"
+    feeds = {"z": np.arange(4, dtype="f4"), "i": np.array(2)}
+    feeds |= {"h": np.zeros((3, 4), "f4"), "x": whole_numbers((3, 5, 4))}
+    assert session.run(["y"], feeds)[0].tolist() == [2]
+    assert session.get_providers()[:2] == ["CUDAExecutionProvider", oh.get_ep_name()]
+
+
+@pytest.mark.guest
+def test_with_nothing_to_claim_the_cuda_provider_makes_the_copies(cupy):
+    session = oh.InferenceSession(model(SEQUENCE_COPY))
+    report, feeds = (
+        session.report(),
+        {"z": cupy.asarray(np.arange(4, dtype="f4")), "i": np.array(2)},
+    )
+    assert (report.mode, report.providers) == ("guest", ["CUDAExecutionProvider", *CPU_ONLY])
+    assert session.run(None, feeds)[0].get().tolist() == [2]
+    declined = model("""g (int64 n, seq(float[2]) s) => (seq(float[2]) t) {
+      t = Loop(n, "", s) <body = b (int64 i, bool go, seq(float[2]) a)
+          => (bool on, seq(float[2]) b) {
+        on = Identity(go)  b = SequenceErase(a) }> }""")
+    report = oh.InferenceSession(declined).report()
+    assert report.providers[0] == "CUDAExecutionProvider" and report.nodes[0].path == "declined"
+
+
+def test_gpu_arrays_for_a_model_with_no_loop(cupy):
+    made, x = model("g (float[3] x) => (float[3] y) { y = Neg(x) }"), whole_numbers(3)
+    session = oh.InferenceSession(made, providers=CPU_ONLY, device="cuda")
+    assert_same(session.run(None, {"x": cupy.asarray(x)})[0].get(), -x)
+
+
+@pytest.mark.guest
+@pytest.mark.filterwarnings("error")
+def test_a_cuda_provider_in_the_options_keeps_its_own(cupy):
+    options, stream = ort.SessionOptions(), cupy.cuda.Stream()
+    given = {"use_tf32": "0", "user_compute_stream": str(stream.ptr)}
+    options.add_provider("CUDAExecutionProvider", given)
+    session = oh.InferenceSession(running_sum(), options)
+    check_running_sum(session)
+    assert given.items() <= session.get_provider_options()["CUDAExecutionProvider"].items()
+
+
+@pytest.mark.guest
+def test_a_guest_needs_no_cpu_provider():
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    check_running_sum(oh.InferenceSession(running_sum(), options))
+
+
+@pytest.mark.guest
+def test_the_cuda_provider_leaves_no_gpu_current(monkeypatch):
+    def context():
+        driver.library().cuCtxGetCurrent(ctypes.byref(found := ctypes.c_void_p()))
+        return found.value
+
+    def work():
+        before = context()
+        session = oh.InferenceSession(model("g (float[2] x) => (float[2] y) { y = Identity(x) }"))
+        made = context()
+        session.run(None, {"x": np.ones(2, "f4")})
+        return before, made, context()
+
+    two = replace(driver.probe(), count=2)
+    monkeypatch.setattr(driver, "probe", lambda: two)
+    oh.InferenceSession(running_sum())
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(work).result() == (None, None, None)
+
+
+@pytest.mark.parametrize("form", ["object", "handle", "current"])
+def test_dropping_outputs_waits_for_the_run_s_stream(cupy, providers, monkeypatch, form):
+    session = oh.InferenceSession(running_sum(), providers=providers, device="cuda")
+    gpu, stream, waits = devices.get("cuda"), cupy.cuda.Stream(non_blocking=True), []
+    with stream:
+        feeds = {"h": np.zeros((3, 4), "f4"), "x": cupy.asarray(whole_numbers((3, 5, 4)))}
+        given = {"object": stream, "handle": stream.ptr, "current": None}[form]
+        outputs = session.run(None, feeds, stream=given)
+    monkeypatch.setattr(gpu, "_synchronize", waits.append)
+    del outputs
+    assert (stream.ptr if form == "object" else None) in waits
 
 
 @pytest.mark.guest

@@ -4,6 +4,8 @@ import gc
 import itertools
 import multiprocessing
 import queue
+import signal
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -19,6 +21,7 @@ from tests.support import (
     assert_same,
     check_running_sum,
     endless_loop,
+    python,
     repeat_loop,
     running_sum,
     succeeds,
@@ -161,6 +164,106 @@ def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(where, loops):
         where,
         loops,
     )
+
+
+def test_ctrl_c_goes_to_the_caller_s_own_handler():
+    succeeds(
+        """
+        import asyncio, os, signal, threading, time, onnxruntime
+        onnxruntime.set_default_logger_severity(4)
+        x, heard = np.ones(2, "f4"), []
+        endless = {"start": np.array(True), "x": x}
+
+        def press(times=1):
+            for k in range(times):
+                threading.Timer(0.1 * (k + 1), os.kill, (os.getpid(), signal.SIGINT)).start()
+
+        def stops(kind, call, *args):
+            try:
+                call(*args)
+            except kind:
+                return True
+
+        def third(*_):
+            heard.append(1)
+            if len(heard) == 3:
+                raise EOFError
+
+        for device in "cpu", "emulator":
+            session = oh.InferenceSession(support.endless_loop(), device=device)
+            signal.signal(signal.SIGINT, third)
+            heard.clear(), press(3)  # The run goes on until the handler raises.
+            assert stops(EOFError, session.run, None, endless) and len(heard) == 3
+
+            options = onnxruntime.RunOptions()  # Others may share these, so it takes two presses.
+            heard[:] = [1]
+            press(2)
+            assert stops(Exception, session.run, None, endless, options) and len(heard) == 3
+            assert not options.terminate
+
+            async def serve():
+                press(2)
+                session.run(None, endless)
+
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            assert stops(KeyboardInterrupt, asyncio.run, serve())
+            assert (session.run(None, {**endless, "start": np.array(False)})[0] == x).all()
+
+        @oh.custom_op("test", "Sleep", inputs=["float32"], outputs=["float32"])
+        def sleep(x):
+            session.run(None, {**endless, "start": np.array(False)})
+            time.sleep(100)
+
+        made = support.model("g (float[2] x) => (float[2] y) { y = test.Sleep(x) }", test=1)
+        sleeper = oh.InferenceSession(made, device="cpu", custom_ops=[sleep])
+        press()
+        assert stops(KeyboardInterrupt, sleeper.run, None, {"x": x})
+
+        nodes = " ".join(f"x{k + 1} = MatMul(x{k}, x{k})" for k in range(2000))
+        made = support.model(f"g (float[N, N] x0) => (float[N, N] x2000) {{ {nodes} }}")
+        no_loop = oh.InferenceSession(made, device="cpu")
+        press()
+        assert stops(KeyboardInterrupt, no_loop.run, None, {"x0": np.zeros((1500, 1500), "f4")})
+        """,
+        timeout=60,
+    )
+
+
+@pytest.mark.parametrize("end", ["pass", "raise KeyboardInterrupt"])
+def test_run_async_gets_a_while_at_exit_but_none_after_ctrl_c(end):
+    done = python(
+        f"""
+        import time, onnxruntime
+        from ortgpu_helpers.session import background
+        onnxruntime.set_default_logger_severity(4)
+        background._GRACE = 1 if "{end}" == "pass" else 1000
+        session = oh.InferenceSession(support.endless_loop(), device="cpu")
+        for go in True, False:
+            feeds = {{"start": np.array(go), "x": np.ones(2, "f4")}}
+            session.run_async(None, feeds, lambda *_: time.sleep(0.3) or print("done"), None)
+        {end}
+        """,
+        timeout=60,
+    )
+    wanted = (0, "done\n") if end == "pass" else (-signal.SIGINT, done.stdout)
+    assert (done.returncode, done.stdout) == wanted
+
+
+@pytest.mark.parametrize("given", [None, ort.RunOptions()])
+def test_a_warm_run_adds_little_to_ort_s_own(given):
+    def calls(run):
+        seen = []
+        sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code))
+        try:
+            run(session, None, feeds, given)
+        finally:
+            sys.setprofile(None)
+        return len(seen)
+
+    session = oh.InferenceSession(repeat_loop(op="Neg"), device="cpu", loops="helpers")
+    feeds = {"n": np.array(2), "x": whole_numbers((2, 3))}
+    check_repeat(session)
+    assert calls(oh.InferenceSession.run) - calls(ort.InferenceSession.run) <= 6
 
 
 def test_exit_is_clean_with_sessions_alive_and_work_in_flight(device):

@@ -3,88 +3,85 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
 
+from .. import ops
 from ..records import ModelError
-from . import protos, weights
+from . import protos, weights, wire
+from .files import refuse_overwrite, same_file
+from .given import Given, fix_sizes, pin, substitute
 from .normalize import normalize
+from .source import Model, Source
 
-__all__ = ["ModelError", "OrtModel", "for_ort", "load", "save", "to_proto"]
+__all__ = [
+    "Given", "Model", "ModelError", "OrtModel", "Source", "for_ort", "load", "refuse_overwrite",
+    "save", "to_proto",
+]  # fmt: skip
 
 FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 
 MOST_EMBEDDED = 2**31 - 2**27  # Protobuf's limit, less room for the graph.
-_MOST_HANDED_OVER = 2**27  # ORT would hold weights above this twice more: as bytes, and parsed.
+_MOST_HANDED_OVER = 2**20  # ORT holds the weights in bytes twice more while it loads them.
+_OWN_FILE = 2**13  # Shape inference may want to read a smaller tensor.
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
-    folder: str | os.PathLike[str] | None = None,
+    source: Model | Source, folder: Path | None = None, given: Given | None = None
 ) -> ir.Model:
-    """Read a model, leaving `source` as it is and external data on disk.
+    """Read a model, leaving `source` as it is and its weights where they are.
 
-    `folder` holds the external data of a model given as bytes or as a proto; by default it is the
-    working directory, as in ORT. Raises `FileNotFoundError` or `ModelError`.
+    `folder` is as for a `Source`. Raises `OSError` or `ModelError`.
     """
-    if isinstance(source, str | os.PathLike):
-        what, path = repr(os.fspath(source)), Path(source)
-        if path.exists() and not path.is_file():
-            raise ModelError(f"{what} is not a file.")
-        if (size := path.stat().st_size) >= 2**31:
-            raise ModelError(f"{what} has {size:,} bytes, and an ONNX file holds at most 2 GiB.")
-        proto = _parse(path.read_bytes(), what)
-        folders = path.parent.resolve(), path.resolve().parent
-    elif isinstance(source, bytes | onnx.ModelProto):
-        what = "The model"
-        proto = _parse(source, what) if isinstance(source, bytes) else source
-        folders = (Path(folder or ".").resolve(),) * 2
-    else:
-        raise TypeError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+    source = source if isinstance(source, Source) else Source(source, folder)
+    given, proto = given or Given(), source.proto
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph with outputs"
-        raise ModelError(f"{what} is empty or incomplete: it has no {missing}.")
+        raise ModelError(f"{source.what} is empty or incomplete: it has no {missing}.")
     protos.check_limits(proto)
     try:
-        types = {}
-        if protos.has_exotic_parts(proto):
-            proto = copy.deepcopy(proto) if proto is source else proto
-            types = protos.remove_exotic_parts(proto)
+        protos.mend_text(proto)
+        fix_sizes(proto, given)
+        types = protos.remove_exotic_parts(proto)
         model = ir.serde.deserialize_model(proto)
-        model.meta["types"] = types
-        weights.replace(model, lambda tensor: weights.locate(tensor, *folders))
-        if proto is source:  # Renaming a weight would write through to the caller's proto.
-            weights.replace(
-                model, lambda t: t if isinstance(t, ir.ExternalTensor) else weights.lazy(t)
-            )
+        del source.proto  # It is the model's now, and no longer as it was given.
+        model.meta.update(types=types, folder=source.folder, data=source.data)
+        substitute(model, given.weights)
+        _find_weights(model, source, given.holds_external)
         normalize(model)
+        if given.holds_external:
+            pin(model)
     except ModelError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise ModelError(f"{what} is damaged: {str(cause)[:500]}") from error
+        raise ModelError(f"{source.what} is damaged: {str(cause)[:500]}") from error
     return model
 
 
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
-    try:
-        return onnx.ModelProto.FromString(data)
-    except DecodeError as error:
-        raise ModelError(
-            f"{what} is not an ONNX model, is cut short, or nests graphs more than "
-            f"{protos.MAX_NESTING} deep: {error}"
-        ) from error
+def _find_weights(model: ir.Model, source: Source, holds_external: bool) -> None:
+    held = {id(v.const_value) for v in model.graph.initializers.values() if holds_external}
+
+    def find(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        if tensor.location == weights.INSIDE:
+            return weights.Embedded(tensor, source.data)
+        if id(tensor) in held:
+            tensor.meta["location"] = tensor.location
+            return tensor
+        return weights.locate(tensor, source.folder, source.store)
+
+    weights.replace(model, find)
 
 
 def _serialize(model: ir.Model, change: weights.Change) -> onnx.ModelProto:
@@ -101,26 +98,37 @@ def _survey(model: ir.Model) -> tuple[list[ir.ExternalTensor], int]:
     return external, sum(t.nbytes for t in large) - sum(t.nbytes for t in external)
 
 
+def _as_named(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """External data under the location that the source gave it."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    return weights.pointer(tensor, tensor.meta["location"], tensor.offset)
+
+
+def _pieces(model: ir.Model) -> list[bytes]:
+    """The model's bytes, with each weight where the source had it."""
+
+    def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, weights.Embedded):
+            return weights.pointer(tensor, weights.INSIDE, tensor.span.start)
+        return _as_named(tensor)
+
+    return wire.fill(_serialize(model, change).SerializeToString(), model.meta.get("data", b""))
+
+
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model, self-contained if it fits in 2 GB. Else external data stays where it was."""
     external, embedded = _survey(model)
-    fits = embedded + sum(tensor.nbytes for tensor in external) <= MOST_EMBEDDED
-
-    def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
-        if fits:
-            return weights.lazy(tensor)
-        return weights.pointer(tensor, tensor.meta["location"], tensor.offset)
-
-    return _serialize(model, change)
+    if embedded + sum(tensor.nbytes for tensor in external) > MOST_EMBEDDED:
+        return _serialize(model, _as_named)
+    return _serialize(model, lambda t: weights.lazy(t) if isinstance(t, ir.ExternalTensor) else t)
 
 
-def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
-    """Write the model whole or not at all.
+def save(model: ir.Model, path: str | os.PathLike[str], inputs: Collection[Path] = ()) -> None:
+    """Write the model whole or not at all, and never over its own weights or one of `inputs`.
 
     If it had external data or passes 2 GB, its weights go in `PATH.data`, or in `PATH.1.data` if
-    the source's weights are in the former.
+    the former is an input.
     """
     target = Path(path)
     if not target.parent.is_dir():
@@ -128,13 +136,14 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
     if target.exists() and not target.is_file():
         raise IsADirectoryError(f"Cannot write {str(target)!r}: it exists and is not a file.")
     external, embedded = _survey(model)
+    inputs = {*inputs, *(Path(tensor.path) for tensor in external)}
+    refuse_overwrite([target], inputs)
     with tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=target.parent) as scratch:
         staged, data = Path(scratch, "model"), Path(scratch, "data")
         if external or embedded > MOST_EMBEDDED:
-            in_use = {Path(tensor.path) for tensor in external}
             numbers = itertools.chain([""], (f".{n}" for n in itertools.count(1)))
             choices = (Path(f"{target.name}{number}.data") for number in numbers)
-            name = next(c for c in choices if (target.parent / c).resolve() not in in_use)
+            name = next(c for c in choices if not same_file(target.parent / c, inputs))
             with data.open("wb") as file:
                 proto = _serialize(
                     model, lambda t: weights.append(t, file, name) if weights.is_large(t) else t
@@ -142,7 +151,8 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
             staged.write_bytes(proto.SerializeToString())
             data.replace(target.parent / name)
         else:
-            staged.write_bytes(to_proto(model).SerializeToString())
+            with staged.open("wb") as file:
+                file.writelines(_pieces(model))
         staged.replace(target)
 
 
@@ -150,36 +160,73 @@ def save(model: ir.Model, path: str | os.PathLike[str]) -> None:
 class OrtModel:
     """What opens an ORT session."""
 
-    data: bytes
+    data: bytes | str
+    """The model, or its path."""
     config: dict[str, str]
     """For `SessionOptions.add_session_config_entry`. Empty unless weights are in files."""
 
 
 @contextlib.contextmanager
-def for_ort(model: ir.Model) -> Iterator[OrtModel]:
+def for_ort(model: ir.Model, *, as_given: bool = False) -> Iterator[OrtModel]:
     """The model for ORT, which reads external data in place.
 
-    Over 128 MiB of embedded weights go through a temporary file. Sessions must be made inside the
-    `with` block, and work on after it.
+    Large embedded weights go through temporary files, one each, so that each is gone as soon as
+    ORT has packed or uploaded it. Sessions must be made inside the `with` block, and work on after
+    it. With `as_given`, embedded weights stay so, and external ones keep their locations.
     """
-    external, embedded = _survey(model)
     with contextlib.ExitStack() as stack:
-        files = {Path(tensor.path) for tensor in external}
-        spill = None
-        if embedded > _MOST_HANDED_OVER:
-            spill = Path(stack.enter_context(tempfile.TemporaryDirectory()), "weights").resolve()
-            file = stack.enter_context(spill.open("wb"))
-            files.add(spill)
-        root = os.path.commonpath([path.parent for path in files]) if files else ""
+        if as_given:
+            yield _as_given(model, stack)
+            return
+        places = {id(t): (Path(t.path), t.offset) for t in _survey(model)[0]}
+        # With no room for them, embedded weights stay so.
+        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
+            if moving := _to_move(model):
+                scratch = Path(attempt.enter_context(tempfile.TemporaryDirectory())).resolve()
+                for key, tensor in moving.items():
+                    with (scratch / str(key)).open("wb") as file:
+                        weights.append(tensor, file, scratch)
+                places |= {key: (scratch / str(key), 0) for key in moving}
+                stack.push(attempt.pop_all())
+        folders = {path.parent for path, _ in places.values()}
+        root = model.meta.get("folder")
+        if not root or not all(folder.is_relative_to(root) for folder in folders):
+            root = os.path.commonpath(list(folders)) if folders else ""
 
         def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            if isinstance(tensor, ir.ExternalTensor):
-                return weights.pointer(tensor, Path(tensor.path).relative_to(root), tensor.offset)
-            if spill is not None and weights.is_large(tensor):
-                return weights.append(tensor, file, spill.relative_to(root))
-            return tensor
+            if id(tensor) not in places:
+                return tensor
+            path, offset = places[id(tensor)]
+            return weights.pointer(tensor, path.relative_to(root), offset)
 
         data = _serialize(model, change).SerializeToString()
-        if spill is not None:
-            file.flush()
-        yield OrtModel(data, {FOLDER_ENTRY: root} if files else {})
+        yield OrtModel(data, {FOLDER_ENTRY: str(root)} if places else {})
+
+
+def _as_given(model: ir.Model, stack: contextlib.ExitStack) -> OrtModel:
+    pieces = _pieces(model)
+    if any(isinstance(tensor, ir.ExternalTensor) for tensor in weights.tensors(model)):
+        return OrtModel(b"".join(pieces), {FOLDER_ENTRY: str(model.meta["folder"])})
+    if sum(map(len, pieces)) > _MOST_HANDED_OVER:
+        with contextlib.suppress(OSError):
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
+            with path.open("wb") as file:
+                file.writelines(pieces)
+            return OrtModel(str(path), {})
+    return OrtModel(b"".join(pieces), {})
+
+
+def _to_move(model: ir.Model) -> dict[int, ir.TensorProtocol]:
+    """The weights that ORT is to read from files of ours, by `id`."""
+    embedded, linked = {}, {}
+    for graph in model.graphs():
+        constants = (ops.attribute(n, "value") for n in graph if ops.op(n) == "Constant")
+        for tensor in (*(value.const_value for value in graph.initializers.values()), *constants):
+            if isinstance(tensor, ir.ExternalTensor):
+                # ONNX's checker refuses a subgraph whose weights' file has a second name.
+                if graph is not model.graph and Path(tensor.path).stat().st_nlink > 1:
+                    linked[id(tensor)] = tensor
+            elif tensor is not None and weights.is_large(tensor) and tensor.nbytes >= _OWN_FILE:
+                embedded[id(tensor)] = tensor
+    many = sum(tensor.nbytes for tensor in embedded.values()) > _MOST_HANDED_OVER
+    return {**linked, **(embedded if many else {})}

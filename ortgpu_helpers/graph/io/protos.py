@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import numpy_helper
 
 from ..records import ModelError
@@ -38,10 +39,44 @@ def _within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 def graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
     """The main graph and every subgraph."""
     tops = [proto.graph.node, *(function.node for function in proto.functions)]
-    return [proto.graph, *(graph for nodes in tops for graph in _within(nodes))]
+    return [proto.graph, *(graph for top in tops for graph in _within(top))]
 
 
-def check_limits(proto: onnx.ModelProto) -> None:
+def nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of every graph and function."""
+    yield from (node for graph in graphs(proto) for node in graph.node)
+    yield from (node for function in proto.functions for node in function.node)
+
+
+def messages(message: Message) -> Iterator[Message]:
+    """A message, and all that are inside it."""
+    waiting = [message]
+    while waiting:
+        yield (found := waiting.pop())
+        for field, value in found.ListFields():
+            if field.message_type:
+                waiting += [value] if isinstance(value, Message) else value
+
+
+def mend_text(message: Message) -> None:
+    """Escape bytes that are not UTF-8 in names and doc strings. ORT takes them; onnx-ir cannot."""
+    for field, value in message.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                mend_text(inner)
+        elif field.type != field.TYPE_STRING or isinstance(value, str):
+            continue
+        elif isinstance(value, bytes):
+            setattr(message, field.name, value.decode(errors="backslashreplace"))
+        else:
+            for k, text in enumerate(value):
+                if isinstance(text, bytes):
+                    value[k] = text.decode(errors="backslashreplace")
+
+
+def check_limits(
+    proto: onnx.ModelProto, most_nodes: int = MAX_NODES, deepest: int = MAX_NESTING
+) -> None:
     """Refuse a model that is too large or too deep, without expanding it."""
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
     measured: dict[tuple[str, str, str], tuple[int, int]] = {}
@@ -53,7 +88,7 @@ def check_limits(proto: onnx.ModelProto) -> None:
                 "calls deep."
             )
         count, depth = len(nodes), 0
-        for node in nodes if count <= MAX_NODES and level <= MAX_NESTING else ():
+        for node in nodes if count <= most_nodes and level <= deepest else ():
             cost = 2 if node.op_type == "Scan" else 1
             for graph in _inner(node):
                 size, below = measure(list(graph.node), level + cost, calls)
@@ -62,9 +97,9 @@ def check_limits(proto: onnx.ModelProto) -> None:
                 if key not in measured:
                     measured[key] = measure(list(functions[key].node), level, calls + 1)
                 count, depth = count + measured[key][0], max(depth, measured[key][1])
-        if count > MAX_NODES:
+        if count > most_nodes:
             raise ModelError(f"The model has {count:,} nodes or more. The limit is {MAX_NODES:,}.")
-        if level + depth > MAX_NESTING:
+        if level + depth > deepest:
             raise ModelError(
                 f"The model nests Loop, Scan and If {level + depth} levels deep or more, where a "
                 f"Scan counts as two. The limit is {MAX_NESTING}."
@@ -87,23 +122,16 @@ def _is_exotic(kind: onnx.TypeProto) -> bool:
 
 
 def _sparse_constants(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
-    for nodes in (*(graph.node for graph in graphs(proto)), *(f.node for f in proto.functions)):
-        for node in nodes:
-            if node.op_type == "Constant":
-                yield from (a for a in node.attribute if a.HasField("sparse_tensor"))
-
-
-def has_exotic_parts(proto: onnx.ModelProto) -> bool:
-    """Whether it has map types, as scikit-learn's classifiers do, or sparse weights."""
-    return (
-        any(_is_exotic(info.type) for info in _declarations(proto))
-        or any(graph.sparse_initializer for graph in graphs(proto))
-        or any(_sparse_constants(proto))
-    )
+    for node in nodes(proto):
+        if node.op_type == "Constant":
+            yield from (a for a in node.attribute if a.HasField("sparse_tensor"))
 
 
 def remove_exotic_parts(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """Make sparse weights dense, as ORT does, and take map types out, for `restore_types`."""
+    """Make sparse weights dense, as ORT does, and take map types out, for `restore_types`.
+
+    Classifiers from scikit-learn give maps.
+    """
     for graph in graphs(proto):
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         graph.ClearField("sparse_initializer")

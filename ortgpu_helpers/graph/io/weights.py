@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import onnx
 import onnx_ir as ir
 
 from ..records import ModelError
@@ -15,9 +17,47 @@ from ..records import ModelError
 SMALL_BYTES = 1024
 """Smaller tensors are always embedded: shape inference cannot read external ones."""
 
+INSIDE = "/in the model"
+"""The location of data that stands in the model's own bytes. No valid location is absolute."""
+
 _PAGE = 65536  # Large tensors start on a boundary at which any system can map them.
 
 Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+
+
+class Embedded(ir.LazyTensor):
+    """A tensor that is read from the model's bytes only when it is wanted."""
+
+    def __init__(self, tensor: ir.ExternalTensor, data: bytes | mmap.mmap) -> None:
+        start, dtype, sizes = tensor.offset or 0, tensor.dtype, tensor.shape.numpy()
+        if tensor.length != tensor.nbytes or start + tensor.nbytes > len(data):
+            raise ModelError(
+                f"Tensor {tensor.name!r} has {tensor.length} bytes, "
+                f"where its shape needs {tensor.nbytes}."
+            )
+        self._data = data
+        self.span = span = slice(start, start + tensor.nbytes)
+        super().__init__(
+            lambda: ir.tensor(onnx.TensorProto(data_type=dtype, dims=sizes, raw_data=data[span])),
+            dtype,
+            ir.Shape(sizes),
+            name=tensor.name,
+            doc_string=tensor.doc_string,
+            metadata_props=tensor.metadata_props,
+        )
+
+    def tobytes(self) -> bytes:
+        return self._data[self.span]
+
+    def tofile(self, file: Any) -> None:
+        with memoryview(self._data) as whole, whole[self.span] as part:
+            file.write(part)
+
+
+def location_of(tensor: onnx.TensorProto) -> str:
+    """Empty unless its data is external."""
+    entries = tensor.external_data if tensor.data_location == tensor.EXTERNAL else ()
+    return next((os.fsdecode(entry.value) for entry in entries if entry.key == "location"), "")
 
 
 def replace(model: ir.Model, change: Change) -> None:
@@ -71,7 +111,9 @@ def lazy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     )
 
 
-def pointer(tensor: ir.TensorProtocol, location: Path, offset: int | None) -> ir.ExternalTensor:
+def pointer(
+    tensor: ir.TensorProtocol, location: str | Path, offset: int | None
+) -> ir.ExternalTensor:
     """A reference to this tensor's bytes in a file."""
     shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(
@@ -114,7 +156,7 @@ def locate(tensor: ir.TensorProtocol, folder: Path, also: Path) -> ir.TensorProt
 def append(tensor: ir.TensorProtocol, file: BinaryIO, location: Path) -> ir.ExternalTensor:
     """Write a tensor at the end of `file`, and return the reference that a model holds."""
     offset = file.seek(-file.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64), os.SEEK_CUR)
-    if isinstance(tensor, ir.ExternalTensor):
+    if isinstance(tensor, ir.ExternalTensor | Embedded):
         tensor.tofile(file)
     else:
         file.write(tensor.tobytes())

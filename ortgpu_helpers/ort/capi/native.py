@@ -21,7 +21,7 @@ _SLOTS = 64  # as in shim.h
 _SHIM_API = (
     *("CreateStatus", "ReleaseStatus", "GetTensorData", "GetTensorSizeInBytes"),
     *("GetTensorElementTypeAndShapeDataReference", "KernelContext_GetInput"),
-    *("KernelContext_GetOutput", "KernelContext_GetGPUComputeStream", "RunOptionsSetTerminate"),
+    *("KernelContext_GetOutput", "KernelContext_GetGPUComputeStream"),
 )
 _libc = ctypes.CDLL(None)
 _libc.calloc.restype, _libc.calloc.argtypes = c_size_t, (c_size_t, c_size_t)

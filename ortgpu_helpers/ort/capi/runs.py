@@ -1,21 +1,21 @@
 """What a callback knows of the call into ONNX Runtime that it serves."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class OrtCall:
     """One call: a run of a model, or the making of a session."""
 
     options: Any = None  # its RunOptions
     owns_options: bool = False  # The caller gave none, so stopping this run stops no other.
+    repeatable: bool = False  # Stopping it and starting again would show in nothing but time.
     error: BaseException | None = None  # the first that a callback raised
     abandoned: bool = False
-    in_user_code: bool = False  # where an exception may safely be raised at any point
+    interrupted: bool = False  # Ctrl-C stopped it.
+    was_terminated: bool = False  # before that
 
     def should_stop(self) -> bool:
         return self.abandoned or bool(self.options is not None and self.options.terminate)
@@ -37,13 +37,3 @@ def note(error: BaseException) -> bool:
     if run is not None and run.error is None:
         run.error = error
     return run is not None
-
-
-@contextmanager
-def user_code() -> Iterator[None]:
-    run = current.get() or OrtCall()
-    run.in_user_code = True
-    try:
-        yield
-    finally:
-        run.in_user_code = False

@@ -11,7 +11,8 @@ import numpy as np
 
 from ...device import counters
 from ...device.views import host_view
-from ..capi import api, runs, values
+from .. import interrupts
+from ..capi import api, values
 from ..provider_base import ProviderBase, provider_of
 from . import RESERVED, CustomOp, OpContext, attributes, parameters, shapes
 
@@ -166,7 +167,7 @@ class OpKernel:
         if self._takes_context:
             device = self._provider.target.device.name
             keywords["context"] = OpContext(device, stream, self._name, len(self._wanted))
-        with runs.user_code():
+        with interrupts.user_code():
             returned = self._call(*inputs, **keywords)
         if returned is None and self._takes_out:
             return

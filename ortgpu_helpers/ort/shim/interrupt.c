@@ -1,38 +1,69 @@
-// Lets Ctrl-C stop a run that never enters Python. While the watched thread runs a model, SIGINT
-// first sets the run's terminate flag and then goes on to Python's handler.
+// Holds Ctrl-C back while the main thread is inside ORT. Python's handler could not run there, or
+// would run at any point of a callback. A press is counted instead, and wakes a thread that can
+// stop the run. Only the main thread calls these functions.
+#include <errno.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include "shim.h"
 
-EXPORT word ortgpu_watched_thread;  // set from Python for the length of a run
-static void* volatile watched_options;
+EXPORT atomic_int ortgpu_presses;  // held back so far; Python clears it
+EXPORT atomic_int ortgpu_holding;  // Python clears it while the user's own code runs
+EXPORT void (*ortgpu_on_press)(void);  // a gate
 static struct sigaction previous;
+static int depth;
+static bool installed, watching;
+static sem_t pressed;
+
+static void* watch(void* unused) {
+  for (;;)
+    if (!sem_wait(&pressed)) ortgpu_on_press();
+  return NULL;
+}
+
+static void after_fork(void) { watching = false; }
+
+static void start_watching(void) {
+  pthread_t thread;
+  sem_init(&pressed, 0, 0);
+  watching = !pthread_create(&thread, NULL, watch, NULL) && !pthread_detach(thread);
+}
+
+__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, after_fork); }
 
 static void on_interrupt(int signal) {
-  void* options = watched_options;
-  if (options) ortgpu_api.RunOptionsSetTerminate(options);  // It only stores a flag.
-  previous.sa_handler(signal);
+  if (!ortgpu_holding) {
+    previous.sa_handler(signal);
+    return;
+  }
+  const int saved = errno;
+  ortgpu_presses++;
+  sem_post(&pressed);
+  errno = saved;
 }
 
-static bool is_watched(void) { return (word)pthread_self() == ortgpu_watched_thread; }
-
-EXPORT void* ortgpu_on_run_start(void* provider, void* options) {
-  if (!is_watched() || watched_options) return NULL;
+EXPORT void ortgpu_hold(void) {
+  ortgpu_holding = 1;
+  if (depth++) return;
+  if (!watching) start_watching();
+  ortgpu_presses = 0;
   sigaction(SIGINT, NULL, &previous);
-  if (previous.sa_flags & SA_SIGINFO || previous.sa_handler == SIG_DFL || previous.sa_handler == SIG_IGN) return NULL;
+  installed = !(previous.sa_flags & SA_SIGINFO) && previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN;
   struct sigaction ours = previous;
   ours.sa_handler = on_interrupt;
-  watched_options = options;
-  sigaction(SIGINT, &ours, NULL);
-  return NULL;
+  if (installed) sigaction(SIGINT, &ours, NULL);
 }
 
-// Python calls this too, after each run, in case ORT did not.
-EXPORT void* ortgpu_on_run_end(void* provider, void* options) {
-  if (!is_watched() || !watched_options || (options && options != watched_options)) return NULL;
-  sigaction(SIGINT, &previous, NULL);
-  watched_options = NULL;
-  return NULL;
+// Returns the presses that were held back.
+EXPORT int ortgpu_release(void) {
+  ortgpu_holding = 0;
+  if (depth && !--depth && installed) {
+    struct sigaction found;
+    sigaction(SIGINT, &previous, &found);
+    if (found.sa_handler != on_interrupt) sigaction(SIGINT, &found, NULL);  // A custom op set its own.
+  }
+  return ortgpu_presses;
 }

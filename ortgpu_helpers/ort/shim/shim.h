@@ -29,7 +29,6 @@ struct Api {
   void* (*KernelContext_GetInput)(const void* context, size_t index, const void** value);
   void* (*KernelContext_GetOutput)(void* context, size_t index, const int64_t* shape, size_t rank, void** value);
   void* (*KernelContext_GetGPUComputeStream)(const void* context, void** stream);
-  void* (*RunOptionsSetTerminate)(void* options);
 };
 extern EXPORT struct Api ortgpu_api;
 

@@ -92,7 +92,7 @@ class _Opener:
             raise
         if fault:
             opened.untouched = f"{type(fault).__name__}: {errors.one_line(fault)}"
-            if not opened.plan.with_us:
+            if not opened.state.outcomes:
                 reason = "ONNX Runtime has the model untouched"
                 declined = (Outcome(*loop, "declined", reason) for loop in found.loops)
                 opened.state.outcomes = {str(k): node for k, node in enumerate(declined)}

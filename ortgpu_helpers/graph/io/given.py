@@ -73,10 +73,11 @@ def pin(model: ir.Model) -> None:
 
 def release(model: ir.Model, given: Given) -> None:
     """After the edits: undo `pin`, and keep new constants from taking a given weight's name."""
-    for node in model.graph.all_nodes() if given.weights else ():
-        for value in node.outputs:
+    if given.weights:
+        for value in (x for node in model.graph.all_nodes() for x in node.outputs):
             if value.name in given.weights and not value.is_graph_output():
                 value.name = new_value().name
+        names.make_unique(model)
     pinned = dict.fromkeys(model.meta.pop("pinned", ()))
     model.graph.inputs[:] = [value for value in model.graph.inputs if value not in pinned]
     for value in pinned:

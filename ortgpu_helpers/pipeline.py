@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from .fuse import aot
+from .fuse.backend import Backend
 from .fuse.context import stored
 from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
@@ -75,12 +76,15 @@ def check_loops(loops: str) -> None:
         raise ValueError(f"loops must be 'auto', 'fused' or 'helpers', not {loops!r}")
 
 
-def transform(staged: Staged, *, optimize: bool, loops: str, no_fusion: str = "") -> None:
-    """`no_fusion` says why nothing can be fused, if that is so."""
+def transform(
+    staged: Staged, *, optimize: bool, loops: str, backend: Backend | str | None = None
+) -> None:
+    """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is."""
     check_loops(loops)
     if not staged.has_loops:
         return
     model = staged.model
+    no_fusion = backend if isinstance(backend, str) else ""
     if loops == "helpers":
         no_fusion = "loops='helpers' was asked for"
     prepared = model.metadata_props.get(PREPARED_KEY)
@@ -92,7 +96,8 @@ def transform(staged: Staged, *, optimize: bool, loops: str, no_fusion: str = ""
         names = (node.name or "" for node in model.graph.all_nodes() if ops.is_loop(node))
         staged.unfused = dict.fromkeys(names, no_fusion)
     elif prepared is None or loops == "fused":
-        verdicts = wrap(model, loops == "fused", CudaBackend(aot.limits_of("sm_90")))
+        judge = backend if isinstance(backend, Backend) else CudaBackend(aot.limits_of("sm_90"))
+        verdicts = wrap(model, loops == "fused", judge)
         staged.unfused = {v.name: v.reason for v in verdicts if not v.fused}
     else:
         staged.unfused = _read_reasons(prepared)

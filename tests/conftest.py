@@ -105,7 +105,7 @@ def any_place(request):
 
 
 @pytest.fixture(
-    scope="session", params=[None, "emulator", CUDA], ids=lambda name: name or "interpreter"
+    scope="session", params=[None, "cpu", "emulator", CUDA], ids=lambda name: name or "interpreter"
 )
 def engine(request):
     """Each thing that runs a fused loop."""

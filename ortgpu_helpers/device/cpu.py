@@ -1,10 +1,13 @@
 """The host's own memory and processor. It has no streams: all work is done when a call returns."""
 
 import ctypes
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from .base import Device, DeviceError, Kernel, Memory
+from . import compiler
+from .base import Argument, Device, Kernel, Memory
 
 _ALIGNMENT = 256
 
@@ -13,6 +16,30 @@ class _HostMemory:
     def __init__(self, nbytes: int) -> None:
         self._room = np.empty(nbytes + _ALIGNMENT, np.uint8)
         self.ptr = -(-self._room.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Function:
+    """Like a GPU's kernel, it takes pointers to its arguments. Its `stream` is a `struct Host*`."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        function.restype, function.argtypes = None, [ctypes.c_void_p] * 2
+
+    def launch(
+        self,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        args: Sequence[Argument],
+        shared_bytes: int,
+        stream: int,
+        cooperative: bool,
+    ) -> None:
+        words = np.array(args, np.uint64)
+        pointers = words.ctypes.data + 8 * np.arange(len(words))
+        self._function(pointers.ctypes.data, stream)
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        return 1
 
 
 class Cpu(Device):
@@ -36,4 +63,6 @@ class Cpu(Device):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        raise DeviceError("the cpu device runs no kernels")
+        return _Function(
+            compiler.library(source, [*options, "-nodefaultlibs", "-lm", "-lc", "-lgcc"])[entry]
+        )

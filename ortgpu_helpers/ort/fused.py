@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import closing
-from ctypes import c_bool
+from ctypes import addressof, c_bool, c_size_t
 from math import prod
 
 import onnx
@@ -71,7 +71,8 @@ class _Call:
             outputs,
             types,
         )
-        self.stream = values.stream_of(context)
+        self._pool = (c_size_t * 2)(api.address_of("KernelContext_ParallelFor"), context)
+        self.stream = values.stream_of(context) if provider.target.gpu else addressof(self._pool)
         self._unused: list[_Scratch] = []  # room for the outputs that nothing reads
         self._frees: list[weakref.finalize[..., _Scratch]] = []
 
@@ -113,12 +114,12 @@ class FusedNode(Struct):
         device, self._loop = provider.target.device, None
         if gpu := provider.target.gpu:
             gpu.preload(aot.matching(context.binaries, gpu.limits.arch))
-        if backend := backend_for(device):
+        if not isinstance(backend := backend_for(device, provider.state.threads), str):
             force = context.force or provider.state.loops == "fused"
             self._loop = runtime.FusedLoop(context.loop, device, backend, force, _constants(node))
         self._outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
         self._where = f"{self._outcomes[0].op_type if self._outcomes else 'node'} {name!r}"
-        self._report(None if self._loop else "the cpu device runs no kernels")
+        self._report(backend if isinstance(backend, str) else None)
         provider.state.outcomes.update({outcome.name: outcome for outcome in self._outcomes})
         super().__init__(ReleaseState=0)
 

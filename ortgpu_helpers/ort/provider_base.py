@@ -26,7 +26,8 @@ class ProviderBase(Struct):
 
     def working(self, stream: int) -> AbstractContextManager[None]:
         """Wraps whatever queues work on one of ORT's streams."""
-        self.streams_used.add(stream)
+        if self.target.gpu:
+            self.streams_used.add(stream)
         return self.streams.working(stream) if self.streams else nullcontext()
 
     def runs_served(self) -> list[runs.OrtCall]:

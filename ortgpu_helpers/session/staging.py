@@ -13,6 +13,7 @@ import onnx_ir as ir
 from .. import options, pipeline
 from ..builtin_ops import BUILT_IN
 from ..fuse import aot
+from ..fuse.backends import backend_for
 from ..fuse.context import stored
 from ..graph import io, ops
 from ..graph.io import given, protos
@@ -181,9 +182,10 @@ def _edit(
     if target.gpu:
         kernels = stored.read_kernels(model, staged.folder)
         target.gpu.preload(aot.matching(kernels, target.gpu.limits.arch))
-    no_fusion = "" if target.gpu else "the cpu device runs no kernels"
     loops = "helpers" if saved else recipe.loops
-    pipeline.transform(staged, optimize=recipe.optimize, loops=loops, no_fusion=no_fusion)
+    pipeline.transform(
+        staged, optimize=recipe.optimize, loops=loops, backend=backend_for(target.device)
+    )
     given.release(model, extra)
     if target.gpu and not saved:
         staged.repairs += given.isolate_defaults(model)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ortgpu_helpers.device.base import Limits
+from ortgpu_helpers.device.base import Gpu, Limits
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.context.wrap import wrap
@@ -47,7 +47,8 @@ def wrapped(model, force=True, malformed=False):
 
 def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
     """Runs a `FusedLoop` on a stream of its own, and checks the bytes round each output."""
-    stream, held, outputs = gpu.create_stream(), [], {}
+    streams = isinstance(gpu, Gpu)
+    stream, held, outputs = gpu.create_stream() if streams else 0, [], {}
 
     def allocate(nbytes):
         held.append(gpu.allocate(nbytes + 2 * GUARD + offset, stream))
@@ -63,7 +64,7 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
     try:
         tensors = [DeviceArray(allocate(x.nbytes), x.shape) for x in arrays]
         for tensor, x in zip(tensors, arrays, strict=True):
-            gpu.upload(tensor.address, x, stream)
+            gpu.copy(tensor.address, (x := np.ascontiguousarray(x)).ctypes.data, x.nbytes, stream)
         loop.run(
             tensors,
             SimpleNamespace(
@@ -83,7 +84,8 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
     finally:
         gpu.synchronize(stream)
         held.clear()
-        gpu.destroy_stream(stream)
+        if streams:
+            gpu.destroy_stream(stream)
 
 
 class Only:

@@ -36,6 +36,7 @@ def render(whole: Program, schedule: Schedule, multiprocessors: int) -> KernelSo
     bounds = f"{team.threads}{', 1' * (team.scope == 'grid')}"
     lines = [
         *prelude(schedule.block, "#define FUNCTION __device__ __forceinline__"),
+        *(cxx.table(buffer) for buffer in used if buffer.kind == "table"),
         *[cxx.header("team.cuh", str(__package__))] * (team.scope != "thread"),
         f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}(',
         ",\n".join(f"    {_c_type(p)} {p.name}" for p in parameters) + ")",

@@ -10,9 +10,19 @@ struct f16 {
   u16 bits;
   f16() = default;
   explicit FUNCTION f16(double x) : f16(to_odd(x)) {}
-#ifdef ORTGPU_EMULATOR
-  explicit f16(float x) : bits(emu::to_half(x)) {}
-  explicit operator float() const { return emu::from_half(bits); }
+#if defined ORTGPU_EMULATOR || !defined __CUDA_ARCH__
+  explicit f16(float x) {
+    const u32 word = __float_as_uint(x), sign = word >> 16 & 0x8000, size = word & 0x7fffffff;
+    bits = size > 0x7f800000    ? 0x7fff
+           : size >= 0x477ff000 ? sign | 0x7c00
+           : size < 0x38800000  ? sign | u32(rint(__uint_as_float(size) * 0x1p24f))
+                                : sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+  }
+  explicit operator float() const {
+    const u32 size = (bits & 0x7fffu) << 13;
+    const float x = size >= 0x0f800000 ? __uint_as_float(size | 0x7f800000) : __uint_as_float(size) * 0x1p112f;
+    return bits & 0x8000 ? -x : x;
+  }
 #else
   explicit FUNCTION f16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
   explicit FUNCTION operator float() const {

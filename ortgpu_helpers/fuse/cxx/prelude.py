@@ -6,7 +6,7 @@ from ..ir import program
 from ..ir.expr import HALVES, Expr
 from ..ir.program import Block
 from ..kernel import STATUS
-from . import header, table
+from . import header
 
 _INTEGERS = """\
 using i8 = signed char; using i16 = short; using i32 = int; using i64 = long long;
@@ -28,5 +28,4 @@ def prelude(block: Block, platform: str) -> list[str]:
         platform,
         header("scalar.cuh"),
         *[header("half.cuh")] * halves,
-        *(table(buffer) for buffer in program.buffers(block) if buffer.kind == "table"),
     ]

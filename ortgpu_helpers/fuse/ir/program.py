@@ -66,6 +66,15 @@ def indices(axes: Iterable[Axis]) -> Index:
     return tuple(axis.index for axis in axes)
 
 
+def stride(load: Expr, along: sym.Symbol) -> Int | None:
+    """In elements, from one value of a symbol to the next, if that is always the same."""
+    assert load.buffer is not None
+    at = [i if along in i.symbols or i.symbolic is not None else expr.ZERO for i in load.args]
+    offset = expr.flatten(at, load.buffer.shape).symbolic
+    line = None if offset is None else sym.linear(offset, along)
+    return line[0] if line else None
+
+
 def is_affine(x: Expr, axes: Axes) -> bool:
     """Whether every load in `x` that sizes and counters place has a stride along each axis."""
     offsets = (expr.flatten(at, buffer.shape).symbolic for buffer, at in x.loads())

@@ -66,9 +66,9 @@ def value(x: Int, values: Values) -> int:
         raise NotFusable("a size is divided by a size of 0") from None
 
 
-def typical(x: Int) -> int:
+def typical(x: Int, size: int = TYPICAL) -> int:
     """`x` where every unknown size is a usual one."""
-    return value(x, {found.name: TYPICAL for found in sym.symbols(x)})
+    return value(x, {found.name: size for found in sym.symbols(x)})
 
 
 def varies(x: Int) -> bool:

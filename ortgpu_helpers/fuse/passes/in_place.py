@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..ir import expr, program
-from ..ir.expr import TRUE, Buffer, Expr
+from ..ir.expr import TRUE, Buffer, Expr, Index
 from ..ir.program import Assign, Block, If, Loop, Program, Statement
 
 
@@ -24,6 +24,12 @@ def _copied(assign: Assign) -> Buffer | None:
         return None
     plain = _fills(assign) and not assign.reduce_op and assign.value.args == assign.at
     return source if plain and source.shape == assign.target.shape else None
+
+
+def _in_step(assign: Assign, buffer: Buffer, at: Index) -> bool:
+    """Whether each element is read only to make the one in the same place."""
+    alike = at == assign.at and buffer.shape == assign.target.shape
+    return alike and _fills(assign) and not assign.reduce_op
 
 
 class _Liveness:
@@ -47,14 +53,22 @@ class _Liveness:
                 while not (again := self.before(statement.body, live)) <= live:
                     live |= again
             elif (target := statement.target) in self._watched:
-                self.clashes[target] |= (live | read) - {_copied(statement)}
+                moved = {
+                    b
+                    for b, at in program.loads(statement)
+                    if b in read and not _in_step(statement, b, at)
+                }
+                self.clashes[target] |= (live | moved) - {_copied(statement)}
                 live = live - {target} if _fills(statement) else live | {target}
             live = live | read if read else live
         return live
 
 
-def in_place(whole: Program) -> Program:
-    """Only buffers that belong to the loop's steps, and its states, are merged."""
+def in_place(whole: Program, *, every_copy: bool = False) -> Program:
+    """Only buffers of the loop's steps, and its states, are merged.
+
+    With `every_copy`, also those that are written whole, such as a state and its next value.
+    """
     body = whole.loop.body
     assigns = program.assignments(body)
     own = set(program.writes(body)) - set(program.writes(whole.before)) | set(whole.states)
@@ -62,7 +76,7 @@ def in_place(whole: Program) -> Program:
     copies = [
         (a.target, source) for a in assigns if (source := _copied(a)) and {a.target, source} <= own
     ]
-    indexed = {assign.target for assign in assigns if not _fills(assign)}
+    indexed = {assign.target for assign in assigns if every_copy or not _fills(assign)}
     if not any(indexed.intersection(pair) for pair in copies):
         return whole
     liveness = _Liveness(buffer for pair in copies for buffer in pair)

@@ -15,13 +15,18 @@ from .in_place import in_place
 def simplify(whole: Program) -> Program:
     block = prune(whole.block)
     block = in_place(whole.with_block(_hoist(block, defined_once(block)))).block
-    block = prune(_inline(block, defined_once(block), Counter(program.reads(block)), {}))
+    block = prune(_inline(block, defined_once(block), _uses(block), {}))
     live = set(program.writes(block))
     return replace(
         whole.with_block(block),
         states=tuple(state for state in whole.states if state in live),
         faults={flag: fault for flag, fault in whole.faults.items() if flag in live},
     )
+
+
+def _uses(block: Block) -> Counter[Buffer]:
+    """An element that one statement reads twice, as for its square, counts once."""
+    return Counter(b for found in program.walk(block) for b, _ in set(program.loads(found)))
 
 
 def prune(block: Block, roots: Iterable[Buffer] = ()) -> Block:

@@ -1,0 +1,125 @@
+"""The candidates for a loop on the CPU, and what ORT's own kernels would take instead."""
+
+from collections.abc import Sequence, Set
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from ... import symbolic as sym
+from ..backend import Backend, Candidate, Lowered
+from ..ir import program
+from ..ir.program import Assign, Program
+from ..ir.shapes import INNER, TYPICAL, Values, value
+from ..kernel import KernelSource
+from ..passes import rows, work
+from ..passes.in_place import in_place
+from ..passes.resumable import resumable
+from .processor import Processor
+from .render import SCOPE, render
+from .schedule import HERTZ, TileSchedule
+from .tiles import Cut
+
+_ITERATION, _NODE = 2e-6, 0.7e-6  # seconds for ORT to start an iteration, and a node
+_USUAL_SIZES = (1, 2, 4, 8, 64, 1024)
+
+
+class _Tiled(Candidate):
+    scope = SCOPE
+
+    def __init__(self, name: str, whole: Program, schedule: TileSchedule, threads: int) -> None:
+        self.name, self._whole, self._schedule, self._threads = name, whole, schedule, threads
+
+    def seconds(self, values: Values) -> float:
+        """On one thread, so that the choice, and with it each result, is the same on any number."""
+        return self._schedule.cycles(values) / HERTZ
+
+    @cached_property
+    def kernels(self) -> Sequence[KernelSource]:
+        return render(self._whole, self._schedule, self._threads)
+
+    def __str__(self) -> str:
+        return str(self._schedule)
+
+
+class _Prepared:
+    """What all of a program's candidates start from."""
+
+    def __init__(self, whole: Program) -> None:
+        self.whole = resumable(in_place(whole, every_copy=True))
+        self.rows, self.row = (
+            ((), self.whole) if whole.loop.growing else rows.split(self.whole, leading_only=False)
+        )
+        assigns = program.assignments(whole.loop.body)
+        sizes = (n for a in assigns for n in program.extents(a.axes + a.reduce_axes))
+        steady = {size.symbol for size in whole.loop.growing if size.step == 0}
+        self.widths = sorted(
+            {s.name for n in sizes for s in sym.symbols(n) if s.below is None or s in steady}
+        )
+        """The sizes on which the shape of a step's work depends."""
+        self.found: dict[object, dict[str, Candidate | str]] = {}
+
+
+class CpuBackend(Backend):
+    alignment = 1
+
+    def __init__(self, processor: Processor, threads: int) -> None:
+        self._processor, self._threads = processor, threads
+        self._prepared = WeakKeyDictionary[Lowered, _Prepared]()
+
+    def candidates(
+        self, lowered: Lowered, values: Values, constants: Set[int]
+    ) -> dict[str, Candidate | str]:
+        if lowered not in self._prepared:
+            self._prepared[lowered] = _Prepared(lowered.program)
+        prepared = self._prepared[lowered]
+        # Runs of like sizes share their candidates, and so their code.
+        usual = {name: _usual(values[name]) for name in prepared.widths}
+        empty = any(value(axis.extent, values) == 0 for axis in prepared.rows)
+        if (key := (*usual.values(), empty, frozenset(constants))) not in prepared.found:
+            usual = {**dict.fromkeys([*values, "keep"], TYPICAL), str(INNER): 8, **usual}
+            whole = lowered.program
+            weights = {whole.inputs[k] for k in constants}
+            cuts = [] if empty else Cut.of_rows(prepared.rows)
+            ways: dict[str, Cut | None] = {"vectors inside rows": None}
+            ways |= {f"vectors across row axis {k}": cut for k, cut in enumerate(cuts)}
+            start = prepared.row if cuts else prepared.whole
+            prepared.found[key] = {
+                name: _Tiled(
+                    name,
+                    whole,
+                    TileSchedule(start, cuts, inner, self._processor, weights, usual),
+                    self._threads,
+                )
+                for name, inner in ways.items()
+            }
+        return prepared.found[key]
+
+    def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
+        """Generous to us where both sides run plain matrix products, at which they are level."""
+        lanes, cycles = self._processor.vector_bytes // 4, 0.0
+        for found, times in work.repeats(lowered.program.loop.body):
+            if isinstance(found, Assign):
+                terms = value(times * found.work, values)
+                if not found.is_product:
+                    cycles += (
+                        terms
+                        * (1 + found.value.operations)
+                        * (0.5 if found.value.operations > 8 else 0.25)
+                    )
+                elif found.value.dtype.is_floating_point() and len(found.reduce_axes) == 1:
+                    weights = value(
+                        times * found.reduce_axes[0].extent * found.axes[-1].extent, values
+                    )
+                    cycles += terms / lanes * int(found.value.dtype.itemsize) / 4 + 1.5 * weights
+                else:
+                    cycles += (
+                        terms / (2 * lanes)
+                        + value(times * sym.product(program.extents(found.axes)), values) * 4
+                    )
+        why = (
+            "its convolutions or integer products are large, so ORT's own kernels should be faster"
+        )
+        return _ITERATION + lowered.nodes * _NODE + cycles / HERTZ, why
+
+
+def _usual(size: int) -> int:
+    return max(usual for usual in _USUAL_SIZES if usual <= max(size, 1) * (4 if size >= 16 else 1))

@@ -1,0 +1,201 @@
+"""Each sweep or product as a C++ function of its buffers. Like ones get the same text."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from onnx_ir import DataType
+
+from ... import symbolic as sym
+from .. import cxx
+from ..cxx import TYPES, bare, integer
+from ..cxx.writer import Writer
+from ..ir import expr, program
+from ..ir.expr import BOOL, INT64, TRUE, Expr
+from ..ir.program import ARG_OPS, Assign, Axes, Axis, stride
+from ..kernel import free_symbols
+from .products import MatrixProduct
+from .sweeps import Sweep, statements
+from .vectors import Lanes
+
+
+def load_text(x: Expr, name: str, load: Callable[[Expr], str]) -> str:
+    assert x.buffer is not None
+    offset = expr.flatten(x.args, x.buffer.shape)
+    text = cxx.expression(offset, load) if offset.symbolic is None else integer(offset.symbolic)
+    return f"{name}[{bare(text)}]"
+
+
+class Function(Writer):
+    """A call passes `threads`, the `buffers`, the `symbols`, and then a range if it is `shared`."""
+
+    def __init__(self, stage: Sweep | MatrixProduct, vector_bytes: int, shared: bool) -> None:
+        """If it is `shared`, a sweep takes only a range of its first axis."""
+        super().__init__()
+        block, self.shared = statements(stage), shared
+        values = stage.values if isinstance(stage, Sweep) else set()
+        used = program.buffers(block)
+        self.buffers = [buffer for buffer in used if buffer not in values]
+        self.symbols = free_symbols(block)
+        self._names = {buffer: f"p{k}" for k, buffer in enumerate(self.buffers)}
+        self._values = {b: f"v{k}" for k, b in enumerate(b for b in used if b in values)}
+        self._vector_bytes = vector_bytes
+        with self.braces():
+            if isinstance(stage, Sweep):
+                self._sweep(stage)
+            else:
+                self._product(stage)
+        written = set(program.writes(block))
+        formals = ["const Threads& threads"]
+        for buffer, name in self._names.items():
+            kind = f"{'const ' * (buffer not in written)}{TYPES[buffer.dtype]}* __restrict"
+            formals.append(
+                f"Status* status, u64 {name}" if buffer.kind == "fault" else f"{kind} {name}"
+            )
+        formals += (f"const i64 {name}" for name in [*self.symbols, *["low", "high"] * shared])
+        self.text = f"({', '.join(formals)}) " + "\n".join(self.lines)
+
+    def _load(self, x: Expr) -> str:
+        assert x.buffer is not None
+        return self._values.get(x.buffer) or load_text(x, self._names[x.buffer], self._load)
+
+    def _scalar(self, x: Expr) -> str:
+        return bare(cxx.expression(x, self._load))
+
+    def _loops(self, stack: ExitStack, axes: Axes, sweep: Sweep | None = None) -> None:
+        """The axis of a sweep's vectors is innermost."""
+        along = sweep.along if sweep else None
+        for axis in sorted(axes, key=lambda axis: axis == along):
+            name, ranged = axis.symbol, self.shared and sweep and axis in sweep.axes[:1]
+            low, high = ("low", "high") if ranged else ("0", integer(axis.extent))
+            step = sweep.lanes if sweep and axis == along else 1
+            stack.enter_context(
+                self.braces(f"for (i64 {name} = {low}; {name} < {high}; {name} += {step})")
+            )
+
+    def _sweep(self, sweep: Sweep) -> None:
+        lanes = None
+        if along := sweep.along:
+            whole = sym.mod(along.extent, sweep.lanes) == 0
+            left = None if whole else f"{integer(along.extent)} - {along.symbol}"
+            lanes = Lanes(along.symbol, sweep.lanes, left, self._load, self._values)
+        with ExitStack() as stack:
+            self._loops(stack, sweep.axes, sweep)
+            if sweep.assigns[0].reduce_op:
+                self._reduce(sweep, lanes)
+                return
+            for assign in sweep.assigns:
+                text = lanes.vector(assign.value) if lanes else self._scalar(assign.value)
+                self._store(assign, text, lanes)
+
+    def _store(self, assign: Assign, text: str, lanes: Lanes | None) -> None:
+        target = assign.target
+        if target in self._values:
+            self.line(f"const auto {self._values[target]} = {bare(text)};")
+        elif lanes:
+            self.line(lanes.store(target[assign.at], text, assign.predicate))
+        else:
+            with self.provided(cxx.expression(assign.predicate, self._load)):
+                if target.kind == "fault":
+                    self.line(f"fail(status, {self._names[target]}, {text});")
+                else:
+                    self.line(f"{self._load(target[assign.at])} = {text};")
+
+    def _reduce(self, sweep: Sweep, lanes: Lanes | None) -> None:
+        inner = sweep.assigns[0].reduce_axes
+        across = lanes if sweep.along in inner else None
+        for k, assign in enumerate(sweep.assigns):
+            dtype = assign.value.dtype
+            nothing = expr.identity(assign.reduce_op, dtype)
+            start = lanes.splat(nothing) if lanes else self._scalar(nothing)
+            self.line(f"{lanes.kind(dtype) if lanes else TYPES[dtype]} total{k} = {start};")
+            if assign.reduce_op in ARG_OPS:
+                self.line(f"{f'v::Mask<{lanes.kind(dtype)}>' if lanes else 'i64'} place{k}{{}};")
+        with ExitStack() as stack:
+            self._loops(stack, inner, sweep)
+            for k, assign in enumerate(sweep.assigns):
+                if lanes:
+                    self._add_vector(assign, k, lanes, across is not None)
+                else:
+                    self._add_scalar(assign, k)
+        for k, assign in enumerate(sweep.assigns):
+            op, dtype = ARG_OPS.get(assign.reduce_op, assign.reduce_op), assign.value.dtype
+            result = f"place{k}" if assign.reduce_op in ARG_OPS else f"total{k}"
+            if across:
+                folded = across.operation(
+                    op,
+                    DataType.INT32 if dtype.bitwidth < 32 and dtype != BOOL else dtype,
+                    dtype,
+                    "a",
+                    "b",
+                )
+                fold = f"[](auto a, auto b) LAMBDA {{ return {folded}; }}"
+                if assign.reduce_op in ARG_OPS:
+                    result = f"v::place_of(total{k}, place{k}, {fold})"
+                else:
+                    result = f"{TYPES[dtype]}(v::across(total{k}, {fold}))"
+            elif lanes and assign.reduce_op in ARG_OPS:
+                result = f"v::convert<{lanes.kind(INT64)}>({result})"
+            self._store(assign, result, None if across else lanes)
+
+    def _add_scalar(self, assign: Assign, k: int) -> None:
+        op, x, total = assign.reduce_op, assign.value, f"total{k}"
+        if op in ARG_OPS:
+            self.line(f"const auto next{k} = {self._scalar(x)};")
+            better = f"next{k} {'>' if op == 'argmax' else '<'} {total}"
+            with self.provided(f"{better} || (next{k} != next{k} && {total} == {total})"):
+                self.line(f"{total} = next{k}, place{k} = {assign.reduce_axes[0].symbol};")
+        elif (op, x.op) == ("add", "mul") and x.dtype.is_floating_point():
+            self.line(f"{total} = fma({', '.join(map(self._scalar, x.args))}, {total});")
+        else:
+            self.line(
+                f"{total} = {bare(cxx.operation(op, x.dtype, total, f'({self._scalar(x)})'))};"
+            )
+
+    def _add_vector(self, assign: Assign, k: int, lanes: Lanes, across: bool) -> None:
+        op, x, total = assign.reduce_op, assign.value, f"total{k}"
+        ragged = across and lanes.left
+        if op in ARG_OPS:
+            self.line(f"const auto next{k} = {lanes.vector(x)};")
+            better = f"v::{'above' if op == 'argmax' else 'under'}(next{k}, {total})"
+            better = f"v::both({better}, v::below<{lanes.count}>({ragged}))" if ragged else better
+            turn = f"{assign.reduce_axes[0].symbol}{f' / {lanes.count}' * across}"
+            self.line(f"const auto better{k} = {better};")
+            self.line(f"{total} = better{k} ? next{k} : {total};")
+            self.line(f"place{k} = better{k} ? v::splat<decltype(place{k})>({turn}) : place{k};")
+            return
+        if (op, x.op) == ("add", "mul") and x.dtype.is_floating_point():
+            new = f"v::fma({', '.join(map(lanes.vector, x.args))}, {total})"
+        else:
+            new = lanes.operation(op, x.dtype, x.dtype, total, lanes.vector(x))
+        if ragged:
+            self.line(f"const auto next{k} = {new};")
+            some = f"v::choose(v::below<{lanes.count}>({ragged}), next{k}, {total})"
+            new = f"{ragged} >= {lanes.count} ? next{k} : {some}"
+        self.line(f"{total} = {new};")
+
+    def _product(self, product: MatrixProduct) -> None:
+        m, n, k = product.m, product.n, product.k
+        corner = {axis.symbol: 0 for axis in (*m, n, k)}
+
+        def operand(x: Expr, *axes: Axis | None) -> str:
+            steps = (integer((axis and stride(x, axis.symbol)) or 0) for axis in axes)
+            return ", ".join([f"&{self._load(expr.substitute(x, corner))}", *steps])
+
+        row = m[-1] if m else None
+        length = integer(k.extent)
+        if product.valid != TRUE:
+            length = f"{cxx.expression(product.valid, self._load)} ? {length} : 0"
+        kinds = TYPES[product.c.dtype], TYPES[product.b.dtype]
+        parts = operand(product.a, row, k), operand(product.b, k, n), operand(product.c, row)
+        sizes = integer(product.rows), integer(n.extent), length
+        lanes = self._vector_bytes // int(product.c.dtype.itemsize)
+        cycles = f"(p.m + 4) * p.n * p.k / {2 * lanes}"
+        call = f"product::{product.kind}<{product.vectors}, {int(product.rows == 1)}>"
+        with ExitStack() as stack:
+            self._loops(stack, product.outer)
+            fields = ", ".join((*parts, *sizes))
+            self.line(f"const product::Operands<{', '.join(kinds)}> p{{{fields}}};")
+            self.line(
+                f"threads.share(p.n, {product.vectors * lanes}, {cycles}, "
+                f"[&](i64 from, i64 to) {{ {call}(p, from, to, threads.backwards); }});"
+            )

@@ -1,0 +1,151 @@
+// Matrix products, c[m][n] = sum of a[m][k] * b[k][n], in tiles that stay in registers.
+//
+// However the rows and columns are shared among threads, each sum is taken in one order.
+namespace product {
+#define UNROLLED _Pragma("GCC unroll 8")
+#if defined __AVX512F__ || defined __aarch64__
+constexpr int REGISTERS = 32;
+#else
+constexpr int REGISTERS = 16;
+#endif
+constexpr int ROWS = REGISTERS == 32 && VECTOR_BYTES == 16 ? 5 : 6;  // of a tile
+constexpr i64 DEPTH = 256;  // of a block that is packed on the way
+template <class T> using Wide = vec<T, VECTOR_BYTES / sizeof(T)>;
+template <class T> constexpr i64 LANES = VECTOR_BYTES / sizeof(T);
+
+template <class T, class B> struct Operands {
+  const T* a; i64 am, ak;  // strides, in elements
+  const B* b; i64 bk, bn;
+  T* c; i64 cm;
+  i64 m, n, k;
+  const char* soon = nullptr; i64 soon_k = 0;  // rows of b to prefetch, and their stride in bytes
+  bool adds = false;  // to what c holds
+};
+
+// MR rows of c, by NV vectors of columns.
+template <int MR, int NV, bool PREFETCH, class T, class B> __attribute__((noinline)) void tile(const Operands<T, B>& p, i64 row, i64 column) {
+  using V = Wide<T>;
+  const T* a = p.a + row * p.am;
+  const B* b = p.b + column;
+  T* const c = p.c + row * p.cm + column;
+  const char* soon = p.soon + column * sizeof(B);
+  const i64 am = p.am, ak = p.ak, bk = p.bk, cm = p.cm, n = p.n - column, soon_k = p.soon_k;
+  V sums[MR][NV] = {};
+  T spare[MR][NV * LANES<T>];  // stands for c at a ragged edge
+  const bool whole = n >= NV * LANES<T>;
+  T* const to = whole ? c : spare[0];
+  const i64 pitch = whole ? cm : NV * LANES<T>;
+  if (p.adds) {
+    if (!whole) for (int i = 0; i < MR; ++i) __builtin_memcpy(spare[i], c + i * cm, n * sizeof(T));
+    UNROLLED for (int i = 0; i < MR; ++i) UNROLLED for (int j = 0; j < NV; ++j) sums[i][j] = v::load<V>(to + i * pitch + j * LANES<T>);
+  }
+  _Pragma("GCC unroll 2") for (i64 k = p.k; k; --k, a += ak, b += bk, soon += soon_k) {
+    V right[NV];
+    UNROLLED for (int j = 0; j < NV; ++j) right[j] = v::load<V>(b + j * LANES<T>);
+    if (PREFETCH) UNROLLED for (u64 at = 0; at < NV * LANES<T> * sizeof(B); at += 64) __builtin_prefetch(soon + at, 0, 2);
+    UNROLLED for (int i = 0; i < MR; ++i) {
+      const V left = v::splat<V>(a[i * am]);
+      UNROLLED for (int j = 0; j < NV; ++j) sums[i][j] = v::fma(left, right[j], sums[i][j]);
+    }
+  }
+  UNROLLED for (int i = 0; i < MR; ++i) UNROLLED for (int j = 0; j < NV; ++j) v::store(to + i * pitch + j * LANES<T>, sums[i][j]);
+  if (!whole) for (int i = 0; i < MR; ++i) __builtin_memcpy(c + i * cm, spare[i], n * sizeof(T));
+}
+
+// All rows of one panel, which is NV vectors wide. ONE promises that there is only one row.
+template <int NV, bool ONE, bool PREFETCH, int MR = ONE ? 1 : ROWS, class T, class B> FUNCTION void rows(const Operands<T, B>& p, i64 row, i64 count) {
+  if constexpr (MR > 1) if (count < MR) return rows<NV, ONE, PREFETCH, MR - 1>(p, row, count);
+  constexpr int PART = MR * NV + (MR > 2 ? NV : 0) < REGISTERS ? NV : (NV + 1) / 2;
+  for (i64 column = 0; column < NV * LANES<T> && column < p.n; column += PART * LANES<T>) tile<MR, PART, PREFETCH>(p, row, column);
+}
+template <int NV, bool ONE, bool PREFETCH, class T, class B> FUNCTION void panel(const Operands<T, B>& p) {
+  if (p.m <= ROWS) return p.m ? rows<NV, ONE, PREFETCH>(p, 0, p.m) : void();
+  for (i64 row = 0, tiles = (p.m + ROWS - 1) / ROWS; tiles; --tiles) {
+    const i64 count = (p.m - row + tiles - 1) / tiles;
+    rows<NV, ONE, PREFETCH>(p, row, count);
+    row += count;
+  }
+}
+
+// b is laid out as panels, [n / width][k][width]. Going `backwards` in every other step finds the
+// panels that the last step left in the cache.
+template <int NV, bool ONE, class T, class B> void packed(const Operands<T, B>& whole, i64 from, i64 to, bool backwards) {
+  constexpr i64 WIDTH = NV * LANES<T>;
+  Operands<T, B> p = whole;
+  p.bk = WIDTH;
+  const i64 count = (to - from + WIDTH - 1) / WIDTH;
+  for (i64 j = 0; j < count; ++j) {
+    const i64 column = from + (backwards ? count - 1 - j : j) * WIDTH;
+    p.b = whole.b + column * p.k, p.c = whole.c + column, p.n = whole.n - column;
+    panel<NV, ONE, false>(p);
+  }
+}
+
+// b is used where it lies. A few rows stream through it. More are worth packing it, block by block.
+template <int NV, bool ONE, class T, class B> void in_place(const Operands<T, B>& whole, i64 from, i64 to, bool) {
+  constexpr i64 WIDTH = NV * LANES<T>;
+  alignas(64) B block[DEPTH * WIDTH];
+  const bool streams = whole.m <= ROWS && whole.bn == 1;
+  const i64 depth = streams && whole.k * whole.bk > 1 << 16 ? 8 : DEPTH;
+  Operands<T, B> p = whole;
+  for (i64 k = 0; k < whole.k || !k; k += depth) {
+    p.a = whole.a + k * whole.ak, p.k = whole.k - k < depth ? whole.k - k : depth, p.adds = k;
+    for (i64 column = from; column < to; column += WIDTH) {
+      const B* const b = whole.b + k * whole.bk + column * whole.bn;
+      p.b = b, p.bk = whole.bk, p.c = whole.c + column, p.n = whole.n - column;
+      p.soon = (const char*)(b + (depth == DEPTH ? WIDTH * whole.bn : depth * whole.bk)), p.soon_k = whole.bk * sizeof(B);
+      if (!streams || p.n < WIDTH) {
+        const i64 n = p.n < WIDTH ? p.n : WIDTH;
+        for (i64 i = 0; i < p.k; ++i) {
+          if (n == WIDTH && whole.bn == 1) __builtin_memcpy(block + i * WIDTH, b + i * whole.bk, sizeof(B) * WIDTH);
+          else for (i64 j = 0; j < WIDTH; ++j) block[i * WIDTH + j] = j < n ? b[i * whole.bk + j * whole.bn] : B{};
+        }
+        p.b = block, p.bk = WIDTH;
+      }
+      panel<NV, ONE, true>(p);
+    }
+  }
+}
+
+// Both operands run along k. MR rows by 4 columns of dot products.
+template <int MR, class T, class B> __attribute__((noinline)) void dots_tile(const Operands<T, B>& p, i64 row, i64 column) {
+  using V = Wide<T>;
+  const T* const a = p.a + row * p.am;
+  const B* b[4];
+  const i64 n = p.n - column, am = p.am, length = p.k, ahead = row ? 0 : 4 * p.bn;
+  UNROLLED for (int j = 0; j < 4; ++j) b[j] = p.b + (column + (j < n ? j : 0)) * p.bn;
+  V sums[MR][4] = {};
+  const auto step = [&](i64 k, i64 left) LAMBDA {
+    V mine[MR];
+    UNROLLED for (int i = 0; i < MR; ++i) mine[i] = v::load<V>(a + i * am + k, left);
+    UNROLLED for (int j = 0; j < 4; ++j) {
+      const V right = v::load<V>(b[j] + k, left);
+      __builtin_prefetch(b[j] + k + ahead, 0, 2);
+      UNROLLED for (int i = 0; i < MR; ++i) sums[i][j] = v::fma(mine[i], right, sums[i][j]);
+    }
+  };
+  i64 k = 0;
+  for (; k + LANES<T> <= length; k += LANES<T>) step(k, LANES<T>);
+  if (k < length) step(k, length - k);
+  UNROLLED for (int i = 0; i < MR; ++i) {
+    const auto total = [&](int j) LAMBDA { return v::across(sums[i][j], [](auto x, auto y) LAMBDA { return x + y; }); };
+    const T found[] = {total(0), total(1), total(2), total(3)};
+    T* const c = p.c + (row + i) * p.cm + column;
+    if (n >= 4) __builtin_memcpy(c, found, sizeof found);
+    else __builtin_memcpy(c, found, n * sizeof(T));
+  }
+}
+template <int, bool ONE, class T, class B> void dots(const Operands<T, B>& p, i64 from, i64 to, bool) {
+  constexpr int MR = REGISTERS == 32 ? 4 : 3;
+  const i64 block = ((1 << 16) / (p.k + 1) / MR + 1) * MR;  // rows of a that stay in L2
+  for (i64 start = 0; start < p.m; start += block)
+    for (i64 column = from, end = start + block < p.m ? start + block : p.m; column < to; column += 4) {
+      i64 row = start;
+      if constexpr (!ONE) {
+        for (; row + MR <= end; row += MR) dots_tile<MR>(p, row, column);
+        if (row + 2 <= end) dots_tile<2>(p, row, column), row += 2;
+      }
+      if (row < end) dots_tile<1>(p, row, column);
+    }
+}
+}  // namespace product

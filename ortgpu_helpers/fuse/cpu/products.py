@@ -1,0 +1,163 @@
+"""Which reductions are matrix products for `product.h`, and the packing of their weights."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal
+
+import onnx_ir as ir
+
+from ... import symbolic as sym
+from ...symbolic import Int
+from ..ir import expr, program
+from ..ir.expr import DOUBLE, FLOAT, HALVES, TRUE, Buffer, Expr
+from ..ir.program import Assign, Axes, Axis, stride
+from ..ir.shapes import Values, value
+
+_MOST_PACKED = 32 << 20  # bytes. ORT keeps the originals, so larger weights are used as they lie.
+_STREAMING_ROWS = 6
+_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
+_STORED_AS = {
+    FLOAT: (FLOAT, *HALVES, *_BYTES),
+    DOUBLE: (DOUBLE,),
+    ir.DataType.INT32: (ir.DataType.INT32, *_BYTES),
+}
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """For each value of the `outer` axes, c[m, n] is the sum of a[m, k] * b[k, n]."""
+
+    assign: Assign
+    outer: Axes
+    m: Axes
+    n: Axis
+    k: Axis
+    a: Expr
+    b: Expr
+    """Plain loads, which are valid if `valid` holds. Else the result is 0."""
+    valid: Expr
+    kind: Literal["packed", "in_place", "dots"]
+    vectors: int
+    """How many a panel is wide."""
+    copy: Assign | None = None
+    """It makes `a`, if the product's own factor is no plain load."""
+
+    @property
+    def c(self) -> Expr:
+        return self.assign.target[self.assign.at]
+
+    @property
+    def rows(self) -> Int:
+        return sym.product(program.extents(self.m))
+
+    def cycles(self, vector_bytes: int, values: Values) -> Int:
+        """Bound by the multiply-adds, two vectors a cycle, or by where `b` comes from."""
+        lanes = vector_bytes // int(self.c.dtype.itemsize)
+        n, k, rows = self.n.extent, self.k.extent, self.rows
+        nbytes = n * k * int(self.b.dtype.itemsize)
+        if self.kind == "dots":
+            work = rows * n * (sym.ceildiv(k, lanes) * 3 + 16) // 4
+        else:  # With few sums under way, each waits 4 cycles for the last.
+            work = (
+                k
+                * sym.ceildiv(n, self.vectors * lanes)
+                * sym.maximum(rows * self.vectors * 9 // 16, 4)
+            )
+        if self.kind == "in_place" and stride(self.b, self.n.symbol) != 1:
+            work += 2 * n * k
+        elif self.kind == "in_place" and value(rows, values) > _STREAMING_ROWS:
+            work += nbytes // 16
+        work *= 1 if self.c.dtype.is_floating_point() else 4
+        reading = nbytes // (32 if value(nbytes, values) < 1 << 20 else 4)
+        return sym.product(program.extents(self.outer)) * (sym.maximum(work, reading) + 40)
+
+
+def _unwrapped(x: Expr, own: Set[sym.Symbol]) -> tuple[Expr, Expr]:
+    """What lies under its casts and under guards that are the same for all elements; and those."""
+    valid = TRUE
+    while True:
+        if x.op == "cast" and x.args[0].dtype in _STORED_AS.get(x.dtype, ()):
+            x = x.args[0]
+        elif x.op == "guard" and x.args[2].number == 0 and not x.args[0].symbols & own:
+            valid, x = valid & x.args[0], x.args[1]
+        else:
+            return x, valid
+
+
+def _has_strides(x: Expr, axes: Axes) -> bool:
+    return x.buffer is not None and all(stride(x, axis.symbol) is not None for axis in axes)
+
+
+def _run_of(axes: Axes, *loads: Expr) -> Axes:
+    """The most trailing axes that every load steps through as if they were one."""
+    for first in range(len(axes)):
+        run = axes[first:]
+        if all(
+            stride(x, outer.symbol) == (stride(x, inner.symbol) or 0) * inner.extent
+            for x in loads
+            for outer, inner in pairwise(run)
+        ):
+            return run
+    return ()
+
+
+def match(assign: Assign, vector_bytes: int, name: str) -> MatrixProduct | None:
+    """`name` is for a buffer that it may need."""
+    dtype, c = assign.value.dtype, assign.target[assign.at]
+    if not assign.is_product or len(assign.reduce_axes) != 1 or dtype not in _STORED_AS:
+        return None
+    *others, n = assign.axes
+    (k,), own = assign.reduce_axes, {axis.symbol for axis in assign.axes + assign.reduce_axes}
+    left, right = sorted(assign.value.args, key=lambda x: n.symbol in x.symbols)
+    (a, a_valid), (b, valid) = _unwrapped(left, own), _unwrapped(right, own)
+    fits = n.symbol not in left.symbols and _has_strides(b, (n, k)) and b.dtype in _STORED_AS[dtype]
+    if not fits or stride(c, n.symbol) != 1 or not _has_strides(c, assign.axes):
+        return None
+    dots = stride(b, k.symbol) == 1 and stride(b, n.symbol) != 1
+    m = _run_of(tuple(axis for axis in others if axis.symbol not in b.symbols), c)
+    plain = a.dtype == dtype and _has_strides(a, (*m, k)) and _run_of(m, a) == m
+    copy = None
+    if not plain or a_valid != TRUE or (dots and stride(a, k.symbol) != 1):
+        free = (*(axis for axis in others if axis not in m and axis.symbol in left.symbols), *m, k)
+        axes = tuple(Axis.named(f"i{j}", axis.extent) for j, axis in enumerate(free))
+        target = Buffer(name, "local", dtype, program.extents(free))
+        places = {old.symbol: new.value for old, new in zip(free, axes, strict=True)}
+        copy = Assign(axes, target, program.indices(axes), expr.substitute(left, places))
+        a = target[program.indices(free)]
+    lanes = vector_bytes // int(dtype.itemsize)
+    vectors = min(-(-n.extent // lanes), 4) if isinstance(n.extent, int) else 4
+    outer, kind = tuple(axis for axis in others if axis not in m), "dots" if dots else "in_place"
+    return MatrixProduct(assign, outer, m, n, k, a, b, valid, kind, vectors + (vectors == 3), copy)  # type: ignore[arg-type]
+
+
+class Packer:
+    """Lays constant weights out as panels, once, while they are few enough to hold twice."""
+
+    def __init__(self, constants: Set[Buffer], vector_bytes: int) -> None:
+        self._constants, self._vector_bytes, self._left = constants, vector_bytes, _MOST_PACKED
+        self.made: dict[object, Assign] = {}
+
+    def may_pack(self, product: MatrixProduct) -> bool:
+        b, n, k = product.b, product.n, product.k
+        steady = b.buffer in self._constants or (b.buffer is not None and b.buffer.kind == "table")
+        alone = b.symbols <= {n.symbol, k.symbol} and all(i.symbolic is not None for i in b.args)
+        return steady and alone and product.valid == TRUE and isinstance(n.extent * k.extent, int)
+
+    def packed(self, product: MatrixProduct) -> MatrixProduct:
+        if not self.may_pack(product):
+            return product
+        b, n, k = product.b, product.n, product.k
+        width = product.vectors * self._vector_bytes // int(product.c.dtype.itemsize)
+        shape = sym.ceildiv(n.extent, width), k.extent, width
+        panel, row, lane = axes = tuple(Axis.named(f"i{j}", size) for j, size in enumerate(shape))
+        column = panel.value * width + lane.value
+        source = expr.substitute(b, {n.symbol: column, k.symbol: row.value})
+        source = expr.guard(expr.index(column) < expr.index(n.extent), source)
+        if (source, shape) not in self.made:
+            target = Buffer(f"packed{len(self.made)}", "output", b.dtype, shape)
+            if not sym.le(target.nbytes, self._left):
+                return product
+            self._left -= value(target.nbytes, {})
+            self.made[source, shape] = Assign(axes, target, program.indices(axes), source)
+        return replace(product, b=self.made[source, shape].target[(expr.ZERO,) * 3], kind="packed")

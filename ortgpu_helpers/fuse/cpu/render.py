@@ -1,0 +1,229 @@
+"""From a schedule to the source of a kernel: its parameters, its tiles, and the loop over steps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ... import symbolic as sym
+from .. import cxx, kernel
+from ..cxx import TYPES, bare, integer
+from ..cxx.prelude import prelude
+from ..cxx.writer import Writer
+from ..ir import program
+from ..ir.expr import TRUE, Buffer, Expr
+from ..ir.program import If, Program
+from ..ir.shapes import Values, typical
+from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
+from ..passes import work
+from . import sweeps
+from .functions import Function, load_text
+from .products import MatrixProduct
+from .schedule import TileSchedule
+from .sweeps import Nested, Stage, Sweep
+from .tiles import AHEAD, FROM, STEPS
+
+# No fast-math: these only say that nothing reads errno or the exception flags.
+OPTIONS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv")
+
+SCOPE = "cpu"
+
+_MOST_INLINED = 40  # stages. A longer step calls its functions, so that layers share their code.
+_SHARED_CYCLES = 20_000  # A sweep that can never take so long stays on one thread.
+
+
+def render(whole: Program, schedule: TileSchedule, threads: int) -> list[KernelSource]:
+    """The launch that packs weights, if any, and the one that runs the steps. One text has both."""
+    writer = _Steps(schedule, whole)
+    writer.everything()
+    text, flags = writer.source(), (*OPTIONS, *schedule.processor.flags)
+
+    def launch(packs: bool) -> KernelSource:
+        def geometry(values: Values, resident: int) -> Geometry:
+            found = schedule.geometry(threads, values, resident)
+            return found._replace(values={**found.values, "packs": packs})
+
+        # Packing has no outputs and no scratch yet.
+        needed = (Role.INPUT, Role.PACKED, Role.NUMBER)
+        parameters = (
+            p if not packs or p.role in needed else Parameter(p.name, Role.NUMBER)
+            for p in writer.parameters
+        )
+        return KernelSource(text, flags, tuple(parameters), SCOPE, geometry, once=packs)
+
+    return [*[launch(packs=True)] * bool(schedule.packing), launch(packs=False)]
+
+
+class _Steps(Writer):
+    def __init__(self, schedule: TileSchedule, whole: Program) -> None:
+        super().__init__()
+        self._schedule, self._loop = schedule, schedule.program.loop
+        packing = tuple(schedule.packer.made.values())
+        self._block = (*packing, *schedule.block)
+        self._used = program.buffers(self._block)
+        self._faults = {flag: k for k, flag in enumerate(whole.faults, 1)}
+        self._metered = work.fuel_needed(self._loop.body) != 0
+        self._functions: dict[str, str] = {}
+        names = [
+            "packs",
+            "tasks",
+            "helpers",
+            str(AHEAD),
+            *(str(c.size) for c in schedule.free_cuts),
+        ]
+        self.parameters = [
+            *kernel.number_parameters(whole, self._block),
+            *kernel.numbers(names),
+            Parameter("pitch", Role.NUMBER, schedule.scratch_bytes),
+            Parameter("scratch", Role.WORK, schedule.scratch_bytes * sym.symbol("tasks")),
+        ]
+        if self._faults or self._metered or self._loop.go != TRUE:
+            self.parameters.append(Parameter("status", Role.STATUS))
+        self._named = len(self.parameters)
+        self.parameters += kernel.buffer_parameters(whole, self._used, [a.target for a in packing])
+        self._numbers = {p.buffer: k for k, p in enumerate(self.parameters)}
+
+    def source(self) -> str:
+        processor = self._schedule.processor
+        headers = [cxx.header(name, str(__package__)) for name in ("vector.h", "math.h", "host.h")]
+        headers.insert(0, f"constexpr int VECTOR_BYTES = {processor.vector_bytes};")
+        products = any(
+            isinstance(s, MatrixProduct)
+            for part in self._schedule.parts
+            for s, _ in sweeps.leaves(part)
+        )
+        inlined = sum(1 for _ in sweeps.leaves(self._schedule.body)) <= _MOST_INLINED
+        kind = "static FUNCTION" if inlined else "static __attribute__((noinline))"
+        count = len(self.parameters)
+        lines = [
+            *prelude(self._block, "\n".join(headers)),
+            *[cxx.header("product.h", str(__package__))] * products,
+            *(_table(buffer) for buffer in self._used if buffer.kind == "table"),
+            *(f"{kind} void {name}{text}" for text, name in self._functions.items()),
+            *self.lines,
+            f'extern "C" void {ENTRY}(const u64* const* given, const Host* host) {{',
+            f"  u64 words[{count}];",
+            f"  for (int k = 0; k < {count}; ++k) words[k] = *given[k];",
+            f"  const i64 tasks = words[{[p.name for p in self.parameters].index('tasks')}];",
+            "  Threads{host}.run(tasks, [&](i64 task) { run(words, host, task); });",
+            "}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _pointer(self, buffer: Buffer) -> str:
+        kind, slots = TYPES[buffer.dtype], self._schedule.slots[0]
+        if buffer.kind == "fault":
+            return f"status, {self._faults[buffer]}"
+        if buffer.kind == "table":
+            return f"({kind}*){buffer.name}"
+        if buffer.kind != "local":
+            return f"({kind}*)words[{self._numbers[buffer]}]"
+        return f"({kind}*)slot[{slots[buffer]}]" if buffer.shape else f"&{buffer.name}"
+
+    def _load(self, x: Expr) -> str:
+        assert x.buffer is not None
+        return load_text(x, f"({self._pointer(x.buffer)})", self._load)
+
+    def _text(self, x: Expr) -> str:
+        return cxx.expression(x, self._load)
+
+    def everything(self) -> None:
+        schedule, (slots, sizes) = self._schedule, self._schedule.slots
+        with self.braces(
+            "static void run(const u64* __restrict words, const Host* host, i64 task)"
+        ):
+            for k, (name, role, *_) in enumerate(self.parameters[: self._named]):
+                kind = {Role.WORK: "char*", Role.STATUS: "Status*"}.get(role, "i64")
+                self.line(f"{kind} const {name} = ({kind})words[{k}];")
+            self.line("Threads threads{host, helpers};")
+            with self.provided("packs"):
+                self._stages(schedule.packing)
+                self.line("return;")
+            self.line(f"char *slot[{len(sizes) + 1}], *next = scratch + task * pitch;")
+            for k, nbytes in enumerate(sizes):
+                self.line(f"slot[{k}] = next, next += ({integer(nbytes)} + 63) / 64 * 64;")
+            for buffer in slots:
+                if not buffer.shape:
+                    self.line(f"{TYPES[buffer.dtype]} {buffer.name}{{}};")
+            counts = [sym.ceildiv(cut.axis.extent, cut.size) for cut in schedule.free_cuts]
+            head = f"for (i64 tile = task; tile < {integer(sym.product(counts))}; tile += tasks)"
+            with self.braces(head):
+                for k, cut in enumerate(schedule.free_cuts):
+                    number = (
+                        f"tile / {integer(sym.product(counts[k + 1 :]))} % {integer(counts[k])}"
+                    )
+                    self.line(f"const i64 {cut.start} = {number} * {cut.size};")
+                    left = f"{integer(cut.axis.extent)} - {cut.start}"
+                    self.line(f"const i64 {cut.count} = least<i64>({cut.size}, {left});")
+                self._tile()
+
+    def _grow(self, kind: str = "") -> None:
+        for size in self._loop.growing:
+            self.line(f"{kind}{size.symbol} = {bare(integer(size.at(self._loop.counter.value)))};")
+
+    def _tile(self) -> None:
+        schedule, go = self._schedule, self._loop.go
+        running = [self._text(go)] * (go != TRUE) + ["left >= 0"] * self._metered
+        self.line("i64 t = first, left = fuel;")
+        self._grow("i64 ")
+        self._stages(schedule.before)
+        with self.braces(f"while ({' && '.join(['t < last', *running])})"):
+            steps = f"least({AHEAD}, last - t)" if schedule.early else "last - t"
+            self.line(f"const i64 {FROM} = t, {STEPS} = {steps};")
+            self._stages(schedule.early)
+            with self.braces(f"while ({' && '.join([f't < {FROM} + {STEPS}', *running])})"):
+                self.line("left = fuel;")
+                if schedule.products:
+                    self.line("threads.backwards = t & 1;")
+                self._stages(schedule.body)
+                self.line("++t;")
+                self._grow()
+        if self._metered:
+            self.line("if (left < 0) status->starved = 1;")
+        if go != TRUE:
+            self.line(f"if (tile == 0) status->steps = t, status->go = {self._text(go)};")
+        self._stages(schedule.after)
+
+    def _stages(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
+            if not isinstance(stage, Nested):
+                self._call(stage)
+            elif isinstance(loop := stage.statement, If):
+                with self.braces(f"if ({bare(self._text(loop.condition))})"):
+                    self._stages(stage.parts[0])
+                with self.braces("else"):
+                    self._stages(stage.parts[1])
+            else:
+                name = loop.counter.symbol
+                tests = [f"{name} < {name}_count"] + [self._text(loop.go)] * (loop.go != TRUE)
+                tests += ["--left >= 0"] * work.metered(loop)
+                start = f"i64 {name} = 0, {name}_count = {self._text(loop.count)}"
+                with self.braces(f"for ({start}; {' && '.join(tests)}; ++{name})"):
+                    self._stages(stage.parts[0])
+
+    def _call(self, stage: Sweep | MatrixProduct) -> None:
+        shared = isinstance(stage, Sweep) and not self._schedule.cuts and _is_worth_sharing(stage)
+        function = Function(stage, self._schedule.processor.vector_bytes, shared)
+        name = self._functions.setdefault(function.text, f"stage{len(self._functions)}")
+        arguments = ", ".join(["threads", *map(self._pointer, function.buffers), *function.symbols])
+        if isinstance(stage, Sweep) and shared:
+            first = stage.axes[0]
+            sizes = f"{integer(first.extent)}, {16 if first == stage.along else 1}"
+            head = "[&](i64 low, i64 high) __attribute__((noinline))"
+            call = f"{head} {{ {name}({arguments}, low, high); }}"
+            self.line(f"threads.share({sizes}, {integer(stage.cycles)}, {call});")
+        else:  # Once the fuel is spent, values mean nothing.
+            checks = self._metered and any(b.kind == "fault" for b in function.buffers)
+            self.line(f"{'if (left >= 0) ' * checks}{name}({arguments});")
+
+
+def _is_worth_sharing(sweep: Sweep) -> bool:
+    """Only where each value of the first axis writes places of its own."""
+    apart = bool(sweep.axes) and all(sweep.axes[0].index in a.at for a in sweep.assigns)
+    return apart and typical(sweep.cycles, 1024) > _SHARED_CYCLES
+
+
+def _table(buffer: Buffer) -> str:
+    """As bits, which every type and number has."""
+    size = int(buffer.dtype.itemsize)
+    bits = np.array(buffer.table, buffer.dtype.numpy()).view(f"u{size}")
+    return f"static const u{8 * size} {buffer.name}[] = {{{', '.join(f'{n:#x}' for n in bits)}}};"

@@ -1,0 +1,219 @@
+"""A loop on the CPU: its tiles of rows, the stages of each step, and how many threads take part."""
+
+import math
+from collections.abc import Iterator, Sequence, Set
+from functools import cached_property
+
+from ... import symbolic as sym
+from ...symbolic import Int
+from ..ir import program
+from ..ir.expr import Buffer
+from ..ir.program import Assign, NotFusable, Program, stride
+from ..ir.shapes import Values, upper, value
+from ..kernel import Geometry
+from ..passes.simplify import defined_once
+from . import sweeps, tiles
+from .processor import Processor
+from .products import MatrixProduct, Packer
+from .sweeps import Arranger, Stage, Sweep
+from .tiles import AHEAD, FROM, STEPS, Cut
+
+HERTZ = 2.5e9
+_L1_BYTES, _L2_BYTES = 24 << 10, 1 << 20  # that a tile, and its weights, may count on
+_PRODUCT_ROWS = 96  # From this many on, a product gains no more from reusing its weights.
+_STRIDED_ROWS = 8  # Each takes a line of the cache, perhaps all in one set.
+_WORTH_THREADS = 250_000  # cycles of a whole launch
+
+
+class TileSchedule:
+    def __init__(
+        self,
+        whole: Program,
+        cuts: Sequence[Cut],
+        inner: Cut | None,
+        processor: Processor,
+        constants: Set[Buffer],
+        usual: Values,
+    ) -> None:
+        """`whole` is the program of one row along the `cuts`. `usual` are the sizes to tune for."""
+        self.cuts, self.inner, self.processor = cuts, inner, processor
+        whole = tiles.tiled(whole, cuts, inner) if cuts else whole
+        extents = {cut: value(cut.axis.extent, usual) for cut in self.free_cuts}
+        usual = {**usual, **self._tile_values({c: min(n, 64) for c, n in extents.items()}, 16)}
+        self.packer = Packer(constants, processor.vector_bytes)
+        arranger = Arranger(processor.vector_bytes, usual, self.packer)
+
+        def is_large(assign: Assign) -> bool:
+            found = arranger.as_product(assign)
+            return found is not None and found.b.symbols.isdisjoint(whole.loop.varying)
+
+        early, self.program = tiles.products_first(whole, is_large)
+        blocks = self.program.before, early, self.program.loop.body, self.program.after
+        self.before, self.early, self.body, self.after = self.parts = [
+            *map(arranger.arrange, blocks)
+        ]
+        self.packing = Arranger(processor.vector_bytes, usual, self.packer).arrange(
+            tuple(self.packer.made.values())
+        )
+        self.block = tuple(
+            s for part in self.parts for stage in part for s in sweeps.statements(stage)
+        )
+        held = {b for b, _ in self.program.loop.go.loads()}
+        sweeps.find_values(self.parts, defined_once(self.block) - held)
+        self._cycles = [self._total(stages, usual) for stages in (self.early, self.body)]
+        self.products = [
+            s for s, _ in sweeps.leaves(self.early + self.body) if isinstance(s, MatrixProduct)
+        ]
+
+    @property
+    def free_cuts(self) -> list[Cut]:
+        """Those whose tiles are sized for each run."""
+        return [cut for cut in self.cuts if cut.start != 0]
+
+    def _tile_values(self, sizes: dict[Cut, int], steps: int) -> dict[str, int]:
+        found = {str(FROM): 0, str(STEPS): steps, str(AHEAD): steps}
+        for cut, size in sizes.items():
+            found |= {str(cut.start): 0, str(cut.count): size, str(cut.size): size}
+        return found
+
+    def _total(self, stages: Sequence[Stage], usual: Values) -> Int:
+        return sum(
+            times
+            * (s.cycles if isinstance(s, Sweep) else s.cycles(self.processor.vector_bytes, usual))
+            for s, times in sweeps.leaves(stages)
+        )
+
+    def room(self, buffer: Buffer) -> Int:
+        """The most bytes that it needs in any tile and step."""
+        most = {sym.as_atom(c.count): c.size for c in self.free_cuts} | {sym.as_atom(STEPS): AHEAD}
+        sizes = (upper(sym.substitute(size, most)) for size in buffer.shape)  # type: ignore[arg-type]
+        return sym.product(sizes) * int(buffer.dtype.itemsize)
+
+    @cached_property
+    def slots(self) -> tuple[dict[Buffer, int], list[Int]]:
+        """Each local buffer's slot, and each slot's bytes. Buffers of a step take turns in one."""
+        spans: dict[Buffer, list[int]] = {}
+        for at, stage in enumerate(self.body):
+            for buffer in program.buffers(sweeps.statements(stage)):
+                spans.setdefault(buffer, [at, at])[1] = at
+        others = (
+            s
+            for part in (self.before, self.early, self.after)
+            for stage in part
+            for s in sweeps.statements(stage)
+        )
+        lasting = dict.fromkeys(
+            [*program.buffers(tuple(others)), *dict(self.program.loop.go.loads())]
+        )
+        values = {
+            b
+            for part in self.parts
+            for s, _ in sweeps.leaves(part)
+            if isinstance(s, Sweep)
+            for b in s.values
+        }
+        slots: dict[Buffer, int] = {}
+        sizes: list[Int] = []
+        ends: dict[Int, dict[int, int]] = {}  # by size: until when each slot is taken
+        for buffer in {**lasting, **spans}:
+            if buffer.kind != "local" or buffer in values:
+                continue
+            nbytes, (first, last) = self.room(buffer), spans.get(buffer, (0, 0))
+            taken = {} if buffer in lasting or not buffer.shape else ends.setdefault(nbytes, {})
+            slots[buffer] = next((slot for slot, end in taken.items() if end < first), len(sizes))
+            sizes += [nbytes] * (slots[buffer] == len(sizes))
+            taken[slots[buffer]] = last
+        return slots, sizes
+
+    @cached_property
+    def scratch_bytes(self) -> Int:
+        """For one thread."""
+        return sum(sym.ceildiv(nbytes, 64) * 64 for nbytes in self.slots[1])
+
+    @cached_property
+    def _weight_bytes(self) -> Int:
+        shared = {p.b.buffer: p for p in self.products if p.b.buffer and p.b.buffer.kind != "local"}
+        return sum(p.n.extent * p.k.extent * int(p.b.dtype.itemsize) for p in shared.values())
+
+    @cached_property
+    def _runs_along_time(self) -> bool:
+        """Whether a step takes one element from each of many lines of the cache."""
+        body, counter = self.program.loop.body, self.program.loop.counter.symbol
+        accesses = (
+            x
+            for a in program.assignments(body)
+            for y in (a.target[a.at], a.value)
+            for x in y.nodes()
+        )
+        return any(
+            x.buffer
+            and x.buffer.kind != "local"
+            and stride(x, counter) in (1, -1)
+            and len(x.symbols & {s for c in self.free_cuts for s in sym.symbols(c.start)})
+            for x in accesses
+        )
+
+    def _tiling(self, values: Values, threads: int) -> tuple[dict[str, int], int]:
+        """The values of a full tile's symbols, and how many tiles there are."""
+        extents = {cut: value(cut.axis.extent, values) for cut in self.free_cuts}
+        if any(value(cut.axis.extent, values) == 0 for cut in self.cuts):
+            raise NotFusable("it has no rows")
+        one = {**values, **self._tile_values(dict.fromkeys(extents, 1), 1)}
+        weights = value(self._weight_bytes, one)
+        rows = max(_L1_BYTES // max(value(sum(self.slots[1]), one), 1), 1)
+        if weights > _L1_BYTES:
+            rows = max(rows, _PRODUCT_ROWS)
+        elif self._runs_along_time:
+            rows = _STRIDED_ROWS
+        sizes: dict[Cut, int] = {}
+        for cut in reversed(sorted(self.free_cuts, key=lambda cut: cut is self.inner)):  # noqa: C413
+            sizes[cut] = self._piece(cut, extents[cut], -(-extents[cut] // rows))
+            rows = max(rows // sizes[cut], 1)
+        # Large weights are better shared out by columns, so that each thread reads only its own.
+        if weights <= _L2_BYTES or math.prod(extents.values()) >= _PRODUCT_ROWS * threads:
+            for cut in self.free_cuts:
+                others = math.prod(-(-extents[c] // sizes[c]) for c in sizes if c is not cut)
+                pieces = -(-extents[cut] // sizes[cut])
+                if others * pieces % threads and others * pieces < 8 * threads:
+                    more = threads // math.gcd(others, threads)
+                    sizes[cut] = self._piece(cut, extents[cut], -(-pieces // more) * more)
+        wanted = _PRODUCT_ROWS * (1 if weights <= _L2_BYTES else 4)
+        steps = min(
+            -(-wanted // math.prod(sizes.values())), max(values["last"] - values["first"], 1)
+        )
+        count = math.prod(-(-extents[cut] // size) for cut, size in sizes.items())
+        return self._tile_values(sizes, steps), count
+
+    def _piece(self, cut: Cut, extent: int, pieces: int) -> int:
+        """The size of so many pieces. Those along vectors are whole lines of the cache."""
+        size = -(-extent // pieces)
+        unit = 1 if cut is not self.inner else _STRIDED_ROWS if self._runs_along_time else 16
+        return min(-(-size // unit) * unit, extent)
+
+    def cycles(self, values: Values) -> float:
+        """Of one step, on one thread."""
+        tile, count = self._tiling(values, 1)
+        early, body = (value(cycles, {**values, **tile}) for cycles in self._cycles)
+        return count * (early / tile[str(STEPS)] + body + 4)
+
+    def geometry(self, threads: int, values: Values, _resident: int) -> Geometry:
+        worth = self.cycles(values) * (values["last"] - values["first"]) >= _WORTH_THREADS
+        tile, count = self._tiling(values, threads if worth else 1)
+        tasks = min(count, threads) if worth else 1
+        return Geometry(1, values={**tile, "tasks": tasks, "helpers": threads if tasks == 1 else 1})
+
+    def __str__(self) -> str:
+        return "\n".join(self._describe())
+
+    def _describe(self) -> Iterator[str]:
+        rows = " x ".join(str(cut.axis.extent) for cut in self.cuts)
+        yield f"{self.processor.name}; " + (f"tiles of {rows} rows" if rows else "no rows apart")
+        for when, stages in ("for several steps", self.early), ("in a step", self.body):
+            for stage, _ in sweeps.leaves(stages):
+                if isinstance(stage, MatrixProduct):
+                    size = f"{stage.rows} x {stage.k.extent} x {stage.n.extent}"
+                    yield f"{when}: {stage.assign.target.name} is a product of {size}, {stage.kind}"
+                else:
+                    names, along = ", ".join(a.target.name for a in stage.assigns), stage.along
+                    how = f"{stage.lanes} lanes along {along.extent}" if along else "no vectors"
+                    yield f"{when}: {names}, with {how}"

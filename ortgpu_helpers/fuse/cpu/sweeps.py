@@ -1,0 +1,222 @@
+"""Groups statements into loop nests, and chooses the axis along which the vectors of each run."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ... import symbolic as sym
+from ...symbolic import Int
+from ..ir import program
+from ..ir.expr import BOOL, TRUE, Buffer, Expr, cast, guard
+from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, If, Loop, stride
+from ..ir.shapes import Values, value
+from ..passes import work
+from . import products
+from .products import MatrixProduct, Packer
+from .vectors import cost_of, lane_test
+
+_LOOK_BACK = 6  # nests that a statement may pass, to join an earlier one
+_NEST, _ACROSS = 6, 12  # half cycles, to enter a loop and to fold a vector's lanes
+
+
+@dataclass(eq=False)
+class Sweep:
+    """One loop nest. Its statements have the same axes, and meet only at their own index."""
+
+    assigns: list[Assign]
+    along: Axis | None = None
+    """The axis, or the reduced axis, along which vectors run."""
+    lanes: int = 1
+    cycles: Int = 0
+    values: set[Buffer] = field(default_factory=set)
+    """Buffers that nothing outside reads, and that so need no memory."""
+
+    @property
+    def axes(self) -> Axes:
+        return self.assigns[0].axes
+
+
+@dataclass(frozen=True)
+class Nested:
+    """An If with its two branches, or an inner loop with its body."""
+
+    statement: If | Loop
+    parts: tuple[list["Stage"], ...]
+
+
+Stage = Sweep | MatrixProduct | Nested
+
+
+def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[Sweep | MatrixProduct, Int]]:
+    """Each with how often it runs."""
+    for stage in stages:
+        if isinstance(stage, Nested):
+            more = work.trips(stage.statement) if isinstance(stage.statement, Loop) else 1
+            for part in stage.parts:
+                yield from leaves(part, times * more)
+        else:
+            yield stage, times
+
+
+def statements(stage: Stage) -> Block:
+    if isinstance(stage, MatrixProduct):
+        return (
+            replace(
+                stage.assign,
+                value=guard(
+                    stage.valid, cast(stage.a, stage.c.dtype) * cast(stage.b, stage.c.dtype)
+                ),
+            ),
+        )
+    if isinstance(stage, Sweep):
+        return tuple(stage.assigns)
+    inner = (s for part in stage.parts for found in part for s in statements(found))
+    return (program.with_blocks(stage.statement, lambda _: ()), *inner)
+
+
+def _accesses(assign: Assign) -> Iterator[tuple[Expr, bool]]:
+    """Each load or store, and whether it is a store."""
+    yield assign.target[assign.at], True
+    for x in assign.expressions:
+        yield from ((found, False) for found in x.nodes() if found.buffer is not None)
+
+
+def _widest(x: Expr, along: sym.Symbol) -> int:
+    """The bytes of the largest lanes that evaluating it needs."""
+    if along not in x.symbols:
+        return 4
+    if lane_test(x, along) or (
+        x.op == "cast" and x.args[0].symbolic is not None and x.dtype.name == "INT32"
+    ):
+        return 4
+    own = 4 if x.dtype == BOOL else max(int(x.dtype.itemsize), 4)
+    return own if x.buffer is not None else max([own, *(_widest(arg, along) for arg in x.args)])
+
+
+class Arranger:
+    def __init__(self, vector_bytes: int, values: Values, packer: Packer) -> None:
+        """`values` are those of a usual run."""
+        self._bytes, self._values, self._packer = vector_bytes, values, packer
+        self._copies = 0
+
+    def arrange(self, block: Block) -> list[Stage]:
+        stages: list[Stage] = []
+        for statement in block:
+            if isinstance(statement, If):
+                parts = statement.then, statement.otherwise
+                stages.append(Nested(statement, tuple(map(self.arrange, parts))))
+            elif isinstance(statement, Loop):
+                stages.append(Nested(statement, (self.arrange(statement.body),)))
+            elif product := self.as_product(statement):
+                if product.copy:
+                    self._place(product.copy, stages)
+                stages.append(self._packer.packed(product))
+            else:
+                self._place(statement, stages)
+        return stages
+
+    def as_product(self, assign: Assign) -> MatrixProduct | None:
+        self._copies += 1
+        found = products.match(assign, self._bytes, f"factor{self._copies}")
+        if found is None:
+            return None
+        likely = replace(found, kind="packed") if self._packer.may_pack(found) else found
+        cycles = likely.cycles(self._bytes, self._values)
+        cycles += self._vectorised([found.copy]).cycles if found.copy else 0
+        plain = self._vectorised([assign]).cycles
+        return found if value(cycles, self._values) < value(plain, self._values) else None
+
+    def _place(self, assign: Assign, stages: list[Stage]) -> None:
+        alone = self._vectorised([assign])
+        for at in range(len(stages) - 1, max(len(stages) - _LOOK_BACK, 0) - 1, -1):
+            earlier = stages[at]
+            if isinstance(earlier, Nested):
+                break
+            theirs = [
+                found for a in program.assignments(statements(earlier)) for found in _accesses(a)
+            ]
+            meetings = [
+                (x, y)
+                for x, writes in _accesses(assign)
+                for y, wrote in theirs
+                if (writes or wrote) and (x.buffer is y.buffer or _both_faults(x, y))
+            ]
+            if isinstance(earlier, Sweep) and _can_join(earlier, assign, meetings):
+                joined = self._vectorised([*earlier.assigns, assign])
+                apart = value(earlier.cycles + alone.cycles, self._values)
+                if value(joined.cycles, self._values) <= apart:
+                    stages[at] = joined
+                    return
+            if meetings:
+                break
+        stages.append(alone)
+
+    def _vectorised(self, assigns: list[Assign]) -> Sweep:
+        first = assigns[0]
+        choices: list[Axis | None] = [None]
+        if first.target.kind != "fault":
+            choices += first.axes[::-1]
+            if len(first.reduce_axes) == 1 or first.reduce_op not in ARG_OPS:
+                choices += first.reduce_axes[::-1]
+        sweeps = [self._sweep(assigns, axis) for axis in choices]
+        return min(sweeps, key=lambda sweep: value(sweep.cycles, self._values))
+
+    def _sweep(self, assigns: list[Assign], along: Axis | None) -> Sweep:
+        first, lanes = assigns[0], 1
+        symbol = along.symbol if along else None
+        count = sym.product(axis.extent for axis in first.axes if axis != along)
+        terms = sym.product(axis.extent for axis in first.reduce_axes if axis != along)
+        if along:
+            stored = max(4, *(int(a.value.dtype.itemsize) for a in assigns))
+            used = (x for a in assigns for x in (a.value, a.predicate))
+            lanes = self._bytes // max(stored, *(_widest(x, along.symbol) for x in used))
+            while lanes > 4 and sym.le(along.extent, lanes // 2):
+                lanes //= 2
+        each = cost_of([x for a in assigns for x in (a.value, a.predicate)], symbol, lanes)
+        stores = [a.target[a.at] for a in assigns]
+        if along in first.reduce_axes:
+            assert along is not None
+            terms *= sym.ceildiv(along.extent, lanes)
+            last = _ACROSS * len(assigns) + 8 * lanes * (first.reduce_op in ARG_OPS)
+        else:
+            count *= sym.ceildiv(along.extent, lanes) if along else 1
+            plain = not symbol or all(stride(x, symbol) == 1 for x in stores)
+            last = len(assigns) * (
+                2 if plain and all(a.predicate == TRUE for a in assigns) else 4 * lanes
+            )
+        if first.reduce_op:  # Each term waits for the one before.
+            each = max(each + 2 * len(assigns), 6)
+        return Sweep(assigns, along, lanes, (count * (terms * each + last + 2) + _NEST) // 2)
+
+
+def _both_faults(x: Expr, y: Expr) -> bool:
+    """Faults keep their order, so that the first is the cause and not an effect."""
+    return all(found.buffer and found.buffer.kind == "fault" for found in (x, y))
+
+
+def _can_join(sweep: Sweep, assign: Assign, meetings: list[tuple[Expr, Expr]]) -> bool:
+    first = sweep.assigns[0]
+    if (first.axes, first.reduce_axes) != (assign.axes, assign.reduce_axes):
+        return False
+    if assign.reduce_op:
+        return not meetings
+    if "fault" in (first.target.kind, assign.target.kind):
+        return False
+    own = set(program.indices(assign.axes))
+    return all(
+        x == y and own <= set(x.args) and all(i.symbolic is not None for i in x.args)
+        for x, y in meetings
+    )
+
+
+def find_values(parts: Sequence[Sequence[Stage]], single: set[Buffer]) -> None:
+    """Fills in each sweep's `values`. `single` has the buffers that one assignment fills."""
+    everything = [s for stages in parts for stage in stages for s in statements(stage)]
+    reads = Counter(program.reads(everything))
+    for sweep, _ in (found for stages in parts for found in leaves(stages)):
+        if isinstance(sweep, Sweep) and not sweep.assigns[0].reduce_op:
+            inside = Counter(program.reads(sweep.assigns))
+            indices = (i for a in sweep.assigns for x, _ in _accesses(a) for i in x.args)
+            placing = {buffer for i in indices for buffer, _ in i.loads()}
+            targets = ({a.target for a in sweep.assigns} & single) - placing
+            sweep.values = {target for target in targets if inside[target] == reads[target]}

@@ -8,7 +8,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("ortgpu", "numpy", "cupy", "onnx", "torch", "triton", "nvidia-cuda-nvrtc")
+_PACKAGES = ("ortgpu", "numpy", "cupy", "onnx", "torch", "jax", "triton", "nvidia-cuda-nvrtc")
 
 
 def environment() -> dict[str, Any]:

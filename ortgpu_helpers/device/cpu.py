@@ -63,6 +63,4 @@ class Cpu(Device):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _Function(
-            compiler.library(source, [*options, "-nodefaultlibs", "-lm", "-lc", "-lgcc"])[entry]
-        )
+        return _Function(compiler.library(source, [*options, *compiler.LIBRARIES])[entry])

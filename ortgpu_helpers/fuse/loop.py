@@ -12,7 +12,7 @@ from .backend import Lowered
 from .ir.program import NotFusable
 from .ir.shapes import Shapes, Values
 from .ir.verify import verify
-from .lower import lower
+from .lower import loop_of, lower
 from .passes.simplify import simplify
 
 _MOST_PROGRAMS = 32
@@ -24,8 +24,7 @@ class StoredLoop:
             self.model = ir.from_proto(onnx.load_model_from_string(data))
         except DecodeError as error:
             raise ValueError(f"the stored loop is not an ONNX model ({error})") from None
-        if not len(self.model.graph) or self.model.graph[-1].op_type not in ("Loop", "Scan"):
-            raise ValueError("the stored model does not end in a Loop or a Scan")
+        self._loop = loop_of(self.model.graph)
         self._programs: list[Lowered] = []
         self._lock = threading.RLock()
 
@@ -55,7 +54,7 @@ class StoredLoop:
 
     def _lower(self, shapes: Shapes | None) -> Lowered:
         whole, signature = lower(self.model, shapes)
-        nodes = sum(node.op_type != "Constant" for node in ops.body(self.model.graph[-1]))
+        nodes = sum(node.op_type != "Constant" for node in ops.body(self._loop))
         return Lowered(verify(simplify(verify(whole))), signature, nodes)
 
 

@@ -11,7 +11,7 @@ from .. import compiler
 _KERNEL = [
     *("-O1", "-fvisibility=hidden", "-ffp-contract=off", "-fwrapv"),
     # The scheduler answers the alignment check, so the sanitizer's library is left out.
-    *("-fsanitize=alignment", "-nodefaultlibs", "-lm", "-lc", "-lgcc"),
+    *("-fsanitize=alignment", *compiler.LIBRARIES),
 ]
 # The two declarations that no macro can translate.
 _DYNAMIC_SHARED = re.compile(

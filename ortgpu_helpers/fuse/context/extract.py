@@ -6,7 +6,7 @@ arrive as the shape of an empty tensor. So does a trip count.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +40,8 @@ class Extract:
     outputs: list[ir.Value]
     nodes: list[ir.Node]
     """They make inputs, and go before the fused node."""
+    moved: list[ir.Node]
+    """Those after the loop that the model holds too."""
 
 
 class _Nodes(list[ir.Node]):
@@ -56,8 +58,15 @@ class _Nodes(list[ir.Node]):
         return self.constant(ir.tensor(np.array(numbers, np.int64)))
 
 
-def extract(node: ir.Node, analysis: Analysis, opset: int, ir_version: int) -> Extract:
-    return _Extractor(node, analysis, opset).finish(ir_version)
+def extract(
+    node: ir.Node,
+    analysis: Analysis,
+    opset: int,
+    ir_version: int,
+    after: Mapping[ir.Value, list[ir.Node]],
+) -> Extract:
+    """`after` has, for some outputs, a chain of nodes to take along."""
+    return _Extractor(node, analysis, opset).finish(ir_version, after)
 
 
 def _followed(fact: Fact) -> bool:
@@ -78,7 +87,7 @@ class _Extractor:
         self._constants: dict[object, ir.Value] = {}
         self._carriers: dict[ir.Value, ir.Value] = {}
 
-    def finish(self, ir_version: int) -> Extract:
+    def finish(self, ir_version: int, after: Mapping[ir.Value, list[ir.Node]]) -> Extract:
         node = self.node
         inputs = [
             value
@@ -91,14 +100,20 @@ class _Extractor:
             k for k, value in enumerate(node.outputs) if value.uses() or value.is_graph_output()
         ]
         kept = kept or [0]
-        for k in kept:
-            supported(self._typed(node.outputs[k], loop.outputs[k]).dtype)
+        moved = [found for chain in after.values() for found in chain]
+        epilogue = [
+            self._clone(found, [x and self._get(x) for x in found.inputs]) for found in moved
+        ]
+        outputs = [node.outputs[k] for k in kept]
+        outputs = [after[value][-1].outputs[0] if value in after else value for value in outputs]
+        for value in outputs:
+            supported(self._typed(value, self.copies[value]).dtype)
         if not self.inputs:  # ORT wants a fused node to have an input.
             self._carrier(self.outer.integers([0]), [0])
         graph = ir.Graph(
             list(self.inputs.values()),
-            [loop.outputs[k] for k in kept],
-            nodes=[*self.inner, loop],
+            [self.copies[value] for value in outputs],
+            nodes=[*self.inner, loop, *epilogue],
             opset_imports={"": self.opset},
             name="fused",
         )
@@ -113,7 +128,7 @@ class _Extractor:
                 model.opset_imports[inner.domain] = self.analysis.opsets.get(inner.domain, 1)
         labels = {name: self.analysis.label(size) for size, name in self._sizes.items()}
         model.metadata_props[NAMES_KEY] = json.dumps({k: v for k, v in labels.items() if v})
-        return Extract(model, list(self.inputs), [node.outputs[k] for k in kept], self.outer)
+        return Extract(model, list(self.inputs), outputs, self.outer, moved)
 
     def _get(self, value: ir.Value, depth: int = 0) -> ir.Value:
         """What stands for an outer value, or an inner one that has been copied."""

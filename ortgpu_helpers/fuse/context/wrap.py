@@ -13,7 +13,7 @@ from .. import loop
 from ..backend import Backend, Lowered, choose
 from ..ir.program import NotFusable
 from ..lower.blockers import accept, refusal, unknown_operators
-from . import stored
+from . import consumers, stored
 from .extract import Extract, extract
 
 
@@ -53,7 +53,7 @@ class _Wrapper:
         for node in graph:
             if ops.is_loop(node):
                 try:
-                    cut, data = self._try(node)
+                    cut, data = self._cut(node)
                 except (NotFusable, ops.Unknown) as reason:
                     yield Verdict(node.name or "", node.op_type, False, str(reason))
                 else:
@@ -67,18 +67,26 @@ class _Wrapper:
             for inner_graph in ops.subgraphs(node):
                 yield from self.visit(inner_graph)
 
-    def _try(self, node: ir.Node) -> tuple[Extract, bytes]:
+    def _cut(self, node: ir.Node) -> tuple[Extract, bytes]:
+        if ops.has_plain_body(node) and (after := consumers.moving_in(node, self.analysis)):
+            with suppress(NotFusable, ops.Unknown):
+                return self._try(node, after)
+        return self._try(node, {})
+
+    def _try(self, node: ir.Node, after: dict[ir.Value, list[ir.Node]]) -> tuple[Extract, bytes]:
         opset = self.model.opset_imports[""]
         accept(node, opset)
         unknown = unknown_operators(node)
         try:
-            cut = extract(node, self.analysis, opset, self.model.ir_version)
+            cut = extract(node, self.analysis, opset, self.model.ir_version, after)
         except (NotFusable, ops.Unknown) as reason:
             raise refusal([*unknown, str(reason)]) from None
         data = ir.to_proto(cut.model).SerializeToString()
         lowered = loop.parse(data).declared
         if isinstance(lowered, NotFusable):
             raise NotFusable(*lowered.args)
+        if after and not lowered:
+            raise NotFusable("only lowering can tell whether the nodes after it fit")
         if unknown:
             raise refusal(unknown)
         if lowered and self.backend:
@@ -112,8 +120,9 @@ def _replace(
             sizes = analysis[old].shape or ()
             sure = [size if isinstance(size, int) else None for size in sizes]
             new.shape = None if rank is None else ir.Shape(sure)
-    read = ops.reads(node)
-    ops.discard(node)
+    read = [value for old in (node, *cut.moved) for value in ops.reads(old)]
+    for old_node in *reversed(cut.moved), node:
+        ops.discard(old_node)
     _sweep(read)
 
 

@@ -77,7 +77,7 @@ class CpuBackend(Backend):
         if (key := (*usual.values(), empty, frozenset(constants))) not in prepared.found:
             usual = {**dict.fromkeys([*values, "keep"], TYPICAL), str(INNER): 8, **usual}
             whole = lowered.program
-            weights = {whole.inputs[k] for k in constants}
+            weights = {x for k, x in enumerate(whole.inputs) if k in constants}
             cuts = [] if empty else Cut.of_rows(prepared.rows)
             ways: dict[str, Cut | None] = {"vectors inside rows": None}
             ways |= {f"vectors across row axis {k}": cut for k, cut in enumerate(cuts)}
@@ -94,17 +94,13 @@ class CpuBackend(Backend):
         return prepared.found[key]
 
     def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
-        """Generous to us where both sides run plain matrix products, at which they are level."""
+        """Generous to us but for convolutions and integer products, for which ORT has more."""
         lanes, cycles = self._processor.vector_bytes // 4, 0.0
         for found, times in work.repeats(lowered.program.loop.body):
             if isinstance(found, Assign):
                 terms = value(times * found.work, values)
                 if not found.is_product:
-                    cycles += (
-                        terms
-                        * (1 + found.value.operations)
-                        * (0.5 if found.value.operations > 8 else 0.25)
-                    )
+                    cycles += terms * (2 + found.value.operations)
                 elif found.value.dtype.is_floating_point() and len(found.reduce_axes) == 1:
                     weights = value(
                         times * found.reduce_axes[0].extent * found.axes[-1].extent, values

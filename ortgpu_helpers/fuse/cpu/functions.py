@@ -1,6 +1,6 @@
 """Each sweep or product as a C++ function of its buffers. Like ones get the same text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from onnx_ir import DataType
@@ -12,9 +12,10 @@ from ..cxx.writer import Writer
 from ..ir import expr, program
 from ..ir.expr import BOOL, INT64, TRUE, Expr
 from ..ir.program import ARG_OPS, Assign, Axes, Axis, stride
+from ..ir.shapes import STEP
 from ..kernel import free_symbols
 from .products import MatrixProduct
-from .sweeps import Sweep, statements
+from .sweeps import Sweep, statements, turning
 from .vectors import Lanes
 
 
@@ -23,6 +24,22 @@ def load_text(x: Expr, name: str, load: Callable[[Expr], str]) -> str:
     offset = expr.flatten(x.args, x.buffer.shape)
     text = cxx.expression(offset, load) if offset.symbolic is None else integer(offset.symbolic)
     return f"{name}[{bare(text)}]"
+
+
+def _streams(sweep: Sweep) -> Iterator[Expr]:
+    """What a later step will touch, where a tile has only a short run of each step's elements."""
+    for assign in sweep.assigns if sweep.along else ():
+        for x in (*assign.value.nodes(), assign.target[assign.at]):
+            assert sweep.along is not None
+            if (
+                x.buffer
+                and x.buffer.kind in ("input", "output")
+                and all(i.symbolic is not None for i in x.args)
+            ):
+                step = [symbol for symbol in x.symbols if symbol.name == STEP]
+                cut = any(symbol.name.startswith("start") for symbol in x.symbols)
+                if step and cut and stride(x, sweep.along.symbol) == 1:
+                    yield expr.substitute(x, {step[0]: sym.of(step[0]) + 2})
 
 
 class Function(Writer):
@@ -40,10 +57,12 @@ class Function(Writer):
         self._values = {b: f"v{k}" for k, b in enumerate(b for b in used if b in values)}
         self._vector_bytes = vector_bytes
         with self.braces():
-            if isinstance(stage, Sweep):
-                self._sweep(stage)
-            else:
+            if isinstance(stage, MatrixProduct):
                 self._product(stage)
+            elif len(stage.assigns) == 1 and (pair := turning(stage.assigns[0])):
+                self._turn(stage.assigns[0], *pair)
+            else:
+                self._sweep(stage)
         written = set(program.writes(block))
         formals = ["const Threads& threads"]
         for buffer, name in self._names.items():
@@ -83,6 +102,8 @@ class Function(Writer):
             if sweep.assigns[0].reduce_op:
                 self._reduce(sweep, lanes)
                 return
+            for x in dict.fromkeys(_streams(sweep)):
+                self.line(f"__builtin_prefetch(&{self._load(x)});")
             for assign in sweep.assigns:
                 text = lanes.vector(assign.value) if lanes else self._scalar(assign.value)
                 self._store(assign, text, lanes)
@@ -173,13 +194,29 @@ class Function(Writer):
             new = f"{ragged} >= {lanes.count} ? next{k} : {some}"
         self.line(f"{total} = {new};")
 
+    def _operand(self, x: Expr, inner: Axes, *steps: Axis | None) -> str:
+        """Its address where the `inner` axes are 0, and its stride along each of the `steps`."""
+        corner = expr.substitute(x, {axis.symbol: 0 for axis in inner})
+        strides = (integer((axis and stride(x, axis.symbol)) or 0) for axis in steps)
+        return ", ".join([f"&{self._load(corner)}", *strides])
+
+    def _turn(self, assign: Assign, read: Axis, written: Axis) -> None:
+        pair = read, written
+        sides = (
+            self._operand(assign.target[assign.at], pair, read),
+            self._operand(assign.value, pair, written),
+        )
+        with ExitStack() as stack:
+            self._loops(stack, tuple(axis for axis in assign.axes if axis not in pair))
+            self.line(
+                f"v::turn({', '.join(sides)}, {integer(written.extent)}, {integer(read.extent)});"
+            )
+
     def _product(self, product: MatrixProduct) -> None:
         m, n, k = product.m, product.n, product.k
-        corner = {axis.symbol: 0 for axis in (*m, n, k)}
 
-        def operand(x: Expr, *axes: Axis | None) -> str:
-            steps = (integer((axis and stride(x, axis.symbol)) or 0) for axis in axes)
-            return ", ".join([f"&{self._load(expr.substitute(x, corner))}", *steps])
+        def operand(x: Expr, *steps: Axis | None) -> str:
+            return self._operand(x, (*m, n, k), *steps)
 
         row = m[-1] if m else None
         length = integer(k.extent)

@@ -45,9 +45,24 @@ SERIES(LogErfc, log_erfc[k]);
 // Adding this rounds a number to an integer, which then stands in the low bits.
 VECTOR V rounder() { return all<V>(1.5 * (1ll << mantissa<V>)); }
 VECTOR V two_to(Mask<V> n) { return V((n + bias<V>) << mantissa<V>); }
-VECTOR V clamped(V x, double low, double high) {
-  x = x < all<V>(low) ? all<V>(low) : x;
+// A NaN stays.
+VECTOR V at_most(V x, double high) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) >= 16 && !wide<V>) {
+    asm("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(high)));
+    return x;
+  }
+#endif
   return x > all<V>(high) ? all<V>(high) : x;
+}
+VECTOR V clamped(V x, double low, double high) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) >= 16 && !wide<V>) {
+    asm("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(all<V>(low)));
+    return at_most(x, high);
+  }
+#endif
+  return at_most(x < all<V>(low) ? all<V>(low) : x, high);
 }
 constexpr double ln2_high = 0x1.62e4p-1, ln2_low = 0x1.7f7d1cf79abcap-20;
 
@@ -82,7 +97,7 @@ VECTOR V near_expm1(V x) {
 VECTOR V expm1(V x) { return x > 40 ? exp(x) : x == 0 ? x : near_expm1(clamped(x, -40, 40)); }
 VECTOR V sigmoid(V x) { return 1 / (1 + exp(-x)); }
 VECTOR V tanh(V x) {
-  const V size = abs(x), grown = near_expm1(2 * (size > 20 ? all<V>(20) : size));
+  const V grown = near_expm1(2 * at_most(abs(x), 20));
   return signed_as(grown / (grown + 2), x);
 }
 
@@ -105,7 +120,7 @@ VECTOR V log1p(V x) {
 VECTOR V erf(V x) {
   if constexpr (wide<V>) return each<V>([](double a) { return __builtin_erf(a); }, x);
   else {
-    const V size = abs(x), far = 1 - exp(horner<LogErfc, 8>((size > 4 ? all<V>(4) : size) - 1));
+    const V size = abs(x), far = 1 - exp(horner<LogErfc, 8>(at_most(size, 4) - 1));
     return signed_as(size < 0.92f ? size * horner<Erf, 11>(size * size) : far, x);
   }
 }

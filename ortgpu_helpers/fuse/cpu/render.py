@@ -167,7 +167,7 @@ class _Steps(Writer):
         self._grow("i64 ")
         self._stages(schedule.before)
         with self.braces(f"while ({' && '.join(['t < last', *running])})"):
-            steps = f"least({AHEAD}, last - t)" if schedule.early else "last - t"
+            steps = f"least({AHEAD}, last - t)" if schedule.early or schedule.late else "last - t"
             self.line(f"const i64 {FROM} = t, {STEPS} = {steps};")
             self._stages(schedule.early)
             with self.braces(f"while ({' && '.join([f't < {FROM} + {STEPS}', *running])})"):
@@ -177,6 +177,7 @@ class _Steps(Writer):
                 self._stages(schedule.body)
                 self.line("++t;")
                 self._grow()
+            self._stages(schedule.late)
         if self._metered:
             self.line("if (left < 0) status->starved = 1;")
         if go != TRUE:
@@ -185,7 +186,10 @@ class _Steps(Writer):
 
     def _stages(self, stages: Sequence[Stage]) -> None:
         for stage in stages:
-            if not isinstance(stage, Nested):
+            if pair := self._schedule.swapped(stage):
+                a, b = (f"slot[{self._schedule.slots[0][buffer]}]" for buffer in pair)
+                self.line(f"next = {a}, {a} = {b}, {b} = next;")
+            elif not isinstance(stage, Nested):
                 self._call(stage)
             elif isinstance(loop := stage.statement, If):
                 with self.braces(f"if ({bare(self._text(loop.condition))})"):
@@ -219,7 +223,11 @@ class _Steps(Writer):
 def _is_worth_sharing(sweep: Sweep) -> bool:
     """Only where each value of the first axis writes places of its own."""
     apart = bool(sweep.axes) and all(sweep.axes[0].index in a.at for a in sweep.assigns)
-    return apart and typical(sweep.cycles, 1024) > _SHARED_CYCLES
+    return (
+        apart
+        and not sweeps.turning(sweep.assigns[0])
+        and typical(sweep.cycles, 1024) > _SHARED_CYCLES
+    )
 
 
 def _table(buffer: Buffer) -> str:

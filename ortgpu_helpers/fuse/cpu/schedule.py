@@ -11,6 +11,7 @@ from ..ir.expr import Buffer
 from ..ir.program import Assign, NotFusable, Program, stride
 from ..ir.shapes import Values, upper, value
 from ..kernel import Geometry
+from ..passes.in_place import copied
 from ..passes.simplify import defined_once
 from . import sweeps, tiles
 from .processor import Processor
@@ -22,6 +23,7 @@ HERTZ = 2.5e9
 _L1_BYTES, _L2_BYTES = 24 << 10, 1 << 20  # that a tile, and its weights, may count on
 _PRODUCT_ROWS = 96  # From this many on, a product gains no more from reusing its weights.
 _STRIDED_ROWS = 8  # Each takes a line of the cache, perhaps all in one set.
+_TURNED_ROWS, _TURNED_STEPS = 32, 128
 _WORTH_THREADS = 250_000  # cycles of a whole launch
 
 
@@ -47,11 +49,10 @@ class TileSchedule:
             found = arranger.as_product(assign)
             return found is not None and found.b.symbols.isdisjoint(whole.loop.varying)
 
-        early, self.program = tiles.products_first(whole, is_large)
-        blocks = self.program.before, early, self.program.loop.body, self.program.after
-        self.before, self.early, self.body, self.after = self.parts = [
-            *map(arranger.arrange, blocks)
-        ]
+        early, self.program, late = tiles.in_blocks(whole, is_large)
+        blocks = self.program.before, early, self.program.loop.body, late, self.program.after
+        self.parts = [*map(arranger.arrange, blocks)]
+        self.before, self.early, self.body, self.late, self.after = self.parts
         self.packing = Arranger(processor.vector_bytes, usual, self.packer).arrange(
             tuple(self.packer.made.values())
         )
@@ -60,7 +61,9 @@ class TileSchedule:
         )
         held = {b for b, _ in self.program.loop.go.loads()}
         sweeps.find_values(self.parts, defined_once(self.block) - held)
-        self._cycles = [self._total(stages, usual) for stages in (self.early, self.body)]
+        self._cycles = [
+            self._total(stages, usual) for stages in (self.early + self.late, self.body)
+        ]
         self.products = [
             s for s, _ in sweeps.leaves(self.early + self.body) if isinstance(s, MatrixProduct)
         ]
@@ -90,21 +93,25 @@ class TileSchedule:
         return sym.product(sizes) * int(buffer.dtype.itemsize)
 
     @cached_property
-    def slots(self) -> tuple[dict[Buffer, int], list[Int]]:
-        """Each local buffer's slot, and each slot's bytes. Buffers of a step take turns in one."""
+    def _spans(self) -> dict[Buffer, list[int]]:
+        """The first and the last stage of a step that touch each buffer."""
         spans: dict[Buffer, list[int]] = {}
         for at, stage in enumerate(self.body):
             for buffer in program.buffers(sweeps.statements(stage)):
                 spans.setdefault(buffer, [at, at])[1] = at
-        others = (
-            s
-            for part in (self.before, self.early, self.after)
-            for stage in part
-            for s in sweeps.statements(stage)
-        )
-        lasting = dict.fromkeys(
-            [*program.buffers(tuple(others)), *dict(self.program.loop.go.loads())]
-        )
+        return spans
+
+    @cached_property
+    def _lasting(self) -> dict[Buffer, None]:
+        """The buffers that are used outside a step."""
+        stages = self.before + self.early + self.late + self.after
+        block = tuple(statement for stage in stages for statement in sweeps.statements(stage))
+        return dict.fromkeys([*program.buffers(block), *dict(self.program.loop.go.loads())])
+
+    @cached_property
+    def slots(self) -> tuple[dict[Buffer, int], list[Int]]:
+        """Each local buffer's slot, and each slot's bytes. Buffers of a step take turns in one."""
+        spans, lasting = self._spans, self._lasting
         values = {
             b
             for part in self.parts
@@ -125,6 +132,14 @@ class TileSchedule:
             taken[slots[buffer]] = last
         return slots, sizes
 
+    def swapped(self, stage: Stage) -> tuple[Buffer, Buffer] | None:
+        """To and from, if it only copies a buffer of the step that is then done with."""
+        if not isinstance(stage, Sweep) or len(stage.assigns) > 1 or not stage.axes:
+            return None
+        source = copied(assign := stage.assigns[0])
+        done = source and source not in self._lasting and self.body[self._spans[source][1]] is stage
+        return (assign.target, source) if source and done else None
+
     @cached_property
     def scratch_bytes(self) -> Int:
         """For one thread."""
@@ -136,22 +151,21 @@ class TileSchedule:
         return sum(p.n.extent * p.k.extent * int(p.b.dtype.itemsize) for p in shared.values())
 
     @cached_property
-    def _runs_along_time(self) -> bool:
-        """Whether a step takes one element from each of many lines of the cache."""
-        body, counter = self.program.loop.body, self.program.loop.counter.symbol
-        accesses = (
-            x
-            for a in program.assignments(body)
-            for y in (a.target[a.at], a.value)
-            for x in y.nodes()
-        )
-        return any(
-            x.buffer
-            and x.buffer.kind != "local"
-            and stride(x, counter) in (1, -1)
-            and len(x.symbols & {s for c in self.free_cuts for s in sym.symbols(c.start)})
-            for x in accesses
-        )
+    def _rows_along_time(self) -> int:
+        """The rows of a tile, if each has its steps side by side in memory. Else 0."""
+        starts = {symbol for cut in self.free_cuts for symbol in sym.symbols(cut.start)}
+        counter = self.program.loop.counter.symbol
+        for assign in program.assignments(self.program.loop.body):
+            for x in (*assign.value.nodes(), assign.target[assign.at]):
+                if (
+                    x.buffer
+                    and x.buffer.kind != "local"
+                    and x.symbols & starts
+                    and stride(x, counter) in (1, -1)
+                ):
+                    return _STRIDED_ROWS
+        turns = self.inner and (self.early or self.late) and not self.products
+        return _TURNED_ROWS if turns else 0
 
     def _tiling(self, values: Values, threads: int) -> tuple[dict[str, int], int]:
         """The values of a full tile's symbols, and how many tiles there are."""
@@ -163,8 +177,8 @@ class TileSchedule:
         rows = max(_L1_BYTES // max(value(sum(self.slots[1]), one), 1), 1)
         if weights > _L1_BYTES:
             rows = max(rows, _PRODUCT_ROWS)
-        elif self._runs_along_time:
-            rows = _STRIDED_ROWS
+        elif self._rows_along_time:
+            rows = self._rows_along_time
         sizes: dict[Cut, int] = {}
         for cut in reversed(sorted(self.free_cuts, key=lambda cut: cut is self.inner)):  # noqa: C413
             sizes[cut] = self._piece(cut, extents[cut], -(-extents[cut] // rows))
@@ -178,6 +192,7 @@ class TileSchedule:
                     more = threads // math.gcd(others, threads)
                     sizes[cut] = self._piece(cut, extents[cut], -(-pieces // more) * more)
         wanted = _PRODUCT_ROWS * (1 if weights <= _L2_BYTES else 4)
+        wanted = wanted if self.products else _TURNED_ROWS * _TURNED_STEPS
         steps = min(
             -(-wanted // math.prod(sizes.values())), max(values["last"] - values["first"], 1)
         )
@@ -187,7 +202,7 @@ class TileSchedule:
     def _piece(self, cut: Cut, extent: int, pieces: int) -> int:
         """The size of so many pieces. Those along vectors are whole lines of the cache."""
         size = -(-extent // pieces)
-        unit = 1 if cut is not self.inner else _STRIDED_ROWS if self._runs_along_time else 16
+        unit = 1 if cut is not self.inner else min(self._rows_along_time or 16, 16)
         return min(-(-size // unit) * unit, extent)
 
     def cycles(self, values: Values) -> float:
@@ -208,7 +223,7 @@ class TileSchedule:
     def _describe(self) -> Iterator[str]:
         rows = " x ".join(str(cut.axis.extent) for cut in self.cuts)
         yield f"{self.processor.name}; " + (f"tiles of {rows} rows" if rows else "no rows apart")
-        for when, stages in ("for several steps", self.early), ("in a step", self.body):
+        for when, stages in ("for several steps", self.early + self.late), ("in a step", self.body):
             for stage, _ in sweeps.leaves(stages):
                 if isinstance(stage, MatrixProduct):
                     size = f"{stage.rows} x {stage.k.extent} x {stage.n.extent}"

@@ -93,6 +93,25 @@ def _widest(x: Expr, along: sym.Symbol) -> int:
     return own if x.buffer is not None else max([own, *(_widest(arg, along) for arg in x.args)])
 
 
+def turning(assign: Assign) -> tuple[Axis, Axis] | None:
+    """For a copy that transposes: the axes along which it reads, and writes, side by side."""
+    source, place = assign.value, assign.target[assign.at]
+    if (
+        source.buffer is None
+        or assign.reduce_op
+        or assign.predicate != TRUE
+        or source.dtype.itemsize != 4
+    ):
+        return None
+    strides = {axis: [stride(x, axis.symbol) for x in (source, place)] for axis in assign.axes}
+    read, written = ([axis for axis, both in strides.items() if both[k] == 1] for k in (0, 1))
+    if not read or not written or read[0] == written[0]:
+        return None
+    pair = read[0], written[0]
+    fits = all(None not in strides[axis] and not sym.le(axis.extent, 3) for axis in pair)
+    return pair if fits else None
+
+
 class Arranger:
     def __init__(self, vector_bytes: int, values: Values, packer: Packer) -> None:
         """`values` are those of a usual run."""
@@ -153,6 +172,8 @@ class Arranger:
 
     def _vectorised(self, assigns: list[Assign]) -> Sweep:
         first = assigns[0]
+        if len(assigns) == 1 and turning(first):
+            return Sweep(assigns, cycles=first.work * 3 // 4 + 10)
         choices: list[Axis | None] = [None]
         if first.target.kind != "fault":
             choices += first.axes[::-1]

@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ... import symbolic as sym
-from ...symbolic import Int
+from ...symbolic import Int, Shape
 from ..ir import expr, program
-from ..ir.expr import Buffer, Expr
-from ..ir.program import Assign, Axes, Axis, Block, Program
+from ..ir.expr import TRUE, Buffer, Expr
+from ..ir.program import Assign, Axes, Axis, Block, Program, Statement, stride
 from ..passes.simplify import defined_once, independent, prune
 
 T = TypeVar("T")
 
+_TURNED = "turned"
 _WHOLE_AXIS = 64  # An inner row axis up to this size is never cut.
 
 FROM, STEPS, AHEAD = (sym.symbol(name) for name in ("from", "steps", "ahead"))
@@ -66,8 +67,16 @@ def _needs(assign: Assign, cuts: Sequence[Cut], along: Mapping[Buffer, set[Cut]]
 class _Widener:
     """The new axes come first, in their order, but for `inner`, which comes last."""
 
-    def __init__(self, block: Block, cuts: Sequence[Cut], inner: Cut | None = None) -> None:
-        self._cuts, self._inner, self._along = cuts, inner, _dependence(block, cuts)
+    def __init__(
+        self,
+        block: Block,
+        cuts: Sequence[Cut],
+        inner: Cut | None = None,
+        wide: Sequence[Buffer] = (),
+    ) -> None:
+        """The buffers of `block` are widened as they need, and those in `wide` along every cut."""
+        self._cuts, self._inner = cuts, inner
+        self._along = _dependence(block, cuts) | {buffer: set(cuts) for buffer in wide}
         self._wide = {
             buffer: replace(buffer, shape=self._around(buffer.shape, {c: c.count for c in along}))
             for buffer, along in self._along.items()
@@ -129,49 +138,93 @@ def tiled(row: Program, cuts: Sequence[Cut], inner: Cut | None) -> Program:
 
 
 def _with_copies(row: Program, inner: sym.Symbol) -> Program:
-    """What each step reads alike, with a stride between rows, is copied before the loop."""
-    copies: dict[tuple[Expr, tuple[Int, ...]], Assign] = {}
-    counters = {s.counter.symbol for s in program.walk(row.block) if isinstance(s, program.Loop)}
+    """Where rows lie apart in an input or an output, they go through a copy in which they do not.
 
-    def change(assign: Assign) -> Assign:
-        def copied(x: Expr) -> Expr:
-            if x.buffer is None:
-                return x if x.op == "guard" else expr.rebuild(x, [*map(copied, x.args)])
-            plain = all(i.symbolic is not None for i in x.args) and not x.symbols & counters
-            if x.buffer.kind == "local" or not plain or program.stride(x, inner) in (0, 1):
-                return x
-            free = [axis for axis in assign.axes + assign.reduce_axes if axis.symbol in x.symbols]
-            shape = program.extents(free)
-            axes = tuple(Axis.named(f"i{k}", size) for k, size in enumerate(shape))
-            value = expr.substitute(x, {a.symbol: b.value for a, b in zip(free, axes, strict=True)})
-            target = Buffer(f"copy{len(copies)}", "local", x.dtype, shape)
-            copy = copies.setdefault(
-                (value, shape), Assign(axes, target, program.indices(axes), value)
+    That is worth it for what every step reads alike, and for what lies along time.
+    """
+    loop, step = row.loop, row.loop.counter.symbol
+    copies: dict[tuple[Expr, Shape], Assign] = {}
+    body: list[Statement] = []
+
+    def is_apart(x: Expr) -> bool:
+        plain = all(i.symbolic is not None for i in x.args) and stride(x, inner) not in (0, 1)
+        return plain and x.buffer is not None and x.buffer.kind != "local"
+
+    def copied(x: Expr, axes: Axes) -> Expr:
+        if x.buffer is None:
+            return x if x.op == "guard" else expr.rebuild(x, [copied(arg, axes) for arg in x.args])
+        if not is_apart(x) or stride(x, step) not in (0, 1, -1):
+            return x
+        free = [axis for axis in axes if axis.symbol in x.symbols]
+        shape = program.extents(free)
+        own = tuple(Axis.named(f"i{k}", size) for k, size in enumerate(shape))
+        value = expr.substitute(x, {a.symbol: b.value for a, b in zip(free, own, strict=True)})
+        if (value, shape) not in copies:
+            target = Buffer(f"{_TURNED}{len(copies)}", "local", x.dtype, shape)
+            copies[value, shape] = Assign(own, target, program.indices(own), value)
+            body.extend([copies[value, shape]] * (step in x.symbols))
+        return copies[value, shape].target[program.indices(free)]
+
+    for found in loop.body:
+        if not isinstance(found, Assign):
+            body.append(found)
+            continue
+        assign = replace(found, value=copied(found.value, found.axes + found.reduce_axes))
+        place, at = assign.target[assign.at], program.indices(assign.axes)
+        if (
+            is_apart(place)
+            and stride(place, step) in (1, -1)
+            and loop.go == assign.predicate == TRUE
+        ):
+            held = Buffer(
+                f"{_TURNED}_{assign.target.name}",
+                "local",
+                place.dtype,
+                program.extents(assign.axes),
             )
-            return copy.target[program.indices(free)]
+            body.append(replace(assign, target=held, at=at))
+            assign = Assign(assign.axes, assign.target, assign.at, held[at])
+        body.append(assign)
+    steady = (copy for copy in copies.values() if step not in copy.value.symbols)
+    return replace(row, before=(*row.before, *steady), loop=replace(loop, body=tuple(body)))
 
-        return replace(assign, value=copied(assign.value))
 
-    body = tuple(change(s) if isinstance(s, Assign) else s for s in row.loop.body)
-    return replace(row, before=(*row.before, *copies.values()), loop=replace(row.loop, body=body))
+def _is_fetch(assign: Assign) -> bool:
+    return assign.target.name.removeprefix(_TURNED).isdecimal()
 
 
-def products_first(whole: Program, is_large: Callable[[Assign], bool]) -> tuple[Block, Program]:
-    """The products that need no state, for the steps from `FROM` on, and the program less those."""
+def _is_delivery(statement: Statement) -> bool:
+    held = statement.value.buffer if isinstance(statement, Assign) else None
+    return held is not None and held.name.startswith(f"{_TURNED}_")
+
+
+def in_blocks(whole: Program, is_large: Callable[[Assign], bool]) -> tuple[Block, Program, Block]:
+    """What is done for a block of steps before them, the program less that, and what follows them.
+
+    The first has the products that need no state. Both have the copies that run along time.
+    """
     body, counter = whole.loop.body, whole.loop.counter
     growing = whole.loop.varying - {counter.symbol}
     free, _ = independent(body, defined_once(whole.block), (), growing)
-    products = [a.target for a in program.assignments(free) if a.is_product and is_large(a)]
-    early = program.assignments(prune(free, products))
-    if not early:
-        return (), whole
-    cut, moved = Cut(counter, FROM, STEPS, AHEAD), set(map(id, early))
-    widener, now = _Widener(tuple(early), [cut]), {cut: counter.index - expr.index(FROM)}
+    roots = [
+        assign.target
+        for assign in program.assignments(free)
+        if (assign.is_product and is_large(assign)) or _is_fetch(assign)
+    ]
+    early = program.assignments(prune(free, roots))
+    late = program.assignments(filter(_is_delivery, body))
+    cut, moved = Cut(counter, FROM, STEPS, AHEAD), {*map(id, early + late)}
+    wide = [*program.writes(early), *program.reads(late)]
+    widener, now = _Widener((), [cut], wide=wide), {cut: counter.index - expr.index(FROM)}
 
-    def rest(block: Block) -> Block:
-        kept = (program.with_blocks(s, rest) for s in block if id(s) not in moved)
-        return tuple(program.map_expressions(s, lambda x: widener.reading(x, now)) for s in kept)
+    def in_step(statement: Statement) -> Statement:
+        statement = program.map_expressions(statement, lambda x: widener.reading(x, now))
+        if not isinstance(statement, Assign):
+            return program.with_blocks(statement, lambda block: tuple(map(in_step, block)))
+        place = widener.reading(statement.target[statement.at], now)
+        return replace(statement, target=place.buffer or statement.target, at=place.args)
 
-    return tuple(map(widener.widen, early)), replace(
-        whole, loop=replace(whole.loop, body=rest(body))
-    )
+    if moved:
+        rest = tuple(in_step(statement) for statement in body if id(statement) not in moved)
+        whole = replace(whole, loop=replace(whole.loop, body=rest))
+    return tuple(map(widener.widen, early)), whole, tuple(map(widener.widen, late))

@@ -71,7 +71,7 @@ template <class V, class F> FUNCTION V gather(i64 n, F lane) {
 }
 template <class V, class M, class F> FUNCTION V gather_where(M mask, F lane) {
   V result{};
-  for (int l = 0; l < lanes<V>; ++l) if (mask[l]) result[l] = lane(l);
+  for (int l = 0; l < lanes<V>; ++l) if (mask[l]) result[l] = Lane<V>(lane(l));
   return result;
 }
 
@@ -166,6 +166,24 @@ template <class T, class V> FUNCTION void store(T* to, V x, i64 n) {
   T held[lanes<V>];
   store(held, x);
   for (int l = 0; l < lanes<V>; ++l) if (l < n) to[l] = held[l];
+}
+
+// to[c][r] = from[r][c], for items of 4 bytes, in blocks of 4 x 4.
+template <class T> FUNCTION void turn(T* to, i64 to_pitch, const T* from, i64 pitch, i64 rows, i64 columns) {
+  using V = vec<float, 4>;
+  const auto low = [](V a, V b) LAMBDA { return V{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](V a, V b) LAMBDA { return V{a[2], b[2], a[3], b[3]}; };
+  const auto block = [&](i64 r, i64 c) LAMBDA {
+    const auto row = [&](int k) LAMBDA { return load<V>((const float*)from + (r + k) * pitch + c); };
+    const V w = low(row(0), row(2)), x = low(row(1), row(3)), y = high(row(0), row(2)), z = high(row(1), row(3));
+    float* const at = (float*)to + c * to_pitch + r;
+    store(at, low(w, x)), store(at + to_pitch, high(w, x)), store(at + 2 * to_pitch, low(y, z)), store(at + 3 * to_pitch, high(y, z));
+  };
+  // The side with the larger pitch is the one in memory, so its lines are finished one by one.
+  if (pitch > to_pitch) for (i64 r = 0; r + 4 <= rows; r += 4) for (i64 c = 0; c + 4 <= columns; c += 4) block(r, c);
+  else for (i64 c = 0; c + 4 <= columns; c += 4) for (i64 r = 0; r + 4 <= rows; r += 4) block(r, c);
+  for (i64 r = 0; r < rows; ++r)
+    for (i64 c = r < (rows & -4) ? columns & -4 : 0; c < columns; ++c) to[c * to_pitch + r] = from[r * pitch + c];
 }
 
 #if defined __FMA__ || defined __aarch64__

@@ -13,19 +13,28 @@ from . import blockers
 from .builder import LazyTensor, ProgramBuilder, supported
 from .control import LengthError, Recurrence, Scope, lower_nodes, write
 from .growth import Growth
+from .placing import placed
 from .sizes import Restart, Sizes
 
-__all__ = ["NAMES_KEY", "lower"]
+__all__ = ["NAMES_KEY", "loop_of", "lower"]
 
 NAMES_KEY = "sizes"
 """In a stored model's metadata: the name that the user's model has for each declared size."""
 
 
+def loop_of(graph: ir.Graph) -> ir.Node:
+    """Nodes before it make its inputs, and nodes after it rearrange its scan outputs."""
+    found = next(filter(ops.is_loop, reversed(graph)), None)
+    if found is None:
+        raise ValueError("the stored model has no Loop or Scan")
+    return found
+
+
 def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
     """The program for these input shapes; without any, for the declared ones."""
     graph, opset = model.graph, model.opset_imports[""]
-    blockers.accept(graph[-1], opset)
-    unknown = blockers.unknown_operators(graph[-1])
+    blockers.accept(loop_of(graph), opset)
+    unknown = blockers.unknown_operators(loop_of(graph))
     sizes = Sizes(graph.inputs, shapes)
     growth = Growth(sizes)
     while True:
@@ -56,7 +65,8 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
         for k, value in enumerate(graph.inputs)
     )
     scope: Scope = dict(zip(graph.inputs, map(LazyTensor.of, inputs), strict=True))
-    *prelude, node = graph
+    node, nodes = loop_of(graph), list(graph)
+    prelude, epilogue = nodes[: nodes.index(node)], nodes[nodes.index(node) + 1 :]
     builder.lazy = True
     lower_nodes(builder, prelude, scope)
     builder.lazy = False
@@ -82,6 +92,13 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
                 made[value] = same[0]
             else:
                 write(builder, output(value, final.dtype, final.shape), final, lambda at: at)
+    scope.update(zip(node.outputs, results, strict=False))
+    lower_nodes(builder, epilogue, scope)
+    loop = lowering.loop
+    for value in [value for value in graph.outputs if value not in made]:
+        if builder.blockers:
+            raise NotFusable
+        loop = placed(loop, final := scope[value], output(value, final.dtype, final.shape))
     if any(made[value].dtype != value.dtype for value in graph.outputs):
         raise NotFusable("an output is not of its declared type")
     at = max(k for k, statement in enumerate(builder.block) if statement is lowering.loop)
@@ -92,7 +109,7 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
         tuple(lowering.buffers.values()),
         builder.faults,
         tuple(builder.block[:at]),
-        lowering.loop,
+        loop,
         tuple(builder.block[at + 1 :]),
         tuple(builder.sizes.conditions),
     )

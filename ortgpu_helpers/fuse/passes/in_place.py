@@ -17,7 +17,7 @@ def _fills(assign: Assign) -> bool:
     return whole and assign.at == program.indices(assign.axes) and assign.predicate == TRUE
 
 
-def _copied(assign: Assign) -> Buffer | None:
+def copied(assign: Assign) -> Buffer | None:
     """The local buffer of which it makes a plain copy."""
     source = assign.value.buffer
     if source is None or source.kind != "local" or assign.target.kind != "local":
@@ -58,7 +58,7 @@ class _Liveness:
                     for b, at in program.loads(statement)
                     if b in read and not _in_step(statement, b, at)
                 }
-                self.clashes[target] |= (live | moved) - {_copied(statement)}
+                self.clashes[target] |= (live | moved) - {copied(statement)}
                 live = live - {target} if _fills(statement) else live | {target}
             live = live | read if read else live
         return live
@@ -74,7 +74,7 @@ def in_place(whole: Program, *, every_copy: bool = False) -> Program:
     own = set(program.writes(body)) - set(program.writes(whole.before)) | set(whole.states)
     own -= set(program.reads(whole.after)) - set(whole.states)
     copies = [
-        (a.target, source) for a in assigns if (source := _copied(a)) and {a.target, source} <= own
+        (a.target, source) for a in assigns if (source := copied(a)) and {a.target, source} <= own
     ]
     indexed = {assign.target for assign in assigns if every_copy or not _fills(assign)}
     if not any(indexed.intersection(pair) for pair in copies):
@@ -105,7 +105,7 @@ def _renamed(block: Block, merged: dict[Buffer, Buffer]) -> Block:
         new = program.map_expressions(old, lambda x: expr.transform(x, load))
         if isinstance(new, Assign):
             new = replace(new, target=merged.get(new.target, new.target))
-            if _copied(new) is new.target:
+            if copied(new) is new.target:
                 continue
         found.append(program.with_blocks(new, lambda inner: _renamed(inner, merged)))
     return tuple(found)

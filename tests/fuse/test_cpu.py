@@ -1,0 +1,187 @@
+"""The CPU back end, on every vector width that this machine has."""
+
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import ortgpu_helpers as oh
+from bench.fused import cpu as benchmark
+from ortgpu_helpers import device
+from ortgpu_helpers.fuse import launch, preview
+from ortgpu_helpers.fuse.backends import backend_for
+from ortgpu_helpers.fuse.cpu import processor, products
+from ortgpu_helpers.fuse.runtime import NotFusable
+from tests import support
+from tests.fuse import models
+from tests.fuse.bodies import random_loop
+from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
+
+WIDTHS = [8 * found.vector_bytes for found in processor.available()]
+WAYS = ["vectors inside rows", "vectors across row axis 0"]
+
+
+@pytest.fixture(params=WIDTHS)
+def cpu(request, monkeypatch):
+    monkeypatch.setenv("ORTGPU_HELPERS_VECTOR_BITS", str(request.param))
+    return device.get("cpu")
+
+
+def session(model, threads=1, **keywords):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return oh.InferenceSession(model, options, device="cpu", **keywords)
+
+
+def run(made, *inputs):
+    return made.run(
+        None, {x.name: np.asarray(y) for x, y in zip(made.get_inputs(), inputs, strict=True)}
+    )
+
+
+@pytest.mark.parametrize("seed", range(200, 209))
+def test_random_bodies_give_stock_answers(seed, monkeypatch):
+    monkeypatch.setenv("ORTGPU_HELPERS_VECTOR_BITS", str(WIDTHS[seed % len(WIDTHS)]))
+    monkeypatch.setattr(launch, "SPAN", 2)
+    model, feeds = random_loop(seed)
+    inputs, ran = feeds(1 + seed * 7 % 40, 7), 0
+    for way in WAYS:
+        try:
+            assert_same(Fused(model, device.get("cpu"), only=way)(*inputs), stock(model, *inputs))
+            ran += 1
+        except NotFusable:
+            continue
+    assert ran
+
+
+@pytest.mark.parametrize("kind", models.KINDS)
+def test_each_kind_of_loop_fuses_and_threads_change_no_bit(kind):
+    model, feeds = models.KINDS[kind][0]()
+    inputs = feeds(150, 300 if kind.startswith("average") else 9)
+    alone, shared = (run(session(model, threads), *inputs) for threads in (1, 3))
+    assert_same(alone, stock(model, *inputs), rtol=1e-3, atol=1e-4)
+    for a, b in zip(alone, shared, strict=True):
+        support.assert_same(a, b)
+
+
+@pytest.mark.parametrize("kind", ["average", "lstm"])
+def test_an_empty_batch_or_length_gives_empty_outputs(kind):
+    model, feeds = models.KINDS[kind][0]()
+    for sizes in (0, 4), (3, 0):
+        assert_same(run(session(model), *feeds(*sizes)), Fused(model)(*feeds(*sizes)))
+
+
+FUNCTIONS = {
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Erf": np.vectorize(lambda x: np.longdouble(math.erf(x))),
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Sqrt": np.sqrt,
+    "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+}
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", "f4"), ("double", "f8")])
+def test_functions_are_within_4_units_in_the_last_place(cpu, kind, dtype):
+    names, outputs = ", ".join(FUNCTIONS), ", ".join(f"{kind}[N] {name}_" for name in FUNCTIONS)
+    text = f"""g ({kind}[T, N] x) => ({", ".join(f"{kind}[T, N] {name}" for name in FUNCTIONS)}) {{
+      {names} = Scan(x) <num_scan_inputs=1, body=b ({kind}[N] v) => ({outputs}) {{
+        {"  ".join(f"{name}_ = {name}(v)" for name in FUNCTIONS)} }}> }}"""
+    random, limits = np.random.default_rng(0), np.finfo(dtype)
+    anything = np.frombuffer(random.bytes(20_000 * limits.bits // 8), dtype)
+    special = [0, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.smallest_subnormal, 1, -1]
+    usual = (random.uniform(-size, size, 10_000) for size in (1, 12, 110, 750, 9000))
+    x = np.concatenate([anything, special, np.arange(1, 99) * np.pi / 2, *usual], dtype=dtype)
+    for name, got in zip(FUNCTIONS, Fused(parse(text), cpu)(x[None]), strict=True):
+        with np.errstate(all="ignore"):
+            exact = FUNCTIONS[name](x.astype(np.longdouble))
+            near, least = exact.astype(dtype), limits.tiny if name == "Sigmoid" else 0
+            close = abs(got[0] - exact) <= 4 * np.maximum(abs(np.spacing(near)), least)
+        right = close | (got[0] == near) | (np.isnan(got[0]) & np.isnan(near))
+        assert right.all(), (name, x[~right][:5], got[0][~right][:5], near[~right][:5])
+
+
+PRODUCTS = """g ({0}[T, M, {1}] x, {0}[{1}, {2}] fed, {0}[{2}, {1}] turned)
+    => ({0}[T, M, {2}] a, {0}[T, M, {2}] b, {0}[T, M, {2}] c) {{
+  a, b, c = Scan(x) <num_scan_inputs=1, body=s ({0}[M, {1}] v)
+      => ({0}[M, {2}] p, {0}[M, {2}] q, {0}[M, {2}] r) {{
+    p = MatMul(v, fixed)  q = MatMul(v, fed)  r = Gemm <transB=1> (v, turned) }}> }}"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "k", "n"), [("float", "f4", 531, 150), ("float16", "f2", 40, 21)]
+)
+def test_products_of_every_layout_and_ragged_size(cpu, kind, dtype, k, n):
+    def whole(*shape):
+        return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+    weights = whole(k, n)
+    made = session(parse(PRODUCTS.format(kind, k, n), fixed=weights), 2, loops="fused")
+    for steps, rows in (1, 16), (1, 17), (3, 23), (2, 200):
+        x = whole(steps, rows, k)
+        assert_same(run(made, x, weights, weights.T.copy()), [x @ weights] * 3, rtol=0, atol=0)
+
+
+def test_only_constant_weights_that_are_few_are_packed(monkeypatch):
+    (loop,) = wrapped(models.lstm()[0])[2]
+
+    def kinds(constants):
+        schedule = str(preview.candidates(loop, backend_for(device.get("cpu")), constants)[-1])
+        return [line.split()[-1] for line in schedule.splitlines() if "product" in line]
+
+    assert kinds(set(range(9))) == ["packed", "packed"] and "packed" not in kinds(set())
+    monkeypatch.setattr(products, "_MOST_PACKED", 100)
+    assert "packed" not in kinds(set(range(9)))
+
+
+def test_layers_that_are_alike_share_their_code():
+    def functions(layers):
+        nodes = "".join(
+            f"p{k} = MatMul(v{k}, w{k})  v{k + 1} = Softmax(p{k})  " for k in range(layers)
+        )
+        text = f"""g (int64 n, float[B, 40] x) => (float[B, 40] y) {{ y = Loop(n, "", x)
+          <body=b (int64 t, bool go, float[B, 40] v0) => (bool go, float[B, 40] v{layers})
+          {{ {nodes} }}> }}"""
+        (loop,) = wrapped(parse(text, **{f"w{k}": normal(40, 40, seed=k) for k in range(layers)}))[
+            2
+        ]
+        return preview.kernels(loop, backend_for(device.get("cpu")))[0].text.count(" void stage")
+
+    assert functions(12) == functions(24)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_it_runs_step_by_step_and_says_why(compiler, monkeypatch):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setattr(device.get("cpu"), "_kernels", {})
+    made = session(support.running_sum())
+    support.check_running_sum(made)
+    (node,) = made.report().nodes
+    assert node.path == "helpers" and "Install g++" in node.reason
+    with pytest.raises(ValueError, match="Install g"):
+        session(support.running_sum(), loops="fused")
+
+
+def test_the_benchmark_checks_its_results(capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "find_spec", lambda _: None)
+    monkeypatch.setattr(benchmark.os, "sched_setaffinity", lambda *_: None)
+    assert benchmark.main(["GAE", "GRU"], 1, None, quick=True) == 0
+    assert "ORT's node" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rows", [1, 37])
+def test_pieces_go_straight_to_where_later_nodes_would_move_them(engine, rows):
+    text = """g (float[T] steps, float[B, 1, 3] x) => (float[B, 3, T] y) {
+      n = Size(steps)  last, all = Loop(n, "", x) <body=b (int64 t, bool go, float[B, 1, 3] v)
+          => (bool go, float[B, 1, 3] w, float[B, 1, 3] kept) { w = Add(v, x)  kept = Neg(w) }>
+      flat = Squeeze(all, two)  back = Slice(flat, minus, lowest, zero, minus)
+      y = Transpose <perm=[1, 2, 0]> (back) }"""
+    model, x = parse(text, two=[2], minus=[-1], lowest=[-(2**62)], zero=[0]), normal(rows, 1, 3)
+    assert wrapped(model)[0].graph[-1].op_type == "EPContext"
+    steps = normal(150)
+    assert_same(Fused(model, engine)(steps, x), stock(model, steps, x))

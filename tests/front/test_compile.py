@@ -141,7 +141,7 @@ def test_the_initializer_location_callback(tmp_path):
         return ort.OrtExternalInitializerInfo("mine.bin", 0, value.tensor_size_in_bytes())
 
     compiled(with_weights(), tmp_path / "m.onnx", initializer_location=place)
-    assert (tmp_path / "m.onnx").stat().st_size < WEIGHTS.nbytes
+    assert WEIGHTS.tobytes() not in (tmp_path / "m.onnx").read_bytes()
     check_weights(fused(tmp_path / "m.onnx"))
 
 
@@ -239,7 +239,7 @@ def test_format_version_1_still_opens(device, name):
     """These files were written by release 0.1.0. They are never made again."""
     session = oh.InferenceSession(DATA / "format-1" / name, device=device)
     check_running_sum(session)
-    assert session.report().nodes[0].path == ("helpers" if device == "cpu" else "fused")
+    assert session.report().nodes[0].path == "fused"
 
 
 def test_the_nearest_machine_code_of_a_gpu_s_generation_is_chosen():
@@ -328,9 +328,10 @@ def test_on_a_matching_gpu_nothing_is_compiled(tmp_path, loops):
             support.assert_same(session.run(None, {"x": x})[0], x.transpose(1, 0, 2))
         print(len(calls), session.report().counts["compiles"])
     """
-    for name, compiles in ("compiled", "0 0"), ("plain", "1 1"):
-        cache = str(tmp_path / f"{name}-cache")
-        done = succeeds(code, tmp_path / f"{name}.onnx", loops, ORTGPU_HELPERS_CACHE=cache)
+    # CuPy itself compiles the helpers' kernels.
+    for name, compiles in ("compiled", "0 0"), ("plain", "1 1" if loops == "auto" else "0 1"):
+        caches = dict.fromkeys(["ORTGPU_HELPERS_CACHE", "CUPY_CACHE_DIR"], str(tmp_path / name))
+        done = succeeds(code, tmp_path / f"{name}.onnx", loops, **caches)
         assert done.stdout.strip() == compiles
 
 

@@ -18,7 +18,7 @@ OTHER = -EYE[::-1].copy()
 GIVEN = ort.OrtValue.ortvalue_from_numpy(OTHER)
 
 
-@pytest.fixture(params=["cpu auto", "emulator helpers", "emulator fused"])
+@pytest.fixture(params=["cpu helpers", "cpu fused", "emulator helpers", "emulator fused"])
 def way(request):
     return dict(zip(("device", "loops"), request.param.split(), strict=True))
 
@@ -124,7 +124,7 @@ def test_the_optimised_model_is_saved_for_any_runtime(way, tmp_path, external, s
     path, out = saved(cell(OTHER), tmp_path, external), tmp_path / "out.onnx"
     settings = options(optimized_model_filepath=str(out), log_severity_level=3)
     session = check_cell(oh.InferenceSession(path, settings, **way), OTHER)
-    assert way["loops"] == "auto" or paths(session) == [way["loops"]]
+    assert paths(session) == [way["loops"]]
     assert session.get_session_options().optimized_model_filepath == str(out)
     check_cell(ort.InferenceSession(out, providers=["CPUExecutionProvider"]), OTHER)
 

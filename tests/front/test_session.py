@@ -19,6 +19,7 @@ from tests.support import (
     check_running_sum,
     model,
     python,
+    repeat_loop,
     running_sum,
     succeeds,
     whole_numbers,
@@ -90,8 +91,8 @@ def test_the_report_says_what_ran_and_shows_names_as_text():
 
 
 def test_fused_or_an_error():
-    with pytest.raises(ValueError, match=r"'last'.*cpu device"):
-        oh.InferenceSession(running_sum(), device="cpu", loops="fused")
+    with pytest.raises(ValueError, match=r"'last'.*(?i:string)"):
+        oh.InferenceSession(repeat_loop("string"), device="cpu", loops="fused", optimize=False)
     with pytest.raises(ValueError, match="'fast'"):
         oh.InferenceSession(running_sum(), loops="fast")
 
@@ -102,8 +103,8 @@ def test_a_prepared_model_runs_on_every_path(place):
     for loops in "auto", "helpers":
         session = oh.InferenceSession(prepared, loops=loops, **place)
         check_running_sum(session)
-        fused = loops == "auto" and place["device"] != "cpu"
-        assert [node.path for node in session.report().nodes] == ["fused" if fused else "helpers"]
+        path = "fused" if loops == "auto" else "helpers"
+        assert [node.path for node in session.report().nodes] == [path]
     check_running_sum(ort.InferenceSession(oh.optimize(prepared).SerializeToString()))
     check_running_sum(
         ort.InferenceSession(prepared.SerializeToString(), providers=[oh.register("cpu")])

@@ -141,7 +141,7 @@ def test_terminate_stops_an_endless_loop(device, loops):
 
 
 @pytest.mark.parametrize(
-    ("where", "loops"), [("cpu", "auto"), ("emulator", "helpers"), ("emulator", "fused")]
+    ("where", "loops"), [("cpu", "helpers"), ("emulator", "helpers"), ("emulator", "fused")]
 )
 def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(where, loops):
     succeeds(
@@ -189,8 +189,9 @@ def test_ctrl_c_goes_to_the_caller_s_own_handler():
             if len(heard) == 3:
                 raise EOFError
 
-        for device in "cpu", "emulator":
-            session = oh.InferenceSession(support.endless_loop(), device=device)
+        for loops in "helpers", "fused":  # Only the second enters Python while it runs.
+            session = oh.InferenceSession(support.endless_loop(), device="cpu", loops=loops)
+            session.run(None, {**endless, "start": np.array(False)})
             signal.signal(signal.SIGINT, third)
             heard.clear(), press(3)  # The run goes on until the handler raises.
             assert stops(EOFError, session.run, None, endless) and len(heard) == 3

@@ -1,13 +1,15 @@
 """Transpose, concatenate and stack on arrays, with NumPy's semantics.
 
 Inputs may be CuPy or NumPy arrays, or anything with DLPack or `__cuda_array_interface__`; none is
-copied. The result is `out`, or a new C-contiguous array: CuPy on a GPU, else NumPy. On a GPU the
-work is queued on `stream` (by default CuPy's current one), behind the work that made the inputs.
+copied. The result is `out`, or a new C-contiguous array: CuPy on a GPU, else NumPy, masked if an
+input is. On a GPU the work is queued on `stream` (by default CuPy's current one), behind the work
+that made the inputs.
 """
 
 import operator
+import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -18,7 +20,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from .device import Device, get, interop, stream_handle
 from .device.base import Event
 from .device.interop import View
-from .moves import dispatch
+from .moves import dispatch, host, ndarrays
+
+_HOST = None, "auto", "cpu"  # the names under which NumPy arrays stay on the CPU
 
 # Inputs that another stream is still reading. Their own libraries would reuse them once dropped.
 _in_flight: deque[tuple[Event, list[View]]] = deque()
@@ -79,7 +83,9 @@ class _Call:
         return address
 
     def _check_out(self, shape: tuple[int, ...]) -> View:
-        if not (self._gpu or isinstance(self.out, np.ndarray) or hasattr(self.out, "__dlpack__")):
+        if not (
+            self._gpu or isinstance(self.out, np.ndarray) or hasattr(self.out, "__dlpack_device__")
+        ):
             raise TypeError(f"out must be an array, not {type(self.out).__name__}")
         given = interop.view(self.out, self._gpu, self.stream)
         if given.dtype != self.dtype:
@@ -122,6 +128,28 @@ def _place(index: int | None) -> str:
     return "the host" if index is None else f"cuda:{index}"
 
 
+def _has_masks(arrays: list[Any], out: Any) -> bool:
+    """Refuses subclasses whose values mean something else without them, such as units."""
+    for kind in {type(array) for array in (*arrays, out) if isinstance(array, np.ndarray)}:
+        if kind.__array_function__ is not np.ndarray.__array_function__:
+            raise TypeError(
+                f"a {kind.__name__} gives NumPy's functions a meaning of its own, which would be "
+                "lost. To move its values alone, pass numpy.asarray of it."
+            )
+    ma = sys.modules.get("numpy.ma")
+    masked = ma is not None and any(isinstance(a, ma.MaskedArray) for a in (*arrays, out))
+    if masked and out is not None:
+        raise TypeError("masked arrays cannot be used with out. Move the data and the mask apart.")
+    return masked
+
+
+def _with_masks(move: Callable[[list[Any]], Any], arrays: list[Any]) -> Any:
+    data, mask = (move(list(map(part, arrays))) for part in (np.ma.getdata, np.ma.getmaskarray))
+    first = next(array for array in arrays if isinstance(array, np.ma.MaskedArray))
+    fill = None if first is np.ma.masked else first.fill_value
+    return np.ma.MaskedArray(data, mask, fill_value=fill)
+
+
 def permutation(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
     if axes is None:
         return tuple(reversed(range(rank)))
@@ -144,6 +172,14 @@ def transpose(
     device: str | None = None,
 ) -> Any:
     """`a` with its axes permuted (by default, reversed), as a real copy and never a view."""
+    if stream is None and device in _HOST:
+        result = host.on_arrays()(ndarrays.transpose, (a,), axes, out)
+        if result is not None:
+            return result
+    if _has_masks([a], out):
+        return _with_masks(
+            lambda parts: transpose(parts[0], axes, stream=stream, device=device), [a]
+        )
     call = _Call([a], out, stream, device)
     source = call.inputs[0]
     order = permutation(axes, len(source.shape))
@@ -165,6 +201,14 @@ def concatenate(
 ) -> Any:
     """Join arrays of one type along an axis that they have, or flattened if `axis` is None."""
     arrays = list(arrays)
+    if stream is None and device in _HOST:
+        result = host.on_arrays()(ndarrays.concatenate, arrays, axis, out)
+        if result is not None:
+            return result
+    if _has_masks(arrays, out):
+        return _with_masks(
+            lambda parts: concatenate(parts, axis, stream=stream, device=device), arrays
+        )
     call = _Call(arrays, out, stream, device)
     if axis is not None:
         return call.join(call.inputs, normalize_axis_index(axis, len(call.inputs[0].shape), "axis"))
@@ -187,7 +231,14 @@ def stack(
     device: str | None = None,
 ) -> Any:
     """Join arrays of one type and shape along a new axis."""
-    call = _Call(list(arrays), out, stream, device)
+    arrays = list(arrays)
+    if stream is None and device in _HOST:
+        result = host.on_arrays()(ndarrays.stack, arrays, axis, out)
+        if result is not None:
+            return result
+    if _has_masks(arrays, out):
+        return _with_masks(lambda parts: stack(parts, axis, stream=stream, device=device), arrays)
+    call = _Call(arrays, out, stream, device)
     views, shape = call.inputs, call.inputs[0].shape
     axis = normalize_axis_index(axis, len(shape) + 1, "axis")
     for position, view in enumerate(views):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..device import Device, Gpu
+from ..device import Cpu, Device
 from . import host
 from .plan import checks
 from .plan.checks import Addresses, alignment
@@ -22,12 +22,10 @@ def transpose(
     src_strides: Sequence[int] | None,
     stream: int,
 ) -> None:
+    if type(device) is Cpu:
+        return host.transpose(src, dst, shape, axes, itemsize, src_strides)
     job, srcs, dst = checks.transpose(src, dst, shape, axes, itemsize, src_strides)
-    if not isinstance(device, Gpu):
-        host.transpose(job, int(srcs[0]), dst)
-    else:
-        steps = transpose_steps(job, alignment(int(srcs[0])), alignment(dst))
-        launch(device, steps, srcs, dst, stream)
+    launch(device, transpose_steps(job, alignment(int(srcs[0])), alignment(dst)), srcs, dst, stream)
 
 
 def concatenate(
@@ -40,22 +38,20 @@ def concatenate(
     src_strides: Sequence[Sequence[int] | None] | None,
     stream: int,
 ) -> None:
+    if type(device) is Cpu:
+        return host.concatenate(srcs, dst, shapes, axis, itemsize, src_strides)
     job, pointers, dst, least = checks.concatenate(srcs, dst, shapes, axis, itemsize, src_strides)
-    if not isinstance(device, Gpu):
-        host.concatenate(job, pointers, dst)
-    else:
-        launch(device, concatenate_steps(job, least, alignment(dst)), pointers, dst, stream)
+    launch(device, concatenate_steps(job, least, alignment(dst)), pointers, dst, stream)
 
 
 def stack(device: Device, srcs: Addresses, dst: int, nbytes: int, stream: int) -> None:
+    if type(device) is Cpu:
+        return host.stack(srcs, dst, nbytes)
     pointers, dst, nbytes, least = checks.stack(srcs, dst, nbytes)
-    if not isinstance(device, Gpu):
-        host.stack(pointers, dst, nbytes)
-    else:
-        launch(device, stack_steps(len(pointers), nbytes, least), pointers, dst, stream)
+    launch(device, stack_steps(len(pointers), nbytes, least), pointers, dst, stream)
 
 
-def launch(gpu: Gpu, steps: Sequence[Step], srcs: Pointers, dst: int, stream: int) -> None:
+def launch(gpu: Device, steps: Sequence[Step], srcs: Pointers, dst: int, stream: int) -> None:
     for step in steps:
         kernel = gpu.load(*step.variant)
         gpu.launch(kernel, step.grid, step.block, step.args(srcs, dst), step.shared_bytes, stream)

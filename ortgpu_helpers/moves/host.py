@@ -1,53 +1,68 @@
-"""The three moves on host memory, by NumPy and plain copies. The arguments are already checked."""
+"""The three moves on host memory, by the native kernels of ort/shim/moves.
+
+Those check the addresses themselves, and decline a call with any that is unusual. Only then do the
+checks in Python run, to name the fault.
+"""
 
 import ctypes
-from collections.abc import Sequence
-from types import SimpleNamespace
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from ..device.base import Array
-from .plan.checks import Concatenation, Transposition
-from .plan.launch import Pointers
-
-_GATHERED_BYTES = 16384  # inputs below this size are copied by one call, not one call each
-_GATHER_FROM = 16  # inputs
-_SCRATCH_BYTES = 1 << 18
+from ..device import host
+from . import host_plans
+from .plan import checks
+from .plan.checks import Addresses
 
 
-def transpose(job: Transposition, src: int, dst: int) -> None:
-    if job.nbytes:
-        moved = _view(src, job.shape, job.strides, job.itemsize).transpose(job.axes)
-        _view(dst, moved.shape, None, job.itemsize)[...] = moved
+def _function(index: int) -> Callable[..., Any]:
+    """One of python.c's."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
+    known = object.__basicsize__, np.ndarray, np.dtype(np.uint64), np.empty
+    made: Callable[..., Any] = make(("ortgpu_python_function", host.library()))(index, known)
+    return made
 
 
-def concatenate(job: Concatenation, srcs: Pointers, dst: int) -> None:
-    if job.nbytes:
-        inputs = zip(srcs.tolist(), job.sources, strict=True)
-        views = [_view(src, *source, job.itemsize) for src, source in inputs]
-        np.concatenate(views, job.axis, out=_view(dst, job.shape, None, job.itemsize))
+@cache
+def _on_addresses() -> Callable[[bytes, Any, Any], bytes | None]:
+    return _function(0)
 
 
-def stack(srcs: Pointers, dst: int, nbytes: int) -> None:
-    if not nbytes:
-        return
-    if nbytes >= _GATHERED_BYTES or len(srcs) < _GATHER_FROM:
-        for i, src in enumerate(srcs.tolist()):
-            ctypes.memmove(dst + i * nbytes, src, nbytes)
-        return
-    # Item i of this view starts i bytes above the lowest input. Only the inputs are ever read.
-    addresses = np.frombuffer(srcs, np.int64)
-    lowest = int(addresses.min())
-    memory = _view(lowest, (int(addresses.max()) - lowest + 1,), (1,), nbytes)
-    out, batch = _view(dst, (len(srcs),), None, nbytes), _SCRATCH_BYTES // nbytes
-    for first in range(0, len(srcs), batch):
-        out[first : first + batch] = memory[addresses[first : first + batch] - lowest]
+@cache
+def on_arrays() -> Callable[[Any, Any, Any, Any], Any]:
+    return _function(1)
 
 
-def _view(address: int, shape: Sequence[int], strides: Any, itemsize: int) -> Array:
-    """Opaque items. NumPy copies integers faster, where one has the size."""
-    kind = "u" if itemsize in (1, 2, 4, 8) else "V"
-    interface = {"data": (address, False), "shape": shape, "strides": strides, "version": 3}
-    owner = SimpleNamespace(__array_interface__=interface | {"typestr": f"={kind}{itemsize}"})
-    return np.asarray(owner)
+def transpose(src: int, dst: int, shape: Any, axes: Any, itemsize: int, strides: Any) -> None:
+    plan = host_plans.transpose(checks.transposition(shape, axes, itemsize, strides))
+    if not _on_addresses()(plan, (src,), dst):
+        _checked(plan, *checks.transpose(src, dst, shape, axes, itemsize, strides)[1:])
+
+
+def concatenate(
+    srcs: Addresses, dst: int, shapes: Any, axis: int, itemsize: int, strides: Any
+) -> None:
+    job = checks.concatenation(shapes, axis, itemsize, strides)
+    if not _on_addresses()(plan := host_plans.concatenate(job), srcs, dst):
+        pointers, dst, _ = checks.concatenated(job, srcs, dst)
+        every = np.zeros(job.inputs, np.uint64)
+        every[job.kept] = pointers
+        _checked(plan, every, dst)
+
+
+def stack(srcs: Addresses, dst: int, nbytes: int) -> None:
+    try:
+        usual = type(nbytes) is int and 0 < nbytes * len(srcs) <= checks.MAX_BYTES
+    except TypeError:
+        usual = False
+    if not (usual and _on_addresses()(host_plans.stack(len(srcs), nbytes), srcs, dst)):
+        pointers, dst, nbytes, _ = checks.stack(srcs, dst, nbytes)
+        if nbytes:
+            _checked(host_plans.stack(len(pointers), nbytes), pointers, dst)
+
+
+def _checked(plan: bytes, srcs: Any, dst: int) -> None:
+    if not _on_addresses()(plan, srcs.tolist(), dst):
+        raise ValueError(f"an input, or the output at {dst:#x}, lies outside the address space")

@@ -25,8 +25,12 @@ class _Helper(Struct):
         counts: counters.Counts | None = None,
         working: Working = nullcontext,
         host_calls: c_uint64 | None = None,
+        threads: int = 0,
     ) -> None:
-        """On the host, the shim serves ordinary calls alone, and counts them in `host_calls`."""
+        """On the host, the shim serves ordinary calls alone, and counts them in `host_calls`.
+
+        It uses at most `threads` threads, unless that is 0.
+        """
         super().__init__()
         self.device, self.counts = device, counts
         self._where, self._working = where, working
@@ -35,7 +39,7 @@ class _Helper(Struct):
             name, symbol = self.on_host
             general = self.fill(name, native.symbol(symbol))
             types = sum(1 << number for number in values.PLAIN_TYPES)
-            self.set_tail(general, addressof(self._host_calls), types)
+            self.set_tail(general, addressof(self._host_calls), types, max(threads, 0))
 
     @slot("Release", native.PLAIN)
     def release(self) -> None:

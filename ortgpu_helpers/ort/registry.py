@@ -21,8 +21,8 @@ def _control_flow(provider: ProviderBase, op_type: str, info: int) -> int:
     where = f"{op_type} {api.get_bytes('KernelInfo_GetNodeName', info).decode(errors='replace')!r}"
     state = provider.state
     kind, count = (LoopHelper, "concat_output") if op_type == "Loop" else (ScanHelper, "transpose")
-    host_calls = state.host_calls[count]
-    helper = kind(provider.target.device, where, state.counts, provider.working, host_calls)
+    device, host_calls = provider.target.device, state.host_calls[count]
+    helper = kind(device, where, state.counts, provider.working, host_calls, state.threads)
     try:
         return api.get(f"Create{op_type}Kernel", info, helper.address)
     except api.OrtError:

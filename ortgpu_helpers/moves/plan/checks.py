@@ -55,19 +55,33 @@ class Concatenation:
     bounds: Bounds
 
 
-def transpose(
-    src: int, dst: int, shape: Any, axes: Any, itemsize: int, src_strides: Any
-) -> tuple[Transposition, Pointers, int]:
-    """The checked job, its source and its output."""
+def transposition(shape: Any, axes: Any, itemsize: int, src_strides: Any) -> Transposition:
     try:
-        job = _transposition(shape, axes, itemsize, src_strides)
+        return _transposition(shape, axes, itemsize, src_strides)
     except TypeError:  # Lists cannot be a key. A wrong type raises again, below.
-        job = _transposition(
+        return _transposition(
             _integers("shape", shape),
             None if axes is None else _integers("axes", axes),
             _integer("itemsize", itemsize),
             None if src_strides is None else _integers("src_strides", src_strides),
         )
+
+
+def concatenation(shapes: Any, axis: int, itemsize: int, src_strides: Any) -> Concatenation:
+    try:
+        strides = None if src_strides is None else tuple(src_strides)
+        return _concatenation(tuple(shapes), axis, itemsize, strides)
+    except TypeError:  # as in `transposition`
+        strides = None if src_strides is None else _tuples("src_strides", src_strides)
+        axis, itemsize = _integer("axis", axis), _integer("itemsize", itemsize)
+        return _concatenation(_tuples("shapes", shapes), axis, itemsize, strides)
+
+
+def transpose(
+    src: int, dst: int, shape: Any, axes: Any, itemsize: int, src_strides: Any
+) -> tuple[Transposition, Pointers, int]:
+    """The checked job, its source and its output."""
+    job = transposition(shape, axes, itemsize, src_strides)
     src, dst = _address("src", src), _output(dst, job.nbytes)
     if job.nbytes:
         _apart("src", src, *job.bounds, dst, job.nbytes)
@@ -78,19 +92,17 @@ def concatenate(
     srcs: Addresses, dst: int, shapes: Any, axis: int, itemsize: int, src_strides: Any
 ) -> tuple[Concatenation, Pointers, int, int]:
     """The checked job, its sources that are not empty, its output, and the sources' alignment."""
-    try:
-        strides = None if src_strides is None else tuple(src_strides)
-        job = _concatenation(tuple(shapes), axis, itemsize, strides)
-    except TypeError:  # as in `transpose`
-        strides = None if src_strides is None else _tuples("src_strides", src_strides)
-        axis, itemsize = _integer("axis", axis), _integer("itemsize", itemsize)
-        job = _concatenation(_tuples("shapes", shapes), axis, itemsize, strides)
+    job = concatenation(shapes, axis, itemsize, src_strides)
+    return job, *concatenated(job, srcs, dst)
+
+
+def concatenated(job: Concatenation, srcs: Addresses, dst: int) -> tuple[Pointers, int, int]:
     pointers, dst = _pointers(srcs), _output(dst, job.nbytes)
     if len(pointers) != job.inputs:
         raise ValueError(f"srcs has {len(pointers)} addresses, but shapes has {job.inputs} shapes")
     if len(job.kept) < job.inputs:
         pointers = np.asarray(pointers)[job.kept]
-    return job, pointers, dst, _all_apart(pointers, job.kept, job.bounds, dst, job.nbytes)
+    return pointers, dst, _all_apart(pointers, job.kept, job.bounds, dst, job.nbytes)
 
 
 def stack(srcs: Addresses, dst: int, nbytes: int) -> tuple[Pointers, int, int, int]:
@@ -135,7 +147,7 @@ def _transposition(shape: Any, axes: Any, itemsize: Any, strides: Any) -> Transp
             f"axes {given} is not a permutation of the {rank} axes of shape {source.shape}"
         )
     nbytes = _limited(itemsize * prod(source.shape))
-    return Transposition(*source, order, itemsize, nbytes, _bounds(source, itemsize))
+    return Transposition(*source, order, itemsize, nbytes, bounds_of(source, itemsize))
 
 
 @lru_cache(maxsize=256)
@@ -170,7 +182,7 @@ def _concatenation(
     nbytes = _limited(itemsize * prod(shape))
     kept = [i for i, source in enumerate(sources) if nbytes and source.shape[axis]]
     sources = [sources[i] for i in kept]
-    bounds = {source: _bounds(source, itemsize) for source in set(sources)}
+    bounds = {source: bounds_of(source, itemsize) for source in set(sources)}
     lows, highs = zip((0, 0), *bounds.values(), strict=True)
     every = min(lows), max(highs), np.array([bounds[source] for source in sources], np.int64)
     return Concatenation(shape, axis, itemsize, nbytes, len(shapes), kept, sources, every)
@@ -187,7 +199,7 @@ def _source(name: str, shape: Any, strides_name: str, strides: Any, itemsize: in
     strides = _integers(strides_name, strides)
     if len(strides) != len(shape):
         raise ValueError(f"{strides_name} {strides} does not match {name} {shape}")
-    low, high = _bounds(Layout(shape, strides), itemsize)
+    low, high = bounds_of(Layout(shape, strides), itemsize)
     if high - low > MAX_BYTES and prod(shape):
         raise ValueError(
             f"{strides_name} {strides} spread {name} {shape} over {high - low:,} bytes, "
@@ -196,7 +208,7 @@ def _source(name: str, shape: Any, strides_name: str, strides: Any, itemsize: in
     return Layout(shape, strides)
 
 
-def _bounds(source: Layout, itemsize: int) -> tuple[int, int]:
+def bounds_of(source: Layout, itemsize: int) -> tuple[int, int]:
     reaches = [(extent - 1) * stride for extent, stride in zip(*source, strict=True)]
     return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + itemsize
 

@@ -8,10 +8,9 @@ import traceback
 from collections.abc import Callable
 from ctypes import c_size_t, c_void_p
 from functools import cache
-from importlib.resources import files
 from typing import Any, ClassVar, TypeVar
 
-from ...device import counters
+from ...device import counters, host
 from . import abi, api, runs
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,18 +29,12 @@ _live: dict[int, Any] = {}
 
 
 def library_path() -> str:
-    path = files("ortgpu_helpers") / "libortgpu_shim.so"
-    if not path.is_file():
-        raise ImportError(
-            "ortgpu_helpers was not built: its C shim is missing. Install it with pip, "
-            "or run tools/build-in-place in the checkout."
-        )
-    return str(path)
+    return host.library_path()
 
 
 @cache
 def shim() -> ctypes.CDLL:
-    library = ctypes.CDLL(library_path())
+    library = host.library()
     for name, count in ("gate", 2), ("getter", 1), ("describe", 2), ("collect", 4):
         function = getattr(library, f"ortgpu_{name}")
         function.restype, function.argtypes = c_size_t, [c_void_p] * count

@@ -1,11 +1,11 @@
 // The two slots in host memory, where a call into Python would cost more than a small model's run.
 // Whatever is out of the ordinary goes, untouched, to the general version, which explains it.
 #include <stdlib.h>
-#include <string.h>
 
+#include "moves/moves.h"
 #include "shim.h"
 
-enum { GENERAL_VERSION, CALL_COUNTER, PLAIN_TYPES };  // the helper's tail
+enum { GENERAL_VERSION, CALL_COUNTER, PLAIN_TYPES, THREADS };  // the helper's tail
 
 static int failed(void* status) {
   if (status) ortgpu_api.ReleaseStatus(status);
@@ -32,18 +32,10 @@ EXPORT void* ortgpu_concat_on_host(void* self, void* stream, const void* const* 
   int plain = pointers && is_plain(self, values[0], &first) && !__builtin_mul_overflow(count, first.bytes, &total) &&
               total <= room && !failed(ortgpu_collect(values, count, pointers, &alike)) && alike == count;
   for (size_t i = 0; plain && i < count; i++) plain = apart(pointers[i], first.bytes, out, total);
-  for (size_t i = 0; plain && i < count; i++) memcpy(out + i * first.bytes, pointers[i], first.bytes);
+  plain = plain && ortgpu_stack(pointers, count, first.bytes, out, tail(self)[THREADS]);
   free(pointers);
   if (plain) return served(self);
   return ((__typeof__(&ortgpu_concat_on_host))tail(self)[GENERAL_VERSION])(self, stream, values, count, out, room);
-}
-
-// out[b][a] = in[a][b], in tiles that stay in the cache.
-static inline __attribute__((always_inline)) void swap(const char* in, char* out, size_t as, size_t bs, size_t item) {
-  enum { TILE = 16 };
-  for (size_t a0 = 0; a0 < as; a0 += TILE)
-    for (size_t b = 0, end = a0 + TILE < as ? a0 + TILE : as; b < bs; b++)
-      for (size_t a = a0; a < end; a++) memcpy(out + (b * as + a) * item, in + (a * bs + b) * item, item);
 }
 
 // A Scan moves one axis to or from the front, which rotates the leading axes and keeps the rest.
@@ -57,14 +49,10 @@ EXPORT void* ortgpu_transpose_on_host(void* self, const size_t* axes, size_t ran
     plain = axes[k] == (k < rotated ? (axes[0] + k) % rotated : k) && out.shape[k] == in.shape[axes[k]];
     if (k < rotated) *(k < axes[0] ? &as : &bs) *= in.shape[k];
   }
-  if (!plain) return ((__typeof__(&ortgpu_transpose_on_host))tail(self)[GENERAL_VERSION])(self, axes, rank, input, stream, output);
-  const size_t item = in.bytes / as / bs;
-  switch (item) {  // A constant size makes each copy one instruction.
-    case 1: swap(in.data, (char*)out.data, as, bs, 1); break;
-    case 2: swap(in.data, (char*)out.data, as, bs, 2); break;
-    case 4: swap(in.data, (char*)out.data, as, bs, 4); break;
-    case 8: swap(in.data, (char*)out.data, as, bs, 8); break;
-    default: swap(in.data, (char*)out.data, as, bs, item);
+  if (plain) {
+    const size_t item = in.bytes / as / bs;
+    const struct Axis swapped[] = {{as, bs * item, item}, {bs, item, as * item}};
+    if (ortgpu_move(swapped, 2, item, in.data, (void*)out.data, tail(self)[THREADS])) return served(self);
   }
-  return served(self);
+  return ((__typeof__(&ortgpu_transpose_on_host))tail(self)[GENERAL_VERSION])(self, axes, rank, input, stream, output);
 }

@@ -11,7 +11,7 @@ Each call has a `plan_` twin, which needs no GPU and touches no memory.
 from collections.abc import Sequence
 
 from .device import get, stream_handle
-from .moves import dispatch
+from .moves import dispatch, host
 from .moves.plan import checks
 from .moves.plan.checks import Addresses, alignment
 from .moves.plan.concatenate import steps as concatenate_steps
@@ -34,6 +34,8 @@ def transpose(
     device: str = "cuda",
 ) -> None:
     """Write the array at `src` to `dst` with its axes permuted, as `numpy.transpose` does."""
+    if device == "cpu" and stream is None:  # Each call on the way would show in a small move.
+        return host.transpose(src, dst, shape, axes, itemsize, src_strides)
     handle = stream_handle(stream)
     dispatch.transpose(get(device), src, dst, shape, axes, itemsize, src_strides, handle)
 
@@ -50,6 +52,8 @@ def concatenate(
     device: str = "cuda",
 ) -> None:
     """Join arrays along `axis`, as `numpy.concatenate` does. An empty one may have address 0."""
+    if device == "cpu" and stream is None:
+        return host.concatenate(srcs, dst, shapes, axis, itemsize, src_strides)
     handle = stream_handle(stream)
     dispatch.concatenate(get(device), srcs, dst, shapes, axis, itemsize, src_strides, handle)
 
@@ -58,6 +62,8 @@ def stack(
     srcs: Addresses, dst: int, nbytes: int, *, stream: object = None, device: str = "cuda"
 ) -> None:
     """Lay buffers of `nbytes` each end to end. `srcs` is quickest as a NumPy uint64 vector."""
+    if device == "cpu" and stream is None:
+        return host.stack(srcs, dst, nbytes)
     dispatch.stack(get(device), srcs, dst, nbytes, stream_handle(stream))
 
 

@@ -1,6 +1,7 @@
 """Check and time transpose, concatenate and stack, beside a plain copy and other libraries.
 
-With no GPU, only the host's share is timed. Examples of a case of your own:
+With no GPU, the `cpu` device is timed, on the cores that the process may use (`taskset -c 1` makes
+that one), and so is the host's share of a GPU call. Examples of a case of your own:
 
   --case '{"op": "transpose", "dtype": "float16", "shape": [64, 197, 768], "perm": [0, 2, 1]}'
   --case '{"op": "stack", "count": 5000, "shape": [8, 256]}'
@@ -18,10 +19,11 @@ from rich.console import Console
 from rich.progress import track
 
 from ortgpu_helpers import device
+from ortgpu_helpers.device.host import forcing, instruction_set, instruction_sets
 
 from .. import common
 from . import cases as suites
-from . import host, report
+from . import cpu, host, report
 from .cases import Case
 
 console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 160)
@@ -46,6 +48,8 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--compile-seconds", type=float, default=240, help="for torch.compile in all (default: 240)"
     )
+    add("--instruction-set", help="on the CPU: avx2 or portable (default: the best)")
+    add("--most-gib", type=float, default=1, help="on the CPU, skip larger cases (default: 1)")
     return made
 
 
@@ -75,6 +79,34 @@ def describe(case: Case) -> dict[str, Any]:
     }
 
 
+def print_skips(run: dict[str, Any]) -> None:
+    for peer, why in run["absent"].items():
+        console.print(f"{peer} was skipped: {why}")
+    skips = Counter(pair for case in run["cases"] for pair in case.get("skipped", {}).items())
+    for (peer, why), count in skips.items():
+        console.print(f"{peer} was skipped in {count} of the cases: {why}")
+
+
+def on_cpu(cases: list[Case], run: dict[str, Any], options: Any) -> None:
+    card = f"{run['host']}, {instruction_set()}, {cpu.cores()} core(s)"
+    run |= {"card": card, "absent": cpu.absent()}
+    pairs = list(zip(cases, run["cases"], strict=True))
+    # With no thread of its own, the bar takes no time from a contender.
+    for case, record in track(pairs, "Timing", console=console, auto_refresh=False):
+        if max(case.nbytes, case.pool[1]) > options.most_gib * 2**30:
+            record["error"] = "over --most-gib"
+            continue
+        try:
+            rounds = 1 if options.tiny else options.rounds
+            record |= cpu.measure(cpu.HostWorkload(case), rounds, run["absent"])
+        except MemoryError:
+            record["error"] = "out of memory"
+        common.save_json(options.output, run)
+    common.save_json(options.output, run)
+    console.print(*report.cpu_tables(run))
+    print_skips(run)
+
+
 def on_gpu(gpu: device.Gpu, cases: list[Case], run: dict[str, Any], options: Any) -> None:
     import cupy
 
@@ -101,11 +133,7 @@ def on_gpu(gpu: device.Gpu, cases: list[Case], run: dict[str, Any], options: Any
         cupy.get_default_memory_pool().free_all_blocks()
         common.save_json(options.output, run)
     console.print(*report.gpu_tables(run["cases"]))
-    for peer, why in referee.absent.items():
-        console.print(f"{peer} was skipped: {why}")
-    skips = Counter(pair for case in run["cases"] for pair in case.get("skipped", {}).items())
-    for (peer, why), count in skips.items():
-        console.print(f"{peer} was skipped in {count} of the cases: {why}")
+    print_skips(run)
 
     if options.sweep:
         run["sweep"] = []
@@ -127,6 +155,9 @@ def main(arguments: list[str] | None = None) -> int:
             raise ValueError("timing needs a real device and at least one round")
         if options.sweep and not isinstance(gpu, device.Gpu):
             raise ValueError(f"--sweep needs a GPU ({why})")
+        in_use = options.instruction_set or instruction_set()
+        if in_use not in instruction_sets():
+            raise ValueError(f"this processor runs {instruction_sets()}, not {in_use!r}")
         cases = chosen(options)
         records = [describe(case) for case in track(cases, "Planning", console=console)]
         run = {**common.environment(), "card": "no GPU", "tiny": options.tiny, "cases": records}
@@ -143,7 +174,9 @@ def main(arguments: list[str] | None = None) -> int:
             on_gpu(gpu, cases, run, options)
     else:
         console.print(report.host_table(records))
-        console.print(f"No GPU is in use ({why}), so no kernel was timed.")
+        console.print(f"No GPU is in use ({why}), so the cpu device is timed.")
+        with forcing(in_use):
+            on_cpu(cases, run, options)
     console.print(f"Saved {options.output}")
     try:
         report.plot(run, picture := options.output.with_suffix(".png"))

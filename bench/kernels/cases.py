@@ -23,6 +23,7 @@ from ortgpu_helpers.moves.plan.tuning import DEFAULT, WIDTHS, Tuning
 SUITE = Path(__file__).with_name("cases.json")
 TINY = Path(__file__).with_name("tiny.json")
 Shape = tuple[int, ...]
+_TYPES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Case:
     @cached_property
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
+
+    @property
+    def opaque_type(self) -> np.dtype[Any]:
+        """Every contender moves this in place of `dtype`, so that random bits are never NaNs."""
+        return np.dtype(_TYPES[self.itemsize])
 
     @cached_property
     def inputs(self) -> list[Shape]:

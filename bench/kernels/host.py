@@ -1,4 +1,4 @@
-"""What a call costs the host before CUDA is reached. This is all that can be timed with no GPU."""
+"""What a call costs the host before CUDA is reached. It needs no GPU."""
 
 import time
 import timeit

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -13,6 +14,7 @@ from rich.text import Text
 Record = dict[str, Any]
 
 PEERS = ("CuPy", "PyTorch", "torch.compile", "ORT (rebuilt)")
+CPU_PEERS = ("NumPy", "PyTorch", "ORT")
 # The fraction of a copy's speed that each group's geometric mean aims for.
 TARGETS = {"tile": 0.95, "skinny": 0.88, "ragged": 0.88, "odd": 0.85, "nd": 0.85}
 TARGETS |= dict.fromkeys(("scan", "hptt", "packed", "stack"), 0.92)
@@ -39,9 +41,8 @@ def lead(case: Record, peers: Iterable[str] = PEERS) -> float | None:
 
 
 def host_table(cases: list[Record]) -> Table:
-    table = _table(
-        "Host time, short of the launch", "case", "kernel", "launches", "new plan us", "call us"
-    )
+    columns = "kernel", "launches", "new plan us", "call us"
+    table = _table("Host time of a GPU call, short of the launch", "case", *columns)
     for case in cases:
         figures = case["launches"], case["plan_us"], case["call_us"]
         table.add_row(Text(case["name"]), case["kernel"], *map(_cell, figures))
@@ -78,8 +79,32 @@ def gpu_tables(cases: list[Record]) -> Iterator[Table]:
     yield table
 
 
+def cpu_tables(run: Record) -> Iterator[Table]:
+    cases, names = run["cases"], ("ours", "array call", *CPU_PEERS)
+    title = f"Our time, then each one's speed as a fraction of a copy's: {run['card']}"
+    table = _table(title, "case", "us", "GB/s", *names, "over NumPy")
+    for case in cases:
+        us, shares = microseconds(case), (fraction(case, name) for name in names)
+        figures = us, ratio(2e-3 * case["bytes"], us), *shares, _lead_over_numpy(case)
+        name = f"{case['name']} ({case['error']})" if "error" in case else case["name"]
+        table.add_row(Text(name), *map(_cell, figures))
+    table.caption = "GB/s counts reads and writes. Over NumPy: the slower of our two calls."
+    yield table
+
+    columns = "cases", "mean", "worst", *CPU_PEERS, "over NumPy", "worst"
+    table = _table("By group", "group", *columns)
+    timed = [case for case in cases if "times" in case]
+    large = [case for case in timed if case["op"] == "transpose" and case["bytes"] >= 1 << 24]
+    for group, members in {**_groups(timed), "transposes from 16 MiB": large}.items():
+        peers = (_mean_and_least(members, partial(fraction, name=name))[0] for name in CPU_PEERS)
+        ours, leads = (_mean_and_least(members, of) for of in (fraction, _lead_over_numpy))
+        table.add_row(Text(group), *map(_cell, (len(members), *ours, *peers, *leads)))
+    table.caption = "Geometric means."
+    yield table
+
+
 def sweep_table(rows: list[Record]) -> Table:
-    title = "Constants of ortgpu_helpers/plan/tuning.py"
+    title = "Constants of ortgpu_helpers/moves/plan/tuning.py"
     table = _table(title, "constant", "width", "now", "best", "gain")
     for row in rows:
         best = min(row["us"], key=row["us"].get)
@@ -112,14 +137,11 @@ def plot(run: Record, path: Path) -> None:
     cases = run["cases"]
     figure = Figure(figsize=(9, 1.5 + 0.17 * len(cases)), layout="constrained")
     axes = figure.subplots()
-    if any("times" in case for case in cases):
-        series = {name: [fraction(case, name) for case in cases] for name in ("ours", *PEERS)}
-        axes.set(xlabel="speed as a fraction of a device copy", title=run["card"])
-        axes.axvline(1, color="grey", linewidth=0.5)
-    else:
-        names = {"repeated call": "call_us", "new plan": "plan_us"}
-        series = {name: [case[key] for case in cases] for name, key in names.items()}
-        axes.set(xlabel="host microseconds, with no GPU", xscale="log", title=run["host"])
+    entered = {name for case in cases for name in case.get("times", {})}
+    names = [name for name in dict.fromkeys(("ours", *PEERS, *CPU_PEERS)) if name in entered]
+    series = {name: [fraction(case, name) for case in cases] for name in names or ["ours"]}
+    axes.set(xlabel="speed as a fraction of a copy's", title=run["card"])
+    axes.axvline(1, color="grey", linewidth=0.5)
     for marker, (name, values) in zip("os^v+", series.items(), strict=False):
         points = [value or float("nan") for value in values]
         axes.plot(points, range(len(cases)), marker, label=name, markersize=4)
@@ -128,6 +150,11 @@ def plot(run: Record, path: Path) -> None:
     axes.grid(alpha=0.2)
     figure.legend(loc="outside lower center", ncols=len(series))
     figure.savefig(path, dpi=130)
+
+
+def _lead_over_numpy(case: Record) -> float | None:
+    ours = max(microseconds(case, name) or 0 for name in ("ours", "array call"))
+    return ratio(microseconds(case, "NumPy"), ours)
 
 
 def _lead_over_cupy(case: Record) -> float | None:

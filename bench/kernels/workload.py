@@ -15,8 +15,6 @@ from .cases import Case
 
 _SOURCE = Path(__file__).with_name("support.cu").read_text(encoding="utf-8")
 _GUARD, _POISON = 256, 0xCD
-# Every contender moves these in place of the case's type, so that random bits are never NaNs.
-_TYPES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
 class Card:
@@ -57,7 +55,7 @@ class Card:
 
 class Workload:
     def __init__(self, card: Card, case: Case) -> None:
-        self.card, self.case, self.dtype = card, case, np.dtype(_TYPES[case.itemsize])
+        self.card, self.case, self.dtype = card, case, case.opaque_type
         self.pool = cupy.empty(case.pool[1], np.uint8)
         words = self.pool.size // 8
         card.launch("randomize", card.blocks(words), self.pool.data.ptr, words)

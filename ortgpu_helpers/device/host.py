@@ -45,9 +45,8 @@ def instruction_set() -> str:
 @contextmanager
 def forcing(instruction_set: str, **sizes: int) -> Iterator[None]:
     """For tests and benchmarks. It holds for the whole process, so no move may be under way."""
-    if instruction_set not in (known := instruction_sets()):
-        raise ValueError(f"this processor runs {' and '.join(known)}, not {instruction_set!r}")
-    settings, wanted = _settings(), {"instruction_set": known.index(instruction_set), **sizes}
+    settings = _settings()
+    wanted = {"instruction_set": instruction_sets().index(instruction_set), **sizes}
     before = {name: getattr(settings, name) for name in wanted}
     try:
         for name, value in wanted.items():

@@ -11,6 +11,7 @@ from ortgpu_helpers import device as devices
 from tests.support import assert_same, whole_numbers
 
 DTYPES = ["?", "u1", "f2", ">i4", "f8", "c16", "V3", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]
+DTYPES += [ml_dtypes.int4, ml_dtypes.float4_e2m1fn, "M8[s]", "u1,<f4"]
 SHAPES = st.lists(st.integers(0, 5), max_size=4).map(tuple)
 
 
@@ -77,6 +78,48 @@ def test_out_lists_and_dlpack_on_the_host():
 X = whole_numbers((2, 3))
 
 
+def test_masks_are_kept(host):
+    x = np.ma.masked_array(X, [[0, 1, 0], [1, 1, 0]], fill_value=-7)
+    for got, want in [
+        (oh.transpose(x, device=host), x.T),
+        (oh.concatenate([X, x[::-1]], None, device=host), np.ma.concatenate([X, x[::-1]], None)),
+        (oh.stack([x, X, np.ma.array(X)], -1, device=host), np.ma.stack([x, X, X], -1)),
+        (oh.stack(x, device=host), x),
+    ]:
+        assert got.tolist() == want.tolist() and got.fill_value == -7
+        assert_same(got.data, want.data)
+
+
+def test_subclasses_that_only_hold_values_are_moved(host, tmp_path):
+    mapped = np.memmap(tmp_path / "x", X.dtype, "w+", shape=X.shape)
+    assert oh.transpose(X.T.view(np.recarray), out=mapped, device=host) is mapped
+    assert_same(oh.stack([mapped, X], device=host), np.stack([X, X]))
+
+
+class Metres(np.ndarray):
+    def __array_function__(self, *arguments):
+        return NotImplemented
+
+
+class HalfDLPack:
+    """NumPy would convert it to a copy, and the result would go there."""
+
+    __dlpack__ = None
+
+    def __array__(self, dtype=None, copy=None):
+        return np.empty((3, 2), "f4")
+
+
+def test_a_cached_plan_lets_nothing_through():
+    out = np.empty((2, 3), "f4")
+    oh.transpose(X, (0, 1), out=out)
+    with pytest.raises(TypeError, match="sequence of integers"):
+        oh.transpose(X, (0, 1.0), out=out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        oh.transpose(X, (0, 1), out=out)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -89,6 +132,11 @@ X = whole_numbers((2, 3))
         (lambda out, **k: oh.transpose(X.T, out=out.T, **k), "C-contiguous"),
         (lambda out, **k: oh.transpose(X, out=[], **k), "out must be an array"),
         (lambda **k: oh.transpose(X, stream="s", **k), "stream must be"),
+        (lambda out, **k: oh.transpose(X, out=HalfDLPack(), **k), "out must be an array"),
+        (lambda **k: oh.transpose(np.ma.masked_less(X, 0), **k), "masked arrays cannot"),
+        (lambda out, **k: oh.transpose(X, out=np.ma.array(out), **k), "masked arrays cannot"),
+        (lambda **k: oh.stack([X[:, 0], X[:, 1].view(Metres)], **k), "a Metres gives"),
+        (lambda **k: oh.transpose(X.astype("T"), **k), "references"),
         (lambda **k: oh.concatenate([], **k), "at least one"),
         (lambda **k: oh.concatenate([X, X], 2, **k), "axis 2 is out of bounds"),
         (lambda **k: oh.concatenate([X, X.astype("f8")], **k), "input 1 has type float64"),

@@ -1,20 +1,27 @@
 """The benchmark's command, and the arithmetic of its report."""
 
+import ctypes
 import json
+import sys
 
 import pytest
 
-from bench.kernels import report
+from bench.kernels import cases, cpu, report
 from bench.kernels.__main__ import main
 
 
-def test_with_no_gpu_only_the_host_is_timed(tmp_path, capsys):
+def test_with_no_gpu_the_cpu_is_timed(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
     saved = tmp_path / "run.json"
-    own = '{"op": "transpose", "shape": [300, 200]}'
-    assert main(["--device", "cpu", "--case", own, "--output", str(saved)]) == 0
-    assert "no kernel was timed" in capsys.readouterr().out
-    (case,) = json.loads(saved.read_text())["cases"]
-    assert (case["kernel"], case["bytes"], "times" in case) == ("tile", 240_000, False)
+    own = ['{"op": "transpose", "shape": [300, 200]}', '{"op": "stack", "shape": [2000000000]}']
+    options = ["--tiny", "--device", "cpu", "--instruction-set", "portable", "--output", str(saved)]
+    assert main([*options, "--case", own[0], "--case", own[1]]) == 0
+    assert "PyTorch was skipped" in capsys.readouterr().out
+    run = json.loads(saved.read_text())
+    case, huge = run["cases"]
+    assert (case["kernel"], case["bytes"], huge["error"]) == ("tile", 240_000, "over --most-gib")
+    assert set(case["times"]) == {"ours", "array call", "memcpy", "NumPy", "ORT"}
+    assert "portable" in run["card"]
     assert saved.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert main(["--compare", str(saved), str(saved)]) == 0
     assert "own-1" in capsys.readouterr().out
@@ -27,6 +34,7 @@ def test_with_no_gpu_only_the_host_is_timed(tmp_path, capsys):
         (["--case", '{"op": "transpose", "shape": [2, 3], "perm": [0, 0]}'], "not a permutation"),
         (["--case", '{"op": "stack"}'], "needs a shape"),
         (["--case", '{"op": "stack", "size": 3}'], "size"),
+        (["--instruction-set", "mmx"], "not 'mmx'"),
         (["--sweep"], "needs a GPU"),
         (["--compare", "missing.json", "missing.json"], "missing.json"),
     ],
@@ -35,6 +43,20 @@ def test_bad_arguments_are_named(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["--device", "cpu", *arguments])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", cases.load(cases.TINY), ids=lambda case: case.name)
+def test_on_the_cpu_a_wrong_byte_or_a_touched_guard_fails_the_check(case):
+    work = cpu.HostWorkload(case)
+    run = work.with_raw()
+
+    def spoiled(offset):
+        run()
+        ctypes.c_uint8.from_address(work.out.ctypes.data + offset).value ^= 1
+
+    assert work.check(run) and work.check(work.with_arrays())
+    for offset in (-1, 100, case.nbytes):
+        assert work.check(lambda offset=offset: spoiled(offset)) is None
 
 
 def test_fractions_are_of_the_faster_copy_and_leads_over_the_best_peer():
@@ -59,7 +81,7 @@ def test_every_contender_is_checked_and_timed(tmp_path):
 def test_a_wrong_byte_or_a_touched_guard_fails_the_check():
     import cupy
 
-    from bench.kernels import cases, contenders, workload
+    from bench.kernels import contenders, workload
     from ortgpu_helpers import device
 
     card = workload.Card(device.get("cuda"), flush=False)

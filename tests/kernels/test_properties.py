@@ -1,4 +1,4 @@
-"""The real kernel sources on the emulator, and NumPy's path on the CPU, against NumPy."""
+"""The real kernel sources on the emulator, and the CPU's as they come, against NumPy."""
 
 import pytest
 from hypothesis import given, settings

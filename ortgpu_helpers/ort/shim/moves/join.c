@@ -162,7 +162,7 @@ bool ortgpu_join(const struct Group* groups, size_t count, size_t height, const 
   for (const struct Group* g = groups; g < j.end; g++) j.inputs += g->count, j.pitch += g->count * g->bytes;
   const size_t bytes = height * j.pitch;
   if (!bytes) return true;
-  j.streams = bytes >= PATIENCE * ortgpu_settings.stream_bytes;
+  j.streams = long_runs_stream(dst, bytes);
   if (j.pitch >= THIN * j.inputs) return share(j.streams ? stream_bytes : copy_bytes, &j, bytes, bytes, threads);
   j.window = ceil_div(j.window, 2 * LANE * j.pitch) * 2 * LANE;
   j.streams &= j.window * j.pitch <= BUFFER;

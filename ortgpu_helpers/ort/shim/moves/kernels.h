@@ -62,26 +62,33 @@ PART void turn(Vector* v, int count, int item, int rows) {
   }
 }
 
-PART void square(uintptr_t src, const int64_t* row, char* dst, const int64_t* column, int item) {
+PART void square(uintptr_t src, const int64_t* row, char* dst, const int64_t* column, int item, int64_t columns) {
   const int side = LANE / item;
   Vector v[LANE];
   UNROLLED for (int i = 0; i < side; i++) v[i] = load_lanes(src + row[i], src + row[i + (LANES - 1) * side]);
   turn(v, side, item, side);
-  UNROLLED for (int i = 0; i < side; i++) store(dst + column[i], v[i]);
+  UNROLLED for (int i = 0; i < side; i++) if (i < columns) store(dst + column[i], v[i]);
 }
+
+static TARGET Kernel items;
 
 PART void squares_of(const struct Pane p, uintptr_t src, char* dst, int item) {
   const int side = LANE / item;
   int64_t held[BYTES];  // in registers, as far as they go
-  if (p.downwards) {
+  if (item < 8 && p.along.extent < side) {  // Each row is read on into what follows it.
+    BATCH(p) {
+      if (src + p.reach + LANE > p.end) items(&(struct Pane){item, p.rows, p.along, {1}, p.row, p.column}, src, dst);
+      else BLOCKS(r, p.rows, LANES * side) square(src, p.row + r, dst + r * item, p.column, item, p.along.extent);
+    }
+  } else if (p.downwards) {
     BATCH(p) BLOCKS(c, p.along.extent, side) {
       UNROLLED for (int i = 0; i < side; i++) held[i] = p.column[c + i];
-      BLOCKS(r, p.rows, LANES * side) square(src + c * item, p.row + r, dst + r * item, held, item);
+      BLOCKS(r, p.rows, LANES * side) square(src + c * item, p.row + r, dst + r * item, held, item, side);
     }
   } else {
     BATCH(p) BLOCKS(r, p.rows, LANES * side) {
       UNROLLED for (int i = 0; i < LANES * side; i++) held[i] = p.row[r + i];
-      BLOCKS(c, p.along.extent, side) square(src + c * item, held, dst + r * item, p.column + c, item);
+      BLOCKS(c, p.along.extent, side) square(src + c * item, held, dst + r * item, p.column + c, item, side);
     }
   }
 }
@@ -181,29 +188,41 @@ PART void items_of(const struct Pane p, uintptr_t src, char* dst, int64_t item, 
 }
 static TARGET void items(const struct Pane* p, uintptr_t src, char* dst) { BY_SIZE(items_of) }
 
-// The compiler makes vector code of these.
-#define STEPPING(type, step)                                                       \
-  if (word == sizeof(type) && p.along.src == step * word) {                        \
-    typedef type __attribute__((aligned(1), may_alias)) Item;                      \
-    BATCH(p) {                                                                     \
-      const Item* restrict from = (const Item*)src;                                \
-      Item* restrict to = (Item*)dst;                                              \
-      const Item first = *from;                                                    \
-      for (int64_t i = 0; i < p.along.extent; i++) to[i] = step ? from[i * step] : first; \
-    }                                                                              \
-    return;                                                                        \
+// The compiler makes vector code of these. A long line's stores are aligned first.
+#define STEPPING(type, step)                                                                   \
+  if (word == sizeof(type) && p.along.src == (step) * word) {                                  \
+    typedef type __attribute__((aligned(1), may_alias)) Item;                                  \
+    BATCH(p) {                                                                                 \
+      const Item* restrict from = (const Item*)src;                                            \
+      Item *restrict to = (Item*)dst, first = *from;                                           \
+      int64_t i = 0;                                                                           \
+      for (; p.along.extent > 8 * BYTES && i * word < (int64_t)(-(uintptr_t)dst % BYTES); i++) to[i] = from[i * (step)]; \
+      for (; i < p.along.extent; i++) to[i] = (step) ? from[i * (step)] : first;               \
+    }                                                                                          \
+    return;                                                                                    \
   }
 #define STEPS(type) STEPPING(type, 0) STEPPING(type, -1) STEPPING(type, 2)
 
-PART void line_of(const struct Pane p, uintptr_t src, char* dst, int64_t item, int word) {
-  if (__builtin_constant_p(item) && item == word && p.along.dst == item) {
-    STEPS(uint8_t) STEPS(uint16_t) STEPS(uint32_t) STEPS(uint64_t)
-  }
+PART void each_item(const struct Pane p, uintptr_t src, char* dst, int64_t item, int word, int64_t step) {
+  const int each = word < LANE ? 4 : 1;
   BATCH(p) {
     uintptr_t from = src;
     char* to = dst;
-    _Pragma("GCC unroll 4") for (int64_t i = p.along.extent; i--; from += p.along.src, to += p.along.dst) copy(to, from, item, word);
+    _Pragma("GCC unroll 2") for (int64_t left = p.along.extent / each; left--; from += each * p.along.src, to += each * step)
+      UNROLLED for (int k = 0; k < each; k++) {
+        copy(to + k * step, from + k * p.along.src, item, word);
+        __asm__("" ::: "memory");  // Gathering them into a vector would be slower.
+      }
+    for (int64_t left = p.along.extent % each; left--; from += p.along.src, to += step) copy(to, from, item, word);
   }
+}
+
+PART void line_of(const struct Pane p, uintptr_t src, char* dst, int64_t item, int word) {
+  if (!__builtin_constant_p(item) || item != word || word > LANE || p.along.dst != item) return each_item(p, src, dst, item, word, p.along.dst);
+  if (p.along.extent * item >= BYTES) {
+    STEPS(uint8_t) STEPS(uint16_t) STEPS(uint32_t) STEPS(uint64_t)
+  }
+  each_item(p, src, dst, item, word, item);
 }
 static TARGET void line(const struct Pane* p, uintptr_t src, char* dst) { BY_SIZE(line_of) }
 
@@ -219,6 +238,10 @@ PART void stream_runs(const struct Runs runs, const char* buffer, char* dst, boo
     uintptr_t from = (uintptr_t)buffer - past;
     int64_t left = runs.bytes + past;
     if (past) {
+      if (joined && __builtin_expect(left < LINE, 0)) {
+        for (int64_t i = 0; i < runs.bytes; i++) waiting[past + i] = buffer[i];  // A call would spill registers.
+        continue;
+      }
       if (joined) {
         PREFETCH(ahead.src + *line++);
         UNROLLED for (int i = 0; i < LINE; i += BYTES) {

@@ -1,14 +1,18 @@
-// What this machine offers: instruction sets and cores.
+// What this machine offers: instruction sets, memory and cores.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "parts.h"
 
 enum { MOST_THREADS = 16, DEFAULT_THREADS = 8, PARTS = 4 };  // A few cores use up memory's bandwidth.
 
 struct Settings ortgpu_settings = {.tile_bytes = 8 << 10, .stream_bytes = 4 << 20, .thread_bytes = 2 << 20};
+
+size_t ortgpu_threads_started;
 
 static const struct Kernels* nth(size_t index) {
 #ifdef __x86_64__
@@ -20,6 +24,15 @@ static const struct Kernels* nth(size_t index) {
 const char* ortgpu_instruction_set(size_t index) { return nth(index) ? nth(index)->name : NULL; }
 
 const struct Kernels* kernels(void) { return nth(ortgpu_settings.instruction_set); }
+
+// Ordinary stores suit long runs well. They are the better on pages that the system has yet to
+// supply, since it clears those into the cache.
+bool long_runs_stream(const char* dst, size_t bytes) {
+  unsigned char present = 1;
+  if (bytes < 2 * ortgpu_settings.stream_bytes) return false;
+  mincore((void*)(((uintptr_t)dst + bytes / 2) & -sysconf(_SC_PAGESIZE)), 1, &present);
+  return present & 1;
+}
 
 struct Shared {
   Work* work;
@@ -54,6 +67,7 @@ bool share(Work* work, const void* job, int64_t count, size_t bytes, int threads
   struct Shared shared = {work, job, count, wanted > 1 ? ceil_div(count, PARTS * wanted) : count};
   pthread_t others[MOST_THREADS];
   while (started + 1 < wanted && !pthread_create(&others[started], NULL, take_parts, &shared)) started++;
+  __atomic_fetch_add(&ortgpu_threads_started, started, __ATOMIC_RELAXED);
   take_parts(&shared);
   while (started) pthread_join(others[--started], NULL);
   return !shared.failed;

@@ -78,7 +78,7 @@ static const struct Shape* shape_at(struct Walker* w, const int64_t* at) {
     for (int64_t k = runs.count; k < runs.count * extent; k++) places[k] = places[k - runs.count] + axes[i].dst;
     axes[i].dst = runs.count * runs.pitch, runs.count *= extent;
   }
-  choose_route(&shape->route, axes, t->rank, !t->streams);
+  choose_route(&shape->route, axes, t->rank, !t->streams, t->end);
   shape->runs = runs, shape->ready = true;
   return shape;
 }
@@ -145,11 +145,12 @@ bool ortgpu_move(const struct Axis* axes, size_t rank, size_t item, const void* 
     else if (axis->extent != 1) t.axes[t.rank++] = *axis;
   }
   if (t.rank == 1 || !bytes) return ortgpu_stack(&src, 1, bytes, dst, threads);
-  t.streams = bytes >= ortgpu_settings.stream_bytes * (t.axes[0].extent < LINE ? 1 : PATIENCE);
-  if (!t.streams && bytes <= CACHED_TILES * ortgpu_settings.tile_bytes) {
+  t.streams = t.axes[0].extent < LINE ? bytes >= ortgpu_settings.stream_bytes : long_runs_stream(dst, bytes);
+  const bool reuses_lines = t.rank > 2 && t.axes[0].extent < LINE;
+  if (!t.streams && bytes <= (reuses_lines ? CACHED_TILES * ortgpu_settings.tile_bytes : ortgpu_settings.thread_bytes)) {
     struct Route* route = malloc(sizeof *route);
     if (!route) return false;
-    choose_route(route, t.axes, t.rank, true), follow(route, t.src, dst), free(route);
+    choose_route(route, t.axes, t.rank, true, 0), follow(route, t.src, dst), free(route);
     return true;
   }
   choose_tiling(&t);

@@ -37,7 +37,9 @@ extern struct Settings {
   size_t instruction_set;  // by index
   size_t tile_bytes;       // what is streamed at a time; from 256 up to the default
   size_t stream_bytes;     // An output of this size goes round the caches.
-  size_t thread_bytes;     // the least that is worth a thread
+  size_t thread_bytes;     // the least that is worth a thread; not 0
 } ortgpu_settings;
+
+extern size_t ortgpu_threads_started;  // by all calls so far
 
 #pragma GCC visibility pop

@@ -5,7 +5,7 @@
 INLINE int64_t past_line(const char* address) { return (uintptr_t)address % LINE; }
 
 static bool takes_up(const struct Outlet* o, const struct Runs* runs, const char* dst) {
-  return o->runs.count == runs->count && o->dst + o->runs.bytes == dst && runs->bytes >= LINE;
+  return o->runs.count == runs->count && o->dst + o->runs.bytes == dst;
 }
 
 // Fetches the partial lines that `pour` will store, while the buffer fills.
@@ -27,7 +27,7 @@ void drain(const struct Outlet* o) {
 }
 
 void pour(struct Outlet* o, const struct Runs* runs, const char* buffer, char* dst, struct Ahead ahead) {
-  const bool joined = takes_up(o, runs, dst), brief = runs->bytes < LINE;
+  const bool joined = takes_up(o, runs, dst), brief = !joined && runs->bytes < LINE;
   if (!joined) drain(o);
   if (!brief) kernels()->stream(runs, buffer, dst, joined, o->waiting, &ahead);
   for (int64_t k = 0; !joined && k < runs->count; k++) {

@@ -12,7 +12,6 @@
 
 enum { LANE = 16, LINE = 64, RANK = MOST_AXES + 1, TABLE = 8448 };
 enum { CACHED_TILES = 8 };  // A tile that needs no buffer may be so many times larger.
-enum { PATIENCE = 2 };      // Long runs gain from streaming only at so many times the size.
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -23,6 +22,8 @@ struct Pane {
   struct Axis along, batch;     // `along.extent` counts the columns.
   const int64_t *row, *column;  // where each starts: a row in the source, a column in the output
   bool downwards;               // Finish each column in turn, as writing costs more than reading.
+  int64_t reach;                // the greatest of `row`
+  uintptr_t end;                // All may be read from a row up to here.
 };
 
 // `src` is an integer, so that it may be 0 and `row` may hold addresses.
@@ -46,7 +47,7 @@ struct Ahead {
 struct Kernels {
   const char* name;
   int64_t bytes;         // of a vector
-  Kernel* squares;       // items of 1, 2, 4 or 8 bytes; a vector of rows, and a LANE of columns
+  Kernel* squares;       // items of 1, 2, 4 or 8 bytes; a vector of rows, and a LANE of columns or an `end`
   Kernel* interleave;    // fewer rows than fill a LANE, and columns that follow one another
   Kernel* deinterleave;  // as few columns, and rows that follow one another
   Kernel* items;         // any item and any `along.src`; at least 4 rows
@@ -58,6 +59,7 @@ extern const struct Kernels portable, avx2;
 
 // machine.c
 const struct Kernels* kernels(void);
+bool long_runs_stream(const char* dst, size_t bytes);
 typedef bool Work(const void* job, int64_t first, int64_t last);
 // Calls `work` on parts of the range up to `count`, which together move `bytes`.
 bool share(Work* work, const void* job, int64_t count, size_t bytes, int threads);
@@ -70,7 +72,7 @@ struct Route {
   struct Axis outer[RANK], start;
   int64_t tables[TABLE];
 };
-void choose_route(struct Route*, const struct Axis* axes, size_t rank, bool downwards);
+void choose_route(struct Route*, const struct Axis* axes, size_t rank, bool downwards, uintptr_t end);
 void follow(const struct Route*, uintptr_t src, char* dst);
 Kernel* squares_for(int64_t item, int64_t rows, int64_t columns);  // for dense rows; or null
 
@@ -91,6 +93,7 @@ struct Tiling {
   uintptr_t src;
   char* dst;
   bool streams;
+  uintptr_t end;                    // of a source with no long gap; or else 0
   bool by_tile;                     // whether a tile is fetched ahead, or a panel
   size_t by_source[RANK];           // the axes in their order there
   int64_t tile[RANK], panel[RANK];  // extents

@@ -76,21 +76,25 @@ static Kernel* turning(struct Route* route, size_t inner) {
     more = rows.count <= columns.count ? extend(&rows, route, false) || extend(&columns, route, true)
                                        : extend(&columns, route, true) || extend(&rows, route, false);
   Kernel* kernel = NULL;
-  if (columns.step == item && !(item & (item - 1)) && item < LANE) {
-    const int64_t side = LANE / item;
-    if (rows.count > 1 && rows.count < side && follows(&columns, route, false, rows.count * item, side << rows.count % 2))
-      kernel = kernels()->interleave;
-    else if (columns.count < side && follows(&rows, route, true, columns.count * item, side << columns.count % 2))
-      kernel = kernels()->deinterleave;
+  const int64_t side = columns.step == item && !(item & (item - 1)) ? LANE / item : 0;
+  if (rows.count > 1 && rows.count < side && follows(&columns, route, false, rows.count * item, side << rows.count % 2)) {
+    kernel = kernels()->interleave;
+  } else if (columns.count < side && follows(&rows, route, true, columns.count * item, side << columns.count % 2)) {
+    kernel = kernels()->deinterleave;
+  } else if (rows.count < side) {  // Squares can do with few columns, but not with few rows.
+    shorten(&columns, route, 1);
+    while (extend(&rows, route, false) || extend(&columns, route, true)) {}
   }
   // A skinny kernel needs no table for its long side.
   if (kernel == kernels()->interleave) pane->row = tabulate(route->tables, &rows, true);
   else if (kernel) pane->column = tabulate(route->tables, &columns, false);
   else if (rows.count + columns.count <= TABLE) {
-    if (columns.step == item) kernel = squares_for(item, rows.count, columns.count);
+    if (columns.step == item) kernel = squares_for(item, rows.count, pane->end && side ? side : columns.count);
     if (!kernel && rows.count >= 4 && columns.count >= 4) kernel = kernels()->items;
     if (kernel) pane->row = tabulate(route->tables, &rows, true);
     if (kernel) pane->column = tabulate(route->tables + rows.count, &columns, false);
+    pane->reach = 0;
+    for (size_t i = 0; i < rows.rank; i++) pane->reach += MAX(rows.axes[i].src, 0) * (rows.axes[i].extent - 1);
   }
   pane->rows = rows.count, pane->along = (struct Axis){columns.count, columns.step, 0};
   if (!kernel) shorten(&rows, route, 0), shorten(&columns, route, 0);
@@ -109,17 +113,17 @@ static struct Axis take_loop(struct Route* route, int64_t enough) {
 }
 
 // The first axis is the bytes of an item.
-void choose_route(struct Route* route, const struct Axis* axes, size_t rank, bool downwards) {
+void choose_route(struct Route* route, const struct Axis* axes, size_t rank, bool downwards, uintptr_t end) {
   const int64_t item = route->pane.item = axes[0].extent;
   size_t inner = 0;
-  route->pane.downwards = downwards, route->rank = 0, route->start = (struct Axis){0};
+  route->pane.downwards = downwards, route->pane.end = end, route->rank = 0, route->start = (struct Axis){0};
   for (size_t i = 1; i < rank; i++) {
     if (axes[i].extent == 1) continue;
     route->outer[route->rank] = axes[i];
     if (axes[i].src && llabs(axes[i].src) < llabs(route->outer[inner].src)) inner = route->rank;
     route->rank++;
   }
-  const bool plain = item >= LINE || (item > 8 && downwards && route->rank && route->outer[0].extent >= 16);
+  const bool plain = item >= LINE || (item >= 8 && downwards && route->rank && route->outer[0].extent >= 16);
   route->kernel = inner && !plain ? turning(route, inner) : NULL;
   if (!route->kernel) {
     route->kernel = kernels()->line;

@@ -6,14 +6,14 @@
 #include "parts.h"
 
 enum {
-  STREAMS = 32,             // rows of a tile, where those fill two cache lines
-  MOST_STREAMS = 64,        // More than these, or
-  SHORTEST_STREAM = 1536,   // shorter ones, are better fetched one after another,
-  FETCHED_BYTES = 96 << 10, // in panels of up to this size.
-  PAGE = 4096,              // the length of a panel
-  MOST_RUNS = 3072,         // of a panel: each may need a page's address translated
+  STREAMS = 32,              // rows of a streamed tile, where those fill two cache lines
+  MOST_STREAMS = 64,         // More than these,
+  SHORTEST_STREAM = 1536,    // or shorter ones, are better fetched one after another,
+  FETCHED_BYTES = 96 << 10,  // in panels of up to this size.
+  PAGE = 4096,               // the length of a panel
+  MOST_RUNS = 3072,          // of a panel, as each may be on a page of its own
+  MOST_ROWS = 256,           // of a tile: rows a power of two apart evict one another
   SHORT_SWEEP = 1024,
-  CACHED_ROWS = 256,
 };
 
 int64_t volume(const int64_t* box, size_t first, size_t last) {
@@ -66,17 +66,19 @@ static int64_t streamed_run(struct Tiling* t) {
   int64_t sweep = item;
   grow(t, t->panel, true, PAGE, NULL);
   for (size_t i = 1; i < t->rank && t->axes[i].dst == sweep && (t->panel[i] == 1 || sweep < LINE); i++) sweep *= t->axes[i].extent;
-  return sweep <= SHORT_SWEEP ? MAX(run, sweep) : run;
+  return sweep <= MIN(SHORT_SWEEP, MOST_ROWS * item) ? MAX(run, sweep) : run;
 }
 
 void choose_tiling(struct Tiling* t) {
   const size_t rank = t->rank;
   for (size_t i = 0, k; i < rank; i++) {
     for (k = i; k > 1 && llabs(t->axes[t->by_source[k - 1]].src) > llabs(t->axes[i].src); k--) t->by_source[k] = t->by_source[k - 1];
-    t->by_source[k] = i, t->panel[i] = 1;
+    t->by_source[k] = i, t->panel[i] = 1, t->tile[i] = t->axes[i].extent;
   }
+  const struct Stretch all = stretch(t, t->tile);
+  t->end = all.rank == rank ? t->src + all.low + all.bytes : 0;
   const int64_t budget = ortgpu_settings.tile_bytes * (t->streams ? 1 : CACHED_TILES);
-  int64_t goals[2] = {t->streams ? streamed_run(t) : MIN(CACHED_ROWS * MAX(t->axes[0].extent, 2), budget / 4), LINE};
+  int64_t goals[2] = {t->streams ? streamed_run(t) : MIN(MOST_ROWS * MAX(t->axes[0].extent, 2), budget / 4), LINE};
   for (;; goals[goals[1] < budget] *= 2) {
     for (size_t i = 0; i < rank; i++) t->tile[i] = 1;
     grow(t, t->tile, false, goals[0], NULL), grow(t, t->tile, true, goals[1], NULL);

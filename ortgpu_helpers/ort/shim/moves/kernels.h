@@ -1,7 +1,11 @@
 // The kernels, written once for vectors of LANES times 16 bytes. Each instruction set's file
 // includes this, after it has defined `Vector`, TARGET, `load_lanes`, `store_lanes` and `put`.
 #define PART INLINE TARGET
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 #define BATCH(p) for (int64_t n_ = (p).batch.extent; n_--; src += (p).batch.src, dst += (p).batch.dst)
 
 enum { BYTES = sizeof(Vector) };

@@ -151,7 +151,9 @@ def measure(work: HostWorkload, rounds: int, left_out: dict[str, str]) -> dict[s
 
 
 def _timed(run: Run, calls: int) -> float:
-    start = time.perf_counter()
+    """On one core it is processor time, which leaves out other programs' turns."""
+    clock = time.perf_counter if cores() > 1 else time.process_time
+    start = clock()
     for _ in range(calls):
         run()
-    return (time.perf_counter() - start) / calls
+    return max(clock() - start, 1e-7) / calls

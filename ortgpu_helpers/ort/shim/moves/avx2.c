@@ -25,6 +25,7 @@ static TARGET void pixels(const struct Pane* given, uintptr_t src, char* dst) {
   const struct Pane p = *given;
   const Vector widen = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 0, 3, 4, 5, 0, 6, 7, 8, 0, 9, 10, 11, 0));
   const Vector narrow = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0));
+  const Vector abut = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 0, 0);
   BATCH(p) BLOCKS(r, p.rows, 8) {
     uintptr_t row[8];
     UNROLLED for (int i = 0; i < 8; i++) row[i] = src + p.row[r + i];
@@ -36,7 +37,7 @@ static TARGET void pixels(const struct Pane* given, uintptr_t src, char* dst) {
       UNROLLED for (int i = 0; i < 4; i++) v[i] = _mm256_shuffle_epi8(load_lanes(row[i] + at, row[i + 4] + at), order);
       turn(v, 4, 4, 4);
       UNROLLED for (int i = 0; i < 4; i++) {
-        const Vector packed = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(v[i], narrow), _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 0, 0));
+        const Vector packed = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(v[i], narrow), abut);
         char* to = dst + 3 * r + p.column[c + i];
         _mm_storeu_si128((void*)to, _mm256_castsi256_si128(packed));
         _mm_storel_epi64((void*)(to + LANE), _mm256_extracti128_si256(packed, 1));

@@ -47,7 +47,7 @@ struct Ahead {
 struct Kernels {
   const char* name;
   int64_t bytes;         // of a vector
-  Kernel* squares;       // items of 1, 2, 4 or 8 bytes; a vector of rows, and a LANE of columns or an `end`
+  Kernel* squares;       // items of 1, 2, 4 or 8 bytes; a vector of rows, and a LANE of columns or else an `end`
   Kernel* interleave;    // fewer rows than fill a LANE, and columns that follow one another
   Kernel* deinterleave;  // as few columns, and rows that follow one another
   Kernel* items;         // any item and any `along.src`; at least 4 rows

@@ -2,8 +2,8 @@
 #include "parts.h"
 
 enum {
-  THIN = 2 * LINE,         // Narrower pieces move input by input, and wider ones row by row.
-  BUFFER = 64 << 10,       // the most that a window may hold
+  THIN = 2 * LINE,    // Narrower pieces move input by input, and wider ones row by row.
+  BUFFER = 64 << 10,  // the most that a window may hold
   MOST_SPANS = 256,
   MOST_LINES = 2 * BUFFER / LINE,
   LIBRARY_BYTES = 8 << 20,  // The C library's copy is tuned for such a piece, and streams too.
@@ -37,7 +37,8 @@ static struct Scratch* new_scratch(void) {
 }
 
 static int64_t add_lines(struct Scratch* s, int64_t count, struct Span span) {
-  for (uintptr_t at = span.start & -LINE; at < span.start + span.bytes && count < MOST_LINES; at += LINE) s->lines[count++] = at;
+  for (uintptr_t at = span.start & -LINE; at < span.start + span.bytes && count < MOST_LINES; at += LINE)
+    s->lines[count++] = at;
   return count;
 }
 
@@ -56,7 +57,8 @@ struct Cursor {
 static struct Cursor seek(const struct Join* j, int64_t at) {
   struct Cursor c = {j->groups, j->srcs, 0, 0, 0};
   if (at) c.row = at / j->pitch, at %= j->pitch;
-  for (; at >= c.group->count * c.group->bytes; c.group++) at -= c.group->count * c.group->bytes, c.src += c.group->count;
+  for (; at >= c.group->count * c.group->bytes; c.group++)
+    at -= c.group->count * c.group->bytes, c.src += c.group->count;
   c.left = c.group->count;
   if (at) c.src += at / c.group->bytes, c.left -= at / c.group->bytes, c.offset = at % c.group->bytes;
   return c;
@@ -64,7 +66,8 @@ static struct Cursor seek(const struct Join* j, int64_t at) {
 
 // The next bytes, up to `most`, that lie together in one input.
 INLINE struct Span advance(const struct Join* j, struct Cursor* c, int64_t most) {
-  const struct Span span = {(uintptr_t)*c->src + c->row * c->group->pitch + c->offset, MIN(c->group->bytes - c->offset, most)};
+  const struct Span span = {(uintptr_t)*c->src + c->row * c->group->pitch + c->offset,
+                            MIN(c->group->bytes - c->offset, most)};
   if ((c->offset += span.bytes) < c->group->bytes) return span;
   c->offset = 0, c->src++;
   if (--c->left) return span;
@@ -106,7 +109,8 @@ static bool stream_bytes(const void* job, int64_t first, int64_t last) {
     } else if (count == 1 && ((uintptr_t)to | bytes) % LINE == 0) {
       pour_run(s, (const char*)now->start, to, bytes, lines);
     } else {
-      for (int64_t i = 0, at = 0; i < count; at += now[i++].bytes) memcpy(s->buffer + at, (const void*)now[i].start, now[i].bytes);
+      for (int64_t i = 0, at = 0; i < count; at += now[i++].bytes)
+        memcpy(s->buffer + at, (const void*)now[i].start, now[i].bytes);
       pour_run(s, s->buffer, to, bytes, lines);
     }
     first += bytes, count = end - next;
@@ -130,7 +134,8 @@ static void fill_rows(const struct Join* j, int64_t row, int64_t rows, char* to,
         (kernel ? kernel : kernels()->items)(&pane, (row + done) * g->pitch, to + done * j->pitch);
       }
     } else {
-      for (int64_t i = 0; i < g->count; i++) kernels()->line(&pane, (uintptr_t)src[i] + row * g->pitch, to + i * g->bytes);
+      for (int64_t i = 0; i < g->count; i++)
+        kernels()->line(&pane, (uintptr_t)src[i] + row * g->pitch, to + i * g->bytes);
     }
   }
 }
@@ -157,7 +162,8 @@ static bool join_rows(const void* job, int64_t first, int64_t last) {
   return true;
 }
 
-bool ortgpu_join(const struct Group* groups, size_t count, size_t height, const void* const* srcs, void* dst, int threads) {
+bool ortgpu_join(const struct Group* groups, size_t count, size_t height, const void* const* srcs, void* dst,
+                 int threads) {
   struct Join j = {groups, groups + count, srcs, .window = ortgpu_settings.tile_bytes / 2, .dst = dst};
   for (const struct Group* g = groups; g < j.end; g++) j.inputs += g->count, j.pitch += g->count * g->bytes;
   const size_t bytes = height * j.pitch;

@@ -19,7 +19,7 @@ struct Place {
 
 struct Walker {
   const struct Tiling* t;
-  size_t cuts, cut[2];      // the axes whose last tile is short
+  size_t cuts, cut[2];       // the axes whose last tile is short
   size_t loops, loop[RANK];  // those that a panel's tiles step along
   // Each place in a panel has an outlet, which places along one run of the output share.
   int64_t outlet_steps[RANK], outlet_count, runs, line_count, lines_each;
@@ -38,7 +38,8 @@ static struct Walker* new_walker(const struct Tiling* t) {
   for (size_t i = t->run_rank; i < t->rank; i++) outlets *= ceil_div(t->panel[i], t->tile[i]);
   const int64_t buffer = runs * pitch_of(volume(t->tile, 0, t->run_rank));
   const int64_t lines = runs ? MOST_LINES + buffer / LINE : 0;
-  struct Walker* w = malloc(sizeof *w + outlets * sizeof *w->outlets + (lines + 4 * runs) * sizeof *w->lines + buffer + (outlets * runs + 3) * LINE);
+  struct Walker* w = malloc(sizeof *w + outlets * sizeof *w->outlets + (lines + 4 * runs) * sizeof *w->lines + buffer +
+                            (outlets * runs + 3) * LINE);
   if (!w) return NULL;
   w->t = t, w->runs = runs, w->outlet_count = outlets, w->cuts = w->loops = 0;
   w->outlets = (struct Outlet*)(w + 1), w->lines = (int64_t*)(w->outlets + outlets), w->places = w->lines + lines;
@@ -107,7 +108,8 @@ static void move_panel(struct Walker* w, struct Place* place, uintptr_t next_pan
       taken[k] += tiles, next_outlet += tiles * w->outlet_steps[i], step(t, place, i, tiles * t->tile[i]);
     }
     const int64_t left = w->line_count - fetched;
-    const struct Ahead ahead = {t->by_tile && more ? place->src : next_panel, w->lines + fetched, more ? MIN(w->lines_each, left) : left};
+    const struct Ahead ahead = {t->by_tile && more ? place->src : next_panel, w->lines + fetched,
+                                more ? MIN(w->lines_each, left) : left};
     if (!t->by_tile) fetched += ahead.count;
     if (t->streams) pour(outlet, &shape->runs, w->buffer, dst, ahead);
   }
@@ -147,7 +149,8 @@ bool ortgpu_move(const struct Axis* axes, size_t rank, size_t item, const void* 
   if (t.rank == 1 || !bytes) return ortgpu_stack(&src, 1, bytes, dst, threads);
   t.streams = t.axes[0].extent < LINE ? bytes >= ortgpu_settings.stream_bytes : long_runs_stream(dst, bytes);
   const bool reuses_lines = t.rank > 2 && t.axes[0].extent < LINE;
-  if (!t.streams && bytes <= (reuses_lines ? CACHED_TILES * ortgpu_settings.tile_bytes : ortgpu_settings.thread_bytes)) {
+  if (!t.streams &&
+      bytes <= (reuses_lines ? CACHED_TILES * ortgpu_settings.tile_bytes : ortgpu_settings.thread_bytes)) {
     struct Route* route = malloc(sizeof *route);
     if (!route) return false;
     choose_route(route, t.axes, t.rank, true, 0), follow(route, t.src, dst), free(route);

@@ -27,7 +27,8 @@ struct Group {
 };
 
 // Lays matrices of `height` rows side by side. `srcs` has the inputs of each group in turn.
-bool ortgpu_join(const struct Group* groups, size_t count, size_t height, const void* const* srcs, void* dst, int threads);
+bool ortgpu_join(const struct Group* groups, size_t count, size_t height, const void* const* srcs, void* dst,
+                 int threads);
 
 // The instruction sets that this processor can run, best first, and then null.
 const char* ortgpu_instruction_set(size_t index);

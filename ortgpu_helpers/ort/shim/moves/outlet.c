@@ -32,7 +32,8 @@ void pour(struct Outlet* o, const struct Runs* runs, const char* buffer, char* d
   if (!brief) kernels()->stream(runs, buffer, dst, joined, o->waiting, &ahead);
   for (int64_t k = 0; !joined && k < runs->count; k++) {
     char* start = dst + runs->places[k];
-    if (brief || past_line(start)) memcpy(start, buffer + k * runs->pitch, brief ? runs->bytes : LINE - past_line(start));
+    if (brief || past_line(start))
+      memcpy(start, buffer + k * runs->pitch, brief ? runs->bytes : LINE - past_line(start));
   }
   o->runs = *runs, o->dst = dst;
   if (brief) o->runs.count = 0;

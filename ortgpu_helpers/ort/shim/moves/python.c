@@ -16,7 +16,8 @@ enum { METH_FASTCALL = 0x80, PY_EQ = 2 };
 #define API __attribute__((weak, visibility("default")))
 API extern char PyList_Type[], PyTuple_Type[], PyLong_Type[], _Py_NoneStruct[];
 API Object *PyCFunction_NewEx(struct Method*, Object*, Object*), *PyObject_CallFunctionObjArgs(Object*, ...);
-API Object *PySequence_Tuple(Object*), *PyTuple_GetItem(Object*, intptr_t), *PyErr_NoMemory(void), *PyErr_Occurred(void);
+API Object *PySequence_Tuple(Object*), *PyTuple_GetItem(Object*, intptr_t), *PyErr_NoMemory(void),
+    *PyErr_Occurred(void);
 API Object* PyBytes_FromStringAndSize(const void*, intptr_t);
 API void *PyBytes_AsString(Object*), *PyEval_SaveThread(void);
 API void PyEval_RestoreThread(void*), Py_IncRef(Object*), Py_DecRef(Object*), PyErr_Clear(void);
@@ -39,8 +40,12 @@ static size_t header;  // of every object. It ends with the type.
 static Object *ndarray, *uint64, *empty;
 
 static bool is(Object* object, const void* type) { return ((void**)((char*)object + header))[-1] == type; }
-static const struct Array* array(Object* object) { return is(object, ndarray) ? (void*)((char*)object + header) : NULL; }
-static Object* items_of(Object* object) { return is(object, PyTuple_Type) || is(object, PyList_Type) ? PySequence_Tuple(object) : NULL; }
+static const struct Array* array(Object* object) {
+  return is(object, ndarray) ? (void*)((char*)object + header) : NULL;
+}
+static Object* items_of(Object* object) {
+  return is(object, PyTuple_Type) || is(object, PyList_Type) ? PySequence_Tuple(object) : NULL;
+}
 
 static bool same(Object* a, Object* b) { return a == b || PyObject_RichCompareBool(a, b, PY_EQ) == 1; }
 
@@ -59,8 +64,8 @@ struct Kind {
   int64_t step, rank;        // how far an input takes the output on; 0 if it is empty
   struct Axis axes[];
 };
-#define KINDS(plan)                                                                                     \
-  kind = (const void*)(plan->groups + plan->group_count);                                               \
+#define KINDS(plan)                                       \
+  kind = (const void*)(plan->groups + plan->group_count); \
   for (int64_t left = plan->inputs; left; left -= kind->count, kind = (const void*)(kind->axes + kind->rank))
 
 enum { FEW = 64, BRIEF_BYTES = 32 << 10 };  // A briefer move is not worth giving up the GIL for.
@@ -70,18 +75,20 @@ static Object* run(const struct Plan* plan, uint64_t* srcs, uint64_t dst, Object
   bool fit = (int64_t)dst >= (plan->bytes > 0), done = true;
   const struct Kind* kind;
   uint64_t *src = srcs, *kept = srcs;
-  KINDS(plan) for (int64_t i = 0; i < kind->count; i++, src++) {
-    const uint64_t start = *src + kind->low, end = *src + kind->high;
-    fit &= (int64_t)*src >= 0 && (!kind->step || ((int64_t)start > 0 && (end <= dst || dst + plan->bytes <= start)));
-    if (kind->step) *kept++ = *src;
-  }
+  KINDS(plan)
+    for (int64_t i = 0; i < kind->count; i++, src++) {
+      const uint64_t start = *src + kind->low, end = *src + kind->high;
+      fit &= (int64_t)*src >= 0 && (!kind->step || ((int64_t)start > 0 && (end <= dst || dst + plan->bytes <= start)));
+      if (kind->step) *kept++ = *src;
+    }
   if (!fit) return NONE;
   void* thread = plan->bytes > BRIEF_BYTES ? PyEval_SaveThread() : NULL;
   if (plan->group_count) {
     done = ortgpu_join(plan->groups, plan->group_count, plan->height, (const void* const*)srcs, (void*)dst, 0);
   } else {
-    KINDS(plan) for (int64_t i = 0; i < kind->count && kind->step; i++, dst += kind->step)
-      done &= ortgpu_move(kind->axes, kind->rank, 1, (const void*)*srcs++, (void*)dst, 0);
+    KINDS(plan)
+      for (int64_t i = 0; i < kind->count && kind->step; i++, dst += kind->step)
+        done &= ortgpu_move(kind->axes, kind->rank, 1, (const void*)*srcs++, (void*)dst, 0);
   }
   if (thread) PyEval_RestoreThread(thread);
   return done ? result : PyErr_NoMemory();
@@ -123,7 +130,8 @@ static int64_t* describe(int64_t* key, Object* axes, Object* arrays, uint64_t* s
     const struct Array* a = array(PyTuple_GetItem(arrays, i));
     if (!a || a->rank != first->rank || !same(a->dtype, first->dtype)) return NULL;
     bool alike = last;
-    for (int k = 0; k < a->rank && alike; k++) alike = last[2 + k] == a->shape[k] && last[2 + a->rank + k] == a->strides[k];
+    for (int k = 0; k < a->rank && alike; k++)
+      alike = last[2 + k] == a->shape[k] && last[2 + a->rank + k] == a->strides[k];
     if (!alike) {
       last = key, *key++ = 0, *key++ = a->rank;
       for (int k = 0; k < 2 * a->rank; k++) *key++ = k < a->rank ? a->shape[k] : a->strides[k - a->rank];
@@ -134,7 +142,8 @@ static int64_t* describe(int64_t* key, Object* axes, Object* arrays, uint64_t* s
 }
 
 static bool suits(const struct Array* out, Object* shape, Object* dtype) {
-  bool fit = out && !(~out->flags & (C_CONTIGUOUS | WRITEABLE)) && out->rank == PyTuple_Size(shape) && same(out->dtype, dtype);
+  bool fit =
+      out && !(~out->flags & (C_CONTIGUOUS | WRITEABLE)) && out->rank == PyTuple_Size(shape) && same(out->dtype, dtype);
   for (int k = 0; fit && k < out->rank; k++) fit = out->shape[k] == integer(PyTuple_GetItem(shape, k));
   return fit;
 }
@@ -147,7 +156,8 @@ static Object* on_arrays(Object* self, Object* const* arguments, intptr_t count)
   if (first) {
     const size_t words = 1 + MOST_RANK + inputs * (3 + 2 * first->rank);
     uint64_t few[4 * FEW], *srcs = words <= 4 * FEW ? few : malloc(words * sizeof *srcs);
-    int64_t *start = srcs ? (int64_t*)srcs + inputs : NULL, *end = srcs ? describe(start, arguments[2], arrays, srcs) : NULL;
+    int64_t *start = srcs ? (int64_t*)srcs + inputs : NULL,
+            *end = srcs ? describe(start, arguments[2], arrays, srcs) : NULL;
     if (end) key = PyBytes_FromStringAndSize(start, (end - start) * sizeof *end);
     if (key) planned = PyObject_CallFunctionObjArgs(arguments[0], key, first->dtype, NULL);
     if (planned && planned != NONE) {
@@ -165,7 +175,8 @@ static Object* on_arrays(Object* self, Object* const* arguments, intptr_t count)
 
 // `known` is (object.__basicsize__, numpy.ndarray, numpy.dtype("uint64"), numpy.empty).
 __attribute__((visibility("default"))) Object* ortgpu_python_function(int index, Object* known) {
-  static struct Method methods[] = {{"on_addresses", on_addresses, METH_FASTCALL}, {"on_arrays", on_arrays, METH_FASTCALL}};
+  static struct Method methods[] = {{"on_addresses", on_addresses, METH_FASTCALL},
+                                    {"on_arrays", on_arrays, METH_FASTCALL}};
   header = integer(PyTuple_GetItem(known, 0));
   ndarray = PyTuple_GetItem(known, 1), uint64 = PyTuple_GetItem(known, 2), empty = PyTuple_GetItem(known, 3);
   return PyCFunction_NewEx(&methods[index], known, NULL);

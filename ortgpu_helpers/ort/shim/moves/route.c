@@ -77,13 +77,15 @@ static Kernel* turning(struct Route* route, size_t inner) {
                                        : extend(&columns, route, true) || extend(&rows, route, false);
   Kernel* kernel = NULL;
   const int64_t side = columns.step == item && !(item & (item - 1)) ? LANE / item : 0;
-  if (rows.count > 1 && rows.count < side && follows(&columns, route, false, rows.count * item, side << rows.count % 2)) {
+  if (rows.count > 1 && rows.count < side &&
+      follows(&columns, route, false, rows.count * item, side << rows.count % 2)) {
     kernel = kernels()->interleave;
   } else if (columns.count < side && follows(&rows, route, true, columns.count * item, side << columns.count % 2)) {
     kernel = kernels()->deinterleave;
   } else if (rows.count < side) {  // Squares can do with few columns, but not with few rows.
     shorten(&columns, route, 1);
-    while (extend(&rows, route, false) || extend(&columns, route, true)) {}
+    while (extend(&rows, route, false) || extend(&columns, route, true)) {
+    }
   }
   // A skinny kernel needs no table for its long side.
   if (kernel == kernels()->interleave) pane->row = tabulate(route->tables, &rows, true);

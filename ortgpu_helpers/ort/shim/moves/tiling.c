@@ -65,14 +65,16 @@ static int64_t streamed_run(struct Tiling* t) {
   // Those are slow, so a short sweep is taken whole.
   int64_t sweep = item;
   grow(t, t->panel, true, PAGE, NULL);
-  for (size_t i = 1; i < t->rank && t->axes[i].dst == sweep && (t->panel[i] == 1 || sweep < LINE); i++) sweep *= t->axes[i].extent;
+  for (size_t i = 1; i < t->rank && t->axes[i].dst == sweep && (t->panel[i] == 1 || sweep < LINE); i++)
+    sweep *= t->axes[i].extent;
   return sweep <= MIN(SHORT_SWEEP, MOST_ROWS * item) ? MAX(run, sweep) : run;
 }
 
 void choose_tiling(struct Tiling* t) {
   const size_t rank = t->rank;
   for (size_t i = 0, k; i < rank; i++) {
-    for (k = i; k > 1 && llabs(t->axes[t->by_source[k - 1]].src) > llabs(t->axes[i].src); k--) t->by_source[k] = t->by_source[k - 1];
+    for (k = i; k > 1 && llabs(t->axes[t->by_source[k - 1]].src) > llabs(t->axes[i].src); k--)
+      t->by_source[k] = t->by_source[k - 1];
     t->by_source[k] = i, t->panel[i] = 1, t->tile[i] = t->axes[i].extent;
   }
   const struct Stretch all = stretch(t, t->tile);
@@ -85,7 +87,8 @@ void choose_tiling(struct Tiling* t) {
     if (volume(t->tile, 0, rank) > budget * 5 / 8 || goals[0] > budget) break;
   }
   size_t i = 0;
-  for (bool whole = true; whole && i < rank && t->axes[i].dst == volume(t->tile, 0, i); i++) whole = t->tile[i] == t->axes[i].extent;
+  for (bool whole = true; whole && i < rank && t->axes[i].dst == volume(t->tile, 0, i); i++)
+    whole = t->tile[i] == t->axes[i].extent;
   t->run_rank = i, t->by_tile = false;
   t->streams &= volume(t->tile, 0, i) >= LINE;
   for (int64_t goal = t->streams ? PAGE : 0;; goal /= 2) {
@@ -104,7 +107,8 @@ int64_t list_lines(const struct Tiling* t, int64_t* lines, int64_t room) {
   const struct Stretch s = stretch(t, box);
   int64_t count = 0;
   if (!t->by_tile) lines[count++] = s.low;  // A tile's first line came with the tile before.
-  for (int64_t at = LINE; at < s.bytes + LINE && count < room; at += LINE) lines[count++] = s.low + MIN(at, s.bytes) - 1;
+  for (int64_t at = LINE; at < s.bytes + LINE && count < room; at += LINE)
+    lines[count++] = s.low + MIN(at, s.bytes) - 1;
   for (size_t k = s.rank; k < t->rank; k++) {
     const int64_t more = MIN(count * box[t->by_source[k]], room);
     for (int64_t i = count; i < more; i++) lines[i] = lines[i - count] + t->axes[t->by_source[k]].src;

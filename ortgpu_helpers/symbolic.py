@@ -21,6 +21,7 @@ import math
 import operator
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, ParamSpec, Self, TypeAlias, TypeVar, cast
 
@@ -28,6 +29,7 @@ MAX_SIZE = 2**56
 """No axis is longer, and no loop runs for more iterations."""
 
 _PROOF_DEPTH = 5
+_POINTS = range(3)  # Each atom has a value at these, so that most false claims need no search.
 # Past either of these, arithmetic raises `OverflowError`, and a proof is given up.
 _MOST_TERMS = 1024
 _LONGEST_CALL = 100_000  # characters
@@ -82,6 +84,7 @@ class Symbol(_Form):
     lo: int
     hi: int
     below: Int | None
+    samples: tuple[int | None, ...]
 
     def __new__(cls, name: str, lo: int = 0, hi: int = MAX_SIZE, below: Int | None = None) -> Self:
         return cls._of(name, lo, hi, below)
@@ -89,6 +92,16 @@ class Symbol(_Form):
     def _fill(self, *parts: Any) -> None:
         self.name, self.lo, self.hi, self.below = parts
         self.text, self.bounds, self.symbols = self.name, (self.lo, self.hi), frozenset([self])
+        usual = 100 + zlib.crc32(self.name.encode()) % 900
+        self.samples = tuple(
+            map(self._sample, (1, usual, 1100 - usual if self.lo >= 0 else -2), _POINTS)
+        )
+
+    def _sample(self, wanted: int, point: int) -> int | None:
+        end = self.hi + 1 if self.below is None else _sample(self.below, point)
+        return (
+            None if end is None or end <= self.lo else min(max(wanted, self.lo), end - 1, self.hi)
+        )
 
 
 class Call(_Form):
@@ -97,6 +110,7 @@ class Call(_Form):
     op: Op
     a: Int
     b: Int
+    samples: tuple[int | None, ...]
 
     def __new__(cls, op: Op, a: Int, b: Int) -> Self:
         return cls._of(op, a, b)
@@ -108,6 +122,13 @@ class Call(_Form):
             raise OverflowError("an expression in sizes is too long")
         self.bounds = _call_bounds(self.op, bounds(self.a), bounds(self.b))
         self.symbols = symbols(self.a) | symbols(self.b)
+        pairs = ((_sample(self.a, point), _sample(self.b, point)) for point in _POINTS)
+        self.samples = tuple(
+            None
+            if a is None or b is None or (b == 0 and self.op in ("floordiv", "mod"))
+            else _ON_NUMBERS[self.op](a, b)
+            for a, b in pairs
+        )
 
 
 Atom: TypeAlias = Symbol | Call
@@ -298,6 +319,18 @@ def lt(a: Int, b: Int) -> bool:
     return _nonnegative(b - a - 1, _PROOF_DEPTH)
 
 
+def _sample(x: Int, point: int) -> int | None:
+    """The value at one of `_POINTS`, if `x` has one there."""
+    total = 0
+    for atoms, scale in _terms(x):
+        for atom in atoms:
+            if (value := atom.samples[point]) is None:
+                return None
+            scale *= value
+        total += scale
+    return total
+
+
 def _nonnegative(x: Int, depth: int) -> bool:
     lo, hi = bounds(x)
     try:
@@ -309,6 +342,8 @@ def _nonnegative(x: Int, depth: int) -> bool:
 @_remembered
 def _by_cases(x: Int, depth: int) -> bool:
     """Where interval arithmetic fails, put a bound of one atom in its place and try again."""
+    if any((_sample(x, point) or 0) < 0 for point in _POINTS):
+        return False
     atoms = dict.fromkeys(atom for monomial, _ in _terms(x) for atom in monomial)
     for atom in sorted(atoms, key=lambda atom: isinstance(atom, Symbol)):
         parts = None if isinstance(atom, Symbol) and atom.below is None else _split(x, atom)

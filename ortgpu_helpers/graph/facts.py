@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +23,9 @@ SMALL = 64
 RAGGED = -1
 """In a sequence's shape: a size on which the pieces may differ."""
 
+_WHOLE = frozenset(
+    [ir.DataType.BOOL, *(each for each in ir.DataType if each.is_integer() and each.bitwidth >= 8)]
+)
 _SMALL_FLOAT = 4  # Exporters pass sizes through floats. Longer float tensors are data.
 _LARGEST_TABLE = 1 << 16
 _LONGEST_TEXT = 400  # Dropping longer expressions keeps the work per node bounded.
@@ -51,20 +54,29 @@ class Fact:
 
     def at(self, index: Sequence[Int]) -> Int | None:
         """The element at an index, which may be symbolic and must be in range."""
-        found = None if self.formula is None else self.formula(tuple(index))
-        return None if found is None or len(str(found)) > _LONGEST_TEXT else found
+        try:
+            return None if self.formula is None else _brief(self.formula(tuple(index)))
+        except OverflowError:
+            return None
 
     @functools.cached_property
     def elements(self) -> tuple[Int | None, ...] | None:
         """A small tensor's elements in row-major order, with `None` for each unknown one."""
         sizes = small_sizes(self.shape, SMALL)
+        if sizes is not None and isinstance(self.formula, _Table):
+            return self.formula.elements
         return None if sizes is None else tuple(map(self.at, _indices(sizes)))
 
     @property
     def values(self) -> Shape | None:
         """`elements`, if all are known."""
-        known = tuple(x for x in self.elements or () if x is not None)
-        return known if self.elements is not None and len(known) == len(self.elements) else None
+        elements = self.elements
+        return None if elements is None or None in elements else cast(Shape, elements)
+
+    @property
+    def key(self) -> Hashable:
+        """Facts with equal keys say the same."""
+        return self.dtype, self.shape, self.formula, self.sequence, self.ratio, self.unsteady
 
     @property
     def scalar(self) -> Int | None:
@@ -76,10 +88,17 @@ class Fact:
         return f"{self.dtype}{'[...]' if self.shape is None else list(self.shape)}{values}"
 
 
+def _brief(x: Int | None) -> Int | None:
+    return None if isinstance(x, sym.Polynomial) and len(x.text) > _LONGEST_TEXT else x
+
+
 def small_sizes(shape: Shape | None, limit: int) -> tuple[int, ...] | None:
     """The shape as plain numbers, if it is constant and holds at most `limit` elements."""
-    sizes = tuple(size for size in shape or () if isinstance(size, int) and 0 <= size <= limit)
-    return sizes if shape == sizes and math.prod(sizes) <= limit else None
+    for size in shape or ():
+        if not isinstance(size, int) or not 0 <= size <= limit:
+            return None
+    sizes = cast(tuple[int, ...] | None, shape)
+    return sizes if sizes is not None and math.prod(sizes) <= limit else None
 
 
 def _indices(sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
@@ -92,27 +111,37 @@ def tracked(dtype: ir.DataType | None, shape: Shape | None) -> bool:
         return False
     if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
         return small_sizes(shape, _SMALL_FLOAT) is not None
-    return dtype == ir.DataType.BOOL or dtype.is_integer()
+    return dtype in _WHOLE
 
 
 def of_values(dtype: ir.DataType | None, shape: Shape, values: Iterable[Int | None]) -> Fact:
     """A tensor of constant shape with these elements, in row-major order."""
-    table = np.empty(sym.evaluate(sym.product(shape), {}), object)
-    table[:] = list(values)
-    return _of_table(dtype, table.reshape([sym.evaluate(size, {}) for size in shape]))
+    sizes = tuple(sym.evaluate(size, {}) for size in shape)
+    return Fact(dtype, sizes, _Table(sizes, tuple(map(_brief, values))))
 
 
-def _of_table(dtype: ir.DataType | None, table: np.ndarray) -> Fact:
-    def look_up(index: Shape) -> Int | None:
-        if any(
-            isinstance(i, int) and not 0 <= i < n for i, n in zip(index, table.shape, strict=True)
-        ):
-            return None
+@dataclass(frozen=True)
+class _Table:
+    """The formula of a tensor whose elements are listed."""
+
+    sizes: tuple[int, ...]
+    elements: tuple[Int | None, ...]
+
+    def __call__(self, index: Shape) -> Int | None:
+        offset: int | None = 0
+        for i, size in zip(index, self.sizes, strict=True):
+            if isinstance(i, int) and not 0 <= i < size:
+                return None
+            offset = offset * size + i if offset is not None and isinstance(i, int) else None
+        return self._follow(index) if offset is None else self.elements[offset]
+
+    def _follow(self, index: Shape) -> Int | None:
+        """A symbolic index can be followed where the elements rise evenly, as in a folded Range."""
+        table = np.array(self.elements, object).reshape(self.sizes)
         part = table[(*(i if isinstance(i, int) else slice(None) for i in index), ...)]
         if part.size == 0 or any(x is None for x in part.flat):
             return None
         found: Int = part.flat[0]
-        # A symbolic index can be followed where the elements rise evenly, as in a folded Range.
         for axis, i in enumerate(i for i in index if not isinstance(i, int)):
             step, *others = set(np.diff(part, axis=axis).flat) or {0}
             if others:
@@ -120,22 +149,22 @@ def _of_table(dtype: ir.DataType | None, table: np.ndarray) -> Fact:
             found += i * step
         return found
 
-    return Fact(dtype, table.shape, look_up)
-
 
 def of_tensor(tensor: ir.TensorProtocol) -> Fact:
     """A constant. Weights are not read."""
-    shape = tuple(size for size in tensor.shape.numpy())
-    if not tracked(tensor.dtype, shape) or tensor.size > _LARGEST_TABLE:
-        return Fact(tensor.dtype, shape)
+    dtype, shape = tensor.dtype, tuple(tensor.shape.numpy())
+    if not tracked(dtype, shape) or (size := math.prod(shape)) > _LARGEST_TABLE:
+        return Fact(dtype, shape)
 
-    @functools.cache
     def table() -> Fact:
         numbers = tensor.numpy().ravel().tolist()
         whole = (int(x) if math.isfinite(x) and x == int(x) else None for x in numbers)
-        return of_values(tensor.dtype, shape, whole)
+        return of_values(dtype, shape, whole)
 
-    return Fact(tensor.dtype, shape, lambda index: table().at(index))
+    if size <= SMALL:
+        return table()
+    later = functools.cache(table)
+    return Fact(dtype, shape, lambda index: later().at(index))
 
 
 def of_formula(

@@ -15,6 +15,25 @@ REDUCTIONS = frozenset(
     f"Reduce{name}" for name in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 )
 
+RANDOM = frozenset(
+    """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike""".split()
+)
+"""They give new results on each call."""
+
+SELECTING = frozenset(
+    "Compress NonMaxSuppression NonZero StringNormalizer StringSplit Tokenizer Unique".split()
+)
+"""The data decide a size of their result."""
+
+GUARDED, EMPTY = "scan_not_empty", "scan_empty"
+"""The names of the If branch that a repaired Scan runs in, and of the other."""
+
+ORT_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
+
+RESHAPED = frozenset(t for t in ir.DataType if t.name == "STRING" or (t and t.bitwidth >= 8))
+"""The types that ORT's Reshape takes."""
+
 # Arguments that were attributes in early opsets and are inputs now, in input order from 1.
 _LATER_INPUTS = {
     "Clip": ("min", "max"),
@@ -27,7 +46,7 @@ _LATER_INPUTS = {
     "Unsqueeze": ("axes",),
     **dict.fromkeys(REDUCTIONS, ("axes",)),
 }
-
+_GRAPH_KINDS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 Use: TypeAlias = tuple[ir.Node, int]
 """A node, and the index of one of its inputs."""
@@ -48,7 +67,7 @@ def is_loop(node: ir.Node) -> bool:
 
 
 def has_plain_body(node: ir.Node) -> bool:
-    """Whether this is a Loop, or a Scan from opset 9 on, whose body fits its inputs."""
+    """Whether this is a Loop, or a Scan from opset 9 on, whose body and attributes fit it."""
     if not is_loop(node) or "body" not in node.attributes:
         return False
     inputs, outputs = len(body(node).inputs), len(body(node).outputs)
@@ -59,9 +78,11 @@ def has_plain_body(node: ir.Node) -> bool:
         return False
     layout = ScanLayout.of(node)
     return (
-        outputs >= layout.states
+        all(node.inputs)
+        and outputs >= layout.states
         and len(layout.input_axes) == len(layout.input_directions) == inputs - layout.states
         and len(layout.output_axes) == len(layout.output_directions) == outputs - layout.states
+        and {*layout.input_directions, *layout.output_directions} <= {0, 1}
     )
 
 
@@ -85,12 +106,15 @@ def is_constant(value: ir.Value) -> bool:
 
 def fixed_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of a value that `is_constant`."""
-    return ir.convenience.get_const_tensor(value) if is_constant(value) else None
+    node = value.producer()
+    if node is None:
+        return initializer(value)
+    return constant_tensor(node) if op(node) == "Constant" else None
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     """An attribute's value."""
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 
@@ -168,18 +192,17 @@ def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     """A Constant node's value, whichever attribute holds it; `None` for a sparse one."""
     if "sparse_value" in node.attributes:
         return None
-    return ir.convenience.get_const_tensor(node.outputs[0])
+    tensor: ir.TensorProtocol | None = attribute(node, "value")  # onnx-ir's way is far slower.
+    return ir.convenience.get_const_tensor(node.outputs[0]) if tensor is None else tensor
 
 
-def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The graphs in a node's attributes."""
-    for found in node.attributes.values():
-        if found.is_ref():
-            continue
-        if found.type == ir.AttributeType.GRAPH:
-            yield found.as_graph()
-        elif found.type == ir.AttributeType.GRAPHS:
-            yield from found.as_graphs()
+    graphs: list[ir.Graph] = []
+    for found in node.attributes.data.values():
+        if found.type in _GRAPH_KINDS and not found.is_ref():
+            graphs += [found.value] if found.type == ir.AttributeType.GRAPH else found.value
+    return graphs
 
 
 def home(node: ir.Node) -> ir.Graph:
@@ -198,12 +221,19 @@ def branches(node: ir.Node) -> tuple[ir.Graph, ir.Graph]:
     return node.attributes["then_branch"].as_graph(), node.attributes["else_branch"].as_graph()
 
 
-def nodes_within(node: ir.Node) -> Iterator[ir.Node]:
+def nodes(graph: ir.Graph) -> list[ir.Node]:
+    """A graph's nodes, each followed by those of its subgraphs at every depth."""
+    found = []
+    for node in graph:
+        found.append(node)
+        for inner in subgraphs(node):
+            found += nodes(inner)
+    return found
+
+
+def nodes_within(node: ir.Node) -> list[ir.Node]:
     """A node, then those of its subgraphs at every depth."""
-    yield node
-    for graph in subgraphs(node):
-        for inner in graph:
-            yield from nodes_within(inner)
+    return [node, *(inner for graph in subgraphs(node) for inner in nodes(graph))]
 
 
 def values(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -217,13 +247,14 @@ def values(graph: ir.Graph) -> Iterator[ir.Value]:
 
 def captures(node: ir.Node) -> list[ir.Value]:
     """The outer values that a node's subgraphs read, in order of first use."""
-    found: dict[ir.Value, None] = {}
-    for graph in subgraphs(node):
-        read = [value for inner in graph for value in reads(inner)] + list(graph.outputs)
-        own = {*graph.inputs, *graph.initializers.values()}
-        own.update(value for inner in graph for value in inner.outputs)
-        found.update(dict.fromkeys(value for value in read if value not in own))
-    return list(found)
+    inside = nodes_within(node)[1:]
+    if not (graphs := [graph for owner in (node, *inside) for graph in subgraphs(owner)]):
+        return []
+    own = {value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())}
+    own.update(value for inner in inside for value in inner.outputs)
+    read = [value for inner in inside for value in inner.inputs]
+    read += [value for graph in graphs for value in graph.outputs]
+    return [value for value in dict.fromkeys(read) if value is not None and value not in own]
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
@@ -234,6 +265,12 @@ def reads(node: ir.Node) -> list[ir.Value]:
 def is_used(*outputs: ir.Value) -> bool:
     """Whether anything reads one of these values."""
     return any(value.uses() or value.is_graph_output() for value in outputs)
+
+
+def is_made_of(value: ir.Value | None, name: str) -> ir.Node | None:
+    """The node behind a value, through Identity nodes, if its operator is `name`."""
+    node = None if value is None else source(value).producer()
+    return node if op(node) == name else None
 
 
 def source(value: ir.Value) -> ir.Value:
@@ -268,21 +305,116 @@ class ScanLayout:
         )
 
 
+@dataclass(frozen=True)
+class Carried:
+    """One state: before the loop, entering and leaving the body, and after the loop."""
+
+    initial: ir.Value
+    current: ir.Value
+    result: ir.Value
+    final: ir.Value
+
+
+class Ports:
+    """The inputs and outputs of a loop that `has_plain_body`, by role. It follows edits.
+
+        Loop(count, go, *initials) -> *finals, *stacks
+            body(counter, go, *currents) -> goes_on, *returned, *pieces
+        Scan(*initials, *scanned) -> *finals, *stacks
+            body(*currents, *slices) -> *returned, *pieces
+
+    The node may lack its last outputs.
+    """
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node, self.body = node, body(node)
+        self.is_scan = node.op_type == "Scan"
+        self.first_input = 0 if self.is_scan else 2
+        self.first_result = 0 if self.is_scan else 1
+
+    @property
+    def state_count(self) -> int:
+        others: int = attribute(self.node, "num_scan_inputs") if self.is_scan else 2
+        return max(len(self.node.inputs) - others, 0)
+
+    @property
+    def controls(self) -> Sequence[ir.Value | None]:
+        """The trip count and the first condition, each `None` if absent, as both are in a Scan."""
+        return (*self.node.inputs[: self.first_input], None, None)[:2]
+
+    @property
+    def goes_on(self) -> ir.Value | None:
+        return None if self.is_scan else self.body.outputs[0]
+
+    @property
+    def initials(self) -> list[ir.Value]:
+        return [*filter(None, self.node.inputs[self.first_input :][: self.state_count])]
+
+    @property
+    def scanned(self) -> list[ir.Value]:
+        return [*filter(None, self.node.inputs[self.first_input + self.state_count :])]
+
+    @property
+    def currents(self) -> list[ir.Value]:
+        return list(self.body.inputs)[self.first_input :][: self.state_count]
+
+    @property
+    def slices(self) -> list[ir.Value]:
+        return list(self.body.inputs)[self.first_input + self.state_count :]
+
+    @property
+    def results(self) -> list[ir.Value]:
+        """The body's output for each of the node's."""
+        return list(self.body.outputs)[self.first_result :]
+
+    @property
+    def returned(self) -> list[ir.Value]:
+        return self.results[: self.state_count]
+
+    @property
+    def pieces(self) -> list[ir.Value]:
+        return self.results[self.state_count :]
+
+    @property
+    def stacks(self) -> list[ir.Value]:
+        return list(self.node.outputs[self.state_count :])
+
+    def state(self, k: int) -> Carried:
+        initial = self.node.inputs[self.first_input + k]
+        assert initial is not None
+        current, result = (
+            self.body.inputs[self.first_input + k],
+            self.body.outputs[self.first_result + k],
+        )
+        return Carried(initial, current, result, self.node.outputs[k])
+
+    @property
+    def states(self) -> list[Carried]:
+        return [self.state(k) for k in range(self.state_count)]
+
+
 def take_over(old: ir.Value, new: ir.Value) -> None:
     """Give a new value of the same graph the old one's uses, name and declaration."""
     new.name, new.type, new.shape = old.name, old.type or new.type, old.shape
     new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    swap_output(old, new)
+    old.replace_all_uses_with(new)
 
 
-def discard(node: ir.Node) -> None:
-    """Take a node out of its graph, so that nothing counts as read by it or its subgraphs."""
-    for inner in nodes_within(node):
+def swap_output(old: ir.Value, new: ir.Value) -> None:
+    """Put `new` wherever `old` is among its graph's outputs."""
+    while old.is_graph_output() and old.graph is not None:
+        old.graph.outputs[old.graph.outputs.index(old)] = new
+
+
+def discard(*dead: ir.Node) -> None:
+    """Take nodes out of one graph, so that nothing counts as read by them or their subgraphs."""
+    for inner in (inner for node in dead for inner in nodes_within(node)):
         for index in range(len(inner.inputs)):
             inner.replace_input_with(index, None)
-    if node.graph is not None:
-        node.graph.remove(node)
+    if dead and dead[0].graph is not None:
+        dead[0].graph.remove(dead)
 
 
 def adopt(graph: ir.Graph, weight: ir.Value) -> None:

@@ -10,9 +10,14 @@ from ortgpu_helpers.graph.rewrite.engine import rewrite
 
 END = 2**63 - 1
 
+CONSTANTS = f"""<int64 o = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 last = {{-1}},
+    int64[1] a0 = {{0}}, int64[1] a1 = {{1}}, int64[1] a2 = {{2}}, int64[1] back = {{-1}},
+    int64[1] end = {{{END}}}, int64[1] start = {{{-END}}}, int64[2] a01 = {{0, 1}}>"""
+
 
 def parse(text, opset=18, ir_version=8):
-    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1, "ai.onnx.ml": 1]>'
+    domains = f'"": {opset}, "local": 1, "ai.onnx.ml": 1, "com.microsoft": 1'
+    header = f"<ir_version: {ir_version}, opset_import: [{domains}]>"
     return onnx.parser.parse_model(header + text)
 
 
@@ -36,10 +41,21 @@ def optimized(proto, *, speed=True, strict=False):
     """The rewritten model, which must pass ONNX's checker, and the records."""
     model = io.load(proto)
     records = (rewrite(model) if speed else []) + repair(model)
-    assert repair(model) == []
+    again = repair(model)
+    assert not again, again
     result = io.to_proto(model)
     onnx.checker.check_model(result, full_check=strict)
     return result, records
+
+
+def agree(proto, *cases):
+    """The rewritten model gives what ORT gives with no optimiser at all. Returns the records."""
+    model, records = optimized(proto)
+    before, after = session(proto, optimise=False), session(model)
+    for case in cases:
+        feeds = {name: np.asarray(x) for name, x in case.items()}
+        assert_same(after.run(None, feeds), before.run(None, feeds))
+    return records
 
 
 def made(records):

@@ -104,7 +104,7 @@ def test_sizes_of_one_name_need_no_second_scan():
         stock.run(None, {"s": data(1, 2), "x": data(0, 3, 2)})
 
 
-@pytest.mark.parametrize(("width", "copies"), [(4, 2), (600, 1)])
+@pytest.mark.parametrize(("width", "copies"), [(4, 1), (600, 1)])
 def test_a_spare_scan_shares_large_weights(width, copies):
     proto = scan(
         "float[?,?] s, float[?,?,?] x",
@@ -277,3 +277,15 @@ def test_a_ragged_scan_output_is_refused(runner):
     )
     with pytest.raises(Exception, match=r"Inconsistent shape|differs between iterations"):
         run(n=3, x=data(4))
+
+
+@pytest.mark.parametrize("loops", ["helpers", "fused"])
+def test_a_fed_default_reaches_the_loop_and_its_other_readers(loops):
+    proto = parse("""g (int64 n, float[2] w, float[2] v) => (float[2] y, float[2] z)
+        <float[2] w = {1, 1}, float[2] v = {2, 2}> {
+        z = Mul(w, v) y = Loop(n, "", v) <body = b (int64 i, bool c, float[2] h)
+            => (bool c, float[2] h2) { h2 = Add(h, w) }> }""")
+    ours = oh.InferenceSession(proto, device="emulator", loops=loops)
+    w, v = np.float32([3, 4]), np.float32([5, 6])
+    assert_same(ours.run(None, {"n": np.array(2), "w": w, "v": v}), [v + 2 * w, w * v])
+    assert_same(ours.run(None, {"n": np.array(2)}), [np.float32([4, 4]), np.float32([2, 2])])

@@ -5,7 +5,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from tests.graph.support import (
-    END,
+    CONSTANTS,
     assert_same,
     body_ops,
     data,
@@ -15,10 +15,6 @@ from tests.graph.support import (
     refusals,
     run,
 )
-
-CONSTANTS = f"""<int64 o = {{0}}, int64 one = {{1}}, int64 last = {{-1}}, int64[1] a0 = {{0}},
-    int64[1] a1 = {{1}}, int64[1] a2 = {{2}}, int64[1] back = {{-1}}, int64[1] end = {{{END}}},
-    int64[1] start = {{{-END}}}, int64[2] a01 = {{0, 1}}>"""
 
 
 def summing(

@@ -11,6 +11,7 @@ from ... import symbolic as sym
 from ...symbolic import Int, Shape
 from .. import facts, ops
 from ..facts import RAGGED, Fact
+from . import overflow
 from .site import InferContext, Rule, agreed
 
 
@@ -35,7 +36,7 @@ def in_range(index: Int, size: Int) -> bool:
 
 def slice_ranges(node: ir.Node, inputs: Sequence[Fact | None]) -> dict[int, SliceRange | None]:
     """What a Slice takes on each axis that it names; `None` where that depends on the data."""
-    site = InferContext(node, inputs, sym.fresh, None)
+    site = InferContext(node, inputs, sym.fresh)
     shape = site.shape()
     starts, ends = (
         site.elements(k) if len(inputs) > 1 else site.attribute(name)
@@ -54,6 +55,8 @@ def _clamp(start: Int | None, end: Int | None, step: Int | None, size: Int) -> S
         return None
     last = size if step > 0 else size - 1
     start = sym.minimum(sym.maximum(from_front(start, size), 0), last)
+    if step < 0 and not isinstance(end, int) and not overflow.from_sizes(end):
+        return None  # It may be one of these two.
     if end in (2**31 - 1, 2**63 - 1):  # ORT reads both as "to the end", in either direction.
         end = size if step > 0 else -1
     else:
@@ -66,7 +69,7 @@ def _slice(site: InferContext) -> Fact:
     shape = list(site.shape())
     try:
         ranges = slice_ranges(site.node, site.inputs)
-    except ops.Unknown:
+    except (ops.Unknown, OverflowError):
         ranges = dict.fromkeys(range(len(shape)))
     for axis, taken in ranges.items():
         shape[axis] = site.fresh() if taken is None else taken.length
@@ -179,9 +182,15 @@ def _tile(site: InferContext) -> Fact:
 def _concat(site: InferContext) -> Fact:
     parts = [site[k] for k in range(len(site.inputs))]
     shapes = [part.shape for part in parts if part.shape is not None]
-    full = [shape for shape in shapes if 0 not in shape]  # ORT lets an empty part have any sizes.
-    sizes = [agreed(column) for column in zip(*(full or shapes), strict=True)]
+    # ORT lets an empty part have any sizes.
+    full = [shape for shape in shapes if 0 not in shape] or shapes
+    sure = [shape for shape in full if all(sym.le(1, size) for size in shape)]
+    columns = [*zip(*(sure or full), strict=True)]
+    sizes = [agreed(column) for column in columns]
     axis = ops.axis(site.attribute("axis"), len(sizes))
+    for k, column in enumerate(columns):
+        if k != axis and len({size for size in column if isinstance(size, int)}) > 1:
+            sizes[k] = site.fresh()
     if len(shapes) < len(parts):
         return site.result([*sizes[:axis], site.fresh(), *sizes[axis + 1 :]])
     sizes[axis] = sum(shape[axis] for shape in shapes)

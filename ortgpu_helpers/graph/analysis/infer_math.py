@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from ... import symbolic as sym
 from ...symbolic import Int, Shape
 from .. import facts, ops
 from ..facts import Fact
+from . import overflow
+from .overflow import WHOLE_FLOATS
 from .site import COMPARISONS, InferContext, Rule
 
 UNARY = frozenset(
@@ -30,35 +33,32 @@ BROADCASTING = (COMPARISONS - UNARY) | frozenset(
 _SAME_SHAPE = """CumSum Hardmax LogSoftmax LpNormalization RMSNormalization ReverseSequence Scatter
     ScatterElements ScatterND Softmax TensorScatter Trilu""".split()
 
-_WHOLE_FLOATS = {ir.DataType.FLOAT: 2**24, ir.DataType.DOUBLE: 2**53}
-
-
-def value_range(dtype: ir.DataType) -> tuple[int, int]:
-    """The run of integers that a type holds exactly."""
-    if dtype in _WHOLE_FLOATS:
-        return -_WHOLE_FLOATS[dtype], _WHOLE_FLOATS[dtype]
-    return (0, 1) if dtype == ir.DataType.BOOL else (int(dtype.min), int(dtype.max))
-
 
 def _fit(site: InferContext, x: Int | None) -> Int | None:
     """`x` as the node's output type holds it."""
-    if x is None or site.dtype is None:
+    dtype = site.dtype
+    if x is None or dtype is None:
         return None
-    if site.dtype == ir.DataType.BOOL:
+    if dtype == ir.DataType.BOOL:
         return x if site.node.op_type not in ("Cast", "CastLike") else _truth(x)
-    lo, hi = value_range(site.dtype)
-    if lo <= sym.bounds(x)[0] and sym.bounds(x)[1] <= hi:
+    if overflow.fits(x, dtype):
         return x
+    wraps = dtype not in WHOLE_FLOATS and site[0].dtype not in WHOLE_FLOATS
     if isinstance(x, int):
-        if site.dtype == ir.DataType.FLOAT or site.dtype == ir.DataType.DOUBLE:
-            return int(site.dtype.numpy().type(x))
-        return (x - lo) % (hi - lo + 1) + lo if site[0].dtype not in _WHOLE_FLOATS else None
-    if site.dtype == ir.DataType.INT64 and all(abs(scale) < 2**24 for _, scale in x.terms):
-        return x  # Arithmetic on sizes. Only a hash or a sentinel has larger coefficients.
+        if dtype == ir.DataType.FLOAT and abs(x) <= WHOLE_FLOATS[ir.DataType.DOUBLE]:
+            return int(np.float32(x))
+        return overflow.wrapped(x, dtype) if wraps else None
+    lo, hi = overflow.value_range(dtype)
     if site.assume is not None and lo <= -(2**24):
         site.assume(x, lo, hi)
         return x
-    return None
+    return site.wrap(x, dtype) if wraps and site.wrap else None
+
+
+def _in_doubles(site: InferContext, xs: Iterable[Int]) -> bool:
+    """Whether these integers are the same if the kernel takes them through float64."""
+    narrow = site.dtype is not None and site.dtype.bitwidth < 64
+    return narrow or all(overflow.fits(x * 2**10, ir.DataType.INT64) for x in xs)
 
 
 def _truth(x: Int) -> Int:
@@ -76,7 +76,7 @@ def _truncated(a: Int, b: Int) -> Int | None:
 
 
 def _divide(site: InferContext, a: Int, b: Int) -> Int | None:
-    if site.dtype not in _WHOLE_FLOATS:
+    if site.dtype not in WHOLE_FLOATS:
         return _truncated(a, b)
     return a // b if isinstance(b, int) and b != 0 and a % b == 0 else None
 
@@ -85,7 +85,7 @@ def _remainder(site: InferContext, a: Int, b: Int) -> Int | None:
     if not site.attribute("fmod", 0):
         return None if b == 0 else a % b
     quotient = _truncated(a, b)
-    return None if quotient is None else a - quotient * b
+    return None if quotient is None or not _in_doubles(site, (a, b)) else a - quotient * b
 
 
 _ARITHMETIC: dict[str, Callable[..., Int]] = {
@@ -122,6 +122,8 @@ def _element(site: InferContext, operands: list[Int | None]) -> Int | None:
     known = [x for x in operands if x is not None]
     if len(known) < len(operands):
         return None
+    if name == "Sum" and len(known) > 2:  # Each partial sum is rounded.
+        return None
     if name == "Clip":
         return _clip(site, known[0])
     if name in ("Div", "Mod"):
@@ -152,7 +154,7 @@ def _elementwise(site: InferContext) -> Fact:
         return _fit(site, _element(site, operands))
 
     result = site.result(shape, formula if any(site[k].formula for k in range(count)) else None)
-    if name == "Div" and site.dtype in _WHOLE_FLOATS and result.formula:
+    if name == "Div" and site.dtype in WHOLE_FLOATS and result.formula:
         a, b = site[0].scalar, site[1].scalar
         if a is not None and isinstance(b, int) and b != 0 and _fit(site, 2 * a) is not None:
             return replace(result, ratio=(a, b) if b > 0 else (-a, -b))
@@ -168,8 +170,11 @@ def _reduce(site: InferContext) -> Fact:
     keep = site.attribute("keepdims", 1)
     sizes = [1 if k in folded else n for k, n in enumerate(shape) if keep or k not in folded]
     fold, values = _FOLDS.get(site.node.op_type), site[0].values
-    if fold and values and sym.product(sizes) == 1:
-        return site.result(sizes, lambda _: _fit(site, functools.reduce(_ARITHMETIC[fold], values)))
+    if fold and values and sym.product(sizes) == 1 and site.dtype not in (None, *WHOLE_FLOATS):
+        total = functools.reduce(_ARITHMETIC[fold], values)
+        # Past its type's range, a kernel may wrap or saturate.
+        if site.dtype and overflow.fits(total, site.dtype) and _in_doubles(site, values):
+            return site.result(sizes, lambda _: total)
     return site.result(sizes)
 
 
@@ -181,9 +186,9 @@ def _layer_normalization(site: InferContext) -> list[Fact]:
     return [site.result(shape), moment, moment]
 
 
-def _matmul(site: InferContext) -> Fact:
-    a, b = site.shape(0), site.shape(1)
-    return site.result(facts.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:])
+def product_shape(a: Shape, b: Shape) -> Shape:
+    """The shape of a MatMul."""
+    return facts.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + b[1:][-1:]
 
 
 def _gemm(site: InferContext) -> Fact:
@@ -226,7 +231,7 @@ RULES: dict[str, Rule] = {
     "Einsum": _einsum,
     "Gemm": _gemm,
     "LayerNormalization": _layer_normalization,
-    "MatMul": _matmul,
+    "MatMul": lambda site: site.result(product_shape(site.shape(0), site.shape(1))),
     "NonZero": lambda site: site.result([max(len(site.shape()), 1), site.fresh()]),
     "Range": _range,
     "TopK": _top_k,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -14,9 +15,14 @@ from ..facts import Fact
 from . import Analysis
 from .infer_layout import in_range, slice_ranges
 from .infer_math import BROADCASTING, UNARY
+from .overflow import from_sizes
 from .site import InferContext
 
 _TOTAL = frozenset(["Constant", "Identity", "Shape", "Size"])
+
+# A modest result has `_FEW` elements, `_WIDE` for each index of one open size, or `_GROWTH` for
+# each of an input's. Open sizes are tried at `_LARGE`.
+_FEW, _WIDE, _GROWTH, _LARGE = 2**20, 2**12, 16, 2**16
 
 
 def cannot_fail(analysis: Analysis, node: ir.Node) -> bool:
@@ -29,9 +35,26 @@ def cannot_fail(analysis: Analysis, node: ir.Node) -> bool:
     ):
         return False
     try:
-        return _succeeds(name, InferContext(node, inputs, sym.fresh, None), result)
-    except (ops.Unknown, LookupError, ValueError):
+        site = InferContext(node, inputs, sym.fresh)
+        return _succeeds(name, site, result) and _is_modest(result, inputs)
+    except (ops.Unknown, ArithmeticError, LookupError, TypeError, ValueError):
         return False
+
+
+def _is_modest(result: Fact, inputs: Sequence[Fact | None]) -> bool:
+    """Whether a result is small, or not far larger than an input. Another could exhaust memory."""
+
+    def count(fact: Fact) -> int:
+        unknown = {each for size in fact.shape or () for each in sym.symbols(size)}
+        large = {x.name: min(x.hi, _LARGE) if from_sizes(x) else x.hi for x in unknown}
+        return math.prod(sym.evaluate(size, large) for size in fact.shape or ())
+
+    chosen = {x for size in result.shape or () for x in sym.symbols(size) if not from_sizes(x)}
+    given = {x for f in inputs if f for size in f.shape or () for x in sym.symbols(size)}
+    most = _LARGE * _WIDE if any(map(sym.symbols, result.shape or ())) else _FEW
+    return chosen <= given and count(result) <= max(
+        most, *(_GROWTH * count(f) for f in inputs if f)
+    )
 
 
 def _broadcast(shapes: Sequence[Shape]) -> bool:
@@ -75,15 +98,24 @@ def _succeeds(name: str, site: InferContext, result: Fact) -> bool:
             return inner and all(_broadcast([c, sizes]) and 1 not in sizes for c in shapes[2:])
         case "MatMul":
             other = site.shape(1)
-            return shape[-1] == other[-2:][0] and _broadcast([shape[:-2], other[:-2]])
+            batches = {shape[:-2], other[:-2]} - {()}  # ORT does not broadcast 1 to 0 there.
+            return shape[-1] == other[-2:][0] and len(batches) <= 1
         case "Range":
             return isinstance(site[2].scalar, int) and site[2].scalar != 0
         case "Reshape":
             wanted = site[1].values
-            exact = wanted is not None and all(
-                (isinstance(x, int) and x > 0) or x == -1 for x in wanted
+            exact = (
+                wanted is not None
+                and all(  # A zero stands for the old size on that axis.
+                    (x == -1 and all(isinstance(each, int) and each for each in wanted))
+                    or (
+                        x == size
+                        and (sym.le(1, x) or site.attribute("allowzero") or (x,) == shape[k:][:1])
+                    )
+                    for k, (x, size) in enumerate(zip(wanted, sizes, strict=True))
+                )
             )
-            return (wanted == sizes or exact) and sym.product(shape) == sym.product(sizes)
+            return exact and sym.product(shape) == sym.product(sizes)
         case "Slice":
             return all(slice_ranges(node, site.inputs).values())
         case "Squeeze":

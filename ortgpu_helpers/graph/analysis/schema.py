@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
@@ -19,28 +20,46 @@ _READ = frozenset([*RULES, "If", "Loop", "Scan"])
 
 # For other operators only the rank is taken: ONNX takes some unknown sizes for 0, as in Attention.
 _TRUSTED = frozenset(
-    """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace DequantizeLinear Det Dropout
-    GlobalAveragePool GlobalMaxPool GridSample GroupNormalization GRU InstanceNormalization LSTM
-    MaxPool OneHot QuantizeLinear RandomNormal RandomNormalLike RandomUniform RandomUniformLike RNN
-    SpaceToDepth""".split()
+    """BatchNormalization Bernoulli ConvInteger ConvTranspose DepthToSpace DequantizeLinear Det
+    Dropout DynamicQuantizeLinear EyeLike GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample
+    GroupNormalization GRU InstanceNormalization LRN LSTM MatMulInteger MeanVarianceNormalization
+    OneHot QLinearConv QLinearMatMul QuantizeLinear RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike RNN RotaryEmbedding SpaceToDepth""".split()
 )
+
+
+def _is_trusted(node: ir.Node) -> bool:
+    padding = ops.attribute(node, "auto_pad", "NOTSET")
+    return ops.op(node) in _TRUSTED and not padding.startswith("SAME")
+
+
+@functools.cache
+def _form(name: str, opset: int) -> tuple[dict[int, str], list[tuple[str, ir.AttributeType, bool]]]:
+    """An operator's required inputs, and each attribute's type and whether it is required."""
+    found = onnx.defs.get_schema(name, opset)
+    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
+    return (
+        {k: p.name for k, p in enumerate(found.inputs) if p.option != optional and p.min_arity},
+        [
+            (key, ir.AttributeType(int(cast(int, wanted.type))), wanted.required)
+            for key, wanted in found.attributes.items()
+        ],
+    )
 
 
 def fault(node: ir.Node, opset: int) -> str | None:
     """What is wrong with the form of one of ONNX's nodes, as far as the rewrites rely on it."""
     if ops.op(node) not in _READ or not onnx.defs.has(node.op_type, opset):
         return None
-    found = onnx.defs.get_schema(node.op_type, opset)
-    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-    for k, parameter in enumerate(found.inputs):
-        if parameter.option != optional and parameter.min_arity and not any(node.inputs[k : k + 1]):
-            return f"lacks its input {parameter.name}"
+    inputs, attributes = _form(node.op_type, opset)
+    for k, name in inputs.items():
+        if not any(node.inputs[k : k + 1]):
+            return f"lacks its input {name}"
     if not node.outputs:
         return "has no output"
-    for name, wanted in found.attributes.items():
-        given = node.attributes.get(name)
-        kind = ir.AttributeType(int(cast(int, wanted.type)))
-        if wanted.required if given is None else given.type != kind:
+    for name, kind, required in attributes:
+        given = node.attributes.data.get(name)
+        if required if given is None else given.type != kind:
             return f"needs an attribute {name} of type {kind.name}"
     if node.op_type == "If" and len({len(graph.outputs) for graph in ops.branches(node)}) > 1:
         return "has branches with different numbers of outputs"
@@ -57,9 +76,11 @@ def infer(
     fresh: Callable[[], Int],
 ) -> list[Fact]:
     """A fact for each output, or none at all if ONNX cannot tell."""
-    if [*ops.subgraphs(node)] or node.op_type == "EPContext":
+    if ops.subgraphs(node) or node.op_type == "EPContext":
         return []
-    if not onnx.defs.has(node.op_type, node.domain):  # The declared rank is all there is to go by.
+    if not onnx.defs.has(
+        node.op_type, opsets.get(node.domain, 0), node.domain
+    ):  # The declared rank is all there is to go by.
         return [
             Fact(value.dtype, tuple(fresh() for _ in value.shape))
             if isinstance(value.type, ir.TensorType) and value.shape is not None
@@ -102,7 +123,7 @@ def infer(
         return []
 
     def size_of(dim: onnx.TensorShapeProto.Dimension) -> Int:
-        if node.op_type not in _TRUSTED:
+        if not _is_trusted(node):
             return fresh()
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)

@@ -14,6 +14,7 @@ from .. import facts, ops
 from ..facts import Fact, Formula
 
 Assume: TypeAlias = Callable[[Int, int, int], None]
+Wrap: TypeAlias = Callable[[Int, ir.DataType], Int]
 
 COMPARISONS = frozenset(
     ["Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"]
@@ -29,7 +30,8 @@ class InferContext:
     node: ir.Node
     inputs: Sequence[Fact | None]
     fresh: Callable[[], Int]
-    assume: Assume | None
+    assume: Assume | None = None
+    wrap: Wrap | None = None
 
     def __getitem__(self, index: int) -> Fact:
         return (self.inputs[index] if index < len(self.inputs) else None) or Fact()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ... import symbolic as sym
 from ...symbolic import Int
 from .. import ops
 from ..analysis import Analysis
+from ..analysis.overflow import wrapped
 from ..facts import Fact
 
 END = 2**63 - 1
@@ -23,6 +24,8 @@ END = 2**63 - 1
 # How many earlier values are looked at for a symbol, and for what could be computed instead.
 _SEARCHED = 2000
 _GLANCED = 40
+
+_BY_SHAPE = ("Reshape", "Shape", "Size", "Transpose")
 
 Size = Int | ir.Value
 """An integer: known by an expression, or held in an int64 tensor of shape [1]."""
@@ -76,15 +79,25 @@ class Builder:
             self.graph.insert_before(self._anchor, node)
 
     def op(self, name: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        dtype = self.analysis[inputs[0]].dtype if name in _BY_SHAPE and self.opset < 21 else None
+        if dtype is not None and dtype.name.startswith("FLOAT8"):  # ORT has no such kernel.
+            wide = self.op("Cast", inputs[0], to=int(ir.DataType.FLOAT))
+            wide = self.op("Neg", wide) if name == "Shape" else wide  # It would drop a bare Cast.
+            result = self.op(name, wide, *inputs[1:], **attributes)
+            return (
+                result
+                if name in ("Shape", "Size")
+                else self.op("Cast", result, to=int(dtype), saturate=0)
+            )
         node = ir.node(name, inputs, attributes, outputs=[new_value()], name="")
         self.add(node)
         self.analysis.visit(node)
         return node.outputs[0]
 
     def constant(self, values: Any, dtype: Any = np.int64) -> ir.Value:
-        tensor = ir.tensor(np.array(values, dtype))
+        tensor = ir.Tensor(np.array(values, dtype))
         if self.opset >= 9:
-            return self.op("Constant", value=tensor)
+            return self.op("Constant", value=ir.AttrTensor("value", tensor))
         weight = new_value()  # Until then a Constant held only floats.
         weight.const_value = tensor
         ops.adopt(self.graph, weight)
@@ -140,10 +153,29 @@ class Builder:
         self.analysis.facts[result] = Fact(self.analysis[value].dtype, held)
         return result
 
+    def reshape_as(self, value: ir.Value, parts: Sequence[ir.Value]) -> ir.Value:
+        """A Reshape to sizes that are given in parts, however many they are."""
+        exact = {"allowzero": 1} if self.opset >= 14 else {}
+        return self.op("Reshape", value, self.op("Abs", self.concat(parts, 0)), **exact)
+
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return (
             value if self.analysis[value].dtype == dtype else self.op("Cast", value, to=int(dtype))
         )
+
+    def filled(self, number: int, dtype: ir.DataType | None, shape: ir.Value) -> ir.Value:
+        """A tensor of any type, some of which Expand does not take."""
+        if dtype is None:
+            raise ops.Unknown("a type is not known")
+        return self.cast(self.op("Expand", self.constant(number, np.float32), shape), dtype)
+
+    def fold(self, name: str, values: Iterable[ir.Value]) -> ir.Value:
+        """The sum, product or conjunction of one value or more."""
+        return functools.reduce(functools.partial(self.op, name), values)
+
+    def is_zero(self, value: ir.Value) -> ir.Value:
+        """1 or 0, as int64."""
+        return self.cast(self.op("Not", self.cast(value, ir.DataType.BOOL)), ir.DataType.INT64)
 
     def length(self, value: ir.Value, axis: int) -> ir.Value:
         """One of a tensor's actual sizes."""
@@ -170,13 +202,20 @@ class Builder:
         if isinstance(x, ir.Value):
             return x
         if x not in self._computed:
-            self._computed[x] = self.constant([x]) if isinstance(x, int) else self._compute(x)
+            self._computed[x] = (
+                self.constant([wrapped(x, ir.DataType.INT64)])  # A coefficient may be any number.
+                if isinstance(x, int)
+                else self._compute(x)
+            )
         return self._computed[x]
 
     def _compute(self, x: sym.Polynomial) -> ir.Value:
         atom = sym.as_atom(x)
         if (found := self._find(x)) is not None:
             return found
+        if isinstance(atom, sym.Symbol) and atom in self.analysis.residues:
+            exact, dtype = self.analysis.residues[atom]
+            return self.cast(self.cast(self.size(exact), dtype), ir.DataType.INT64)
         if isinstance(atom, sym.Symbol):
             raise ops.Unknown("a size is not known before the loop runs")
         if atom is None:
@@ -184,8 +223,8 @@ class Builder:
             for atoms, scale in x.terms:
                 factors = [self.size(sym.of(each)) for each in atoms]
                 factors += [] if atoms and scale == 1 else [self.size(scale)]
-                terms.append(functools.reduce(functools.partial(self.op, "Mul"), factors))
-            return functools.reduce(functools.partial(self.op, "Add"), terms)
+                terms.append(self.fold("Mul", factors))
+            return self.fold("Add", terms)
         a, b = self.size(atom.a), self.size(atom.b)
         if atom.op == "broadcast":
             is_one = self.cast(self.op("Equal", a, self.size(1)), ir.DataType.INT64)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -11,16 +10,6 @@ from .. import ops
 from ..analysis import Analysis
 from ..facts import Fact
 from .build import Builder, new_value
-
-
-@dataclass(frozen=True)
-class Carried:
-    """One state: before the loop, entering and leaving the body, and after the loop."""
-
-    initial: ir.Value
-    current: ir.Value
-    result: ir.Value
-    final: ir.Value
 
 
 def loops(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -32,38 +21,11 @@ def loops(graph: ir.Graph) -> Iterator[ir.Node]:
             yield node
 
 
-def _offsets(loop: ir.Node) -> tuple[int, int]:
-    """Where the states start among the inputs, and among the body's outputs."""
-    return (2, 1) if loop.op_type == "Loop" else (0, 0)
-
-
-def state_count(loop: ir.Node) -> int:
-    return len(loop.inputs) - (
-        2 if loop.op_type == "Loop" else ops.attribute(loop, "num_scan_inputs")
-    )
-
-
-def results(loop: ir.Node) -> list[ir.Value]:
-    """The body's output for each of the node's."""
-    return list(ops.body(loop).outputs[_offsets(loop)[1] :])
-
-
-def state(loop: ir.Node, k: int) -> Carried:
-    body, (start, skip) = ops.body(loop), _offsets(loop)
-    initial = loop.inputs[start + k]
-    assert initial is not None
-    return Carried(initial, body.inputs[start + k], body.outputs[skip + k], loop.outputs[k])
-
-
-def states(loop: ir.Node) -> list[Carried]:
-    return [state(loop, k) for k in range(state_count(loop))]
-
-
 def complete(node: ir.Node) -> int:
     """Give a Loop, Scan or If all its inputs and outputs. Returns how many outputs it named."""
     if ops.op(node) == "Loop":
         node.resize_inputs(max(len(node.inputs), 2))
-    count = len(next(ops.subgraphs(node)).outputs) - (ops.op(node) == "Loop")
+    count = len(ops.subgraphs(node)[0].outputs) - (ops.op(node) == "Loop")
     node.resize_outputs(max(count, len(node.outputs)))
     unnamed = [value for value in node.outputs if not value.name]
     for value in unnamed:
@@ -71,17 +33,33 @@ def complete(node: ir.Node) -> int:
     return len(unnamed)
 
 
+def loses_rank(analysis: Analysis, old: ir.Value, new: ir.Value) -> bool:
+    """Whether only the declaration of `old` tells a shape, which ORT may need."""
+    return old.shape is not None and analysis[new].shape is None and old.shape != new.shape
+
+
 def replace(analysis: Analysis, old: ir.Value, new: ir.Value) -> None:
     """Use `new` wherever `old` is. It must be computed before anything that reads `old`."""
     graph = old.graph
+    if new.name == new_value().name and new.shape is None and loses_rank(analysis, old, new):
+        new.type, new.shape = old.type, old.shape
     if old.is_graph_output() and graph is not None:
         taken = new.is_graph_output() or new.graph is not graph or new.producer() is None
         output = Builder.at_end(analysis, graph).op("Identity", new) if taken else new
         output.name, old.name = old.name, new_value().name
         output.type, output.shape, output.doc_string = old.type, old.shape, old.doc_string
         output.metadata_props.update(old.metadata_props)
-        graph.outputs[:] = [output if value is old else value for value in graph.outputs]
+        ops.swap_output(old, output)
     old.replace_all_uses_with(new)
+
+
+def bypass(analysis: Analysis, node: ir.Node) -> bool:
+    """Use a node's first input for its output, unless that `loses_rank`."""
+    operand, output = node.inputs[0], node.outputs[0]
+    if operand is None or loses_rank(analysis, output, operand):
+        return False
+    replace(analysis, output, operand)
+    return True
 
 
 def wrap(analysis: Analysis, old: ir.Value, readers: Collection[ops.Use], new: ir.Value) -> None:
@@ -102,7 +80,7 @@ def move_out(value: ir.Value, before: ir.Node) -> None:
             graph.append(stand_in)
             (copy,) = stand_in.outputs
             copy.type, copy.shape = output.type, output.shape
-            graph.outputs[:] = [copy if old is output else old for old in graph.outputs]
+            ops.swap_output(output, copy)
     if node is None:
         ops.adopt(ops.home(before), graph.initializers.pop(value.name or ""))
     else:
@@ -112,9 +90,11 @@ def move_out(value: ir.Value, before: ir.Node) -> None:
 
 def declare(value: ir.Value, fact: Fact) -> ir.Value:
     """Declare a tensor's type, and the sizes that are constant."""
+    if fact.dtype is None and value.type is None:
+        return value
     value.type = value.type if fact.dtype is None else ir.TensorType(fact.dtype)
     sizes = [size if isinstance(size, int) else None for size in fact.shape or ()]
-    value.shape = None if fact.shape is None else ir.Shape(sizes)
+    value.shape = value.shape if fact.shape is None else ir.Shape(sizes)
     return value
 
 
@@ -123,6 +103,18 @@ def export(analysis: Analysis, graph: ir.Graph, value: ir.Value) -> ir.Value:
     if value.graph is not graph or value.producer() is None or value.is_graph_output():
         value = Builder.at_end(analysis, graph).op("Identity", value)
     return declare(value, analysis[value])
+
+
+def choose(
+    build: Builder, condition: ir.Value | None, *names: str
+) -> tuple[ir.Node, ir.Graph, ir.Graph]:
+    """An If with blank branches of these names, and no outputs yet."""
+    then, otherwise = (ir.Graph([], [], nodes=[], name=name) for name in names)
+    branches = {"then_branch": then, "else_branch": otherwise}
+    node = ir.node("If", [condition], branches, num_outputs=0, name="")
+    build.add(node)
+    build.analysis.adopt(node)
+    return node, then, otherwise
 
 
 def add_output(node: ir.Node) -> ir.Value:
@@ -139,9 +131,7 @@ def add_scan_output(analysis: Analysis, loop: ir.Node, piece: ir.Value) -> ir.Va
         if given := ops.attribute(loop, name):
             loop.attributes[name] = ir.AttrInt64s(name, [*given, 0])
     output = add_output(loop)
-    analysis.facts[output] = analysis.stacked(
-        loop, analysis[piece], 0, analysis.namer(loop.graph, output)
-    )
+    analysis.facts[output] = analysis.stacked(loop, piece, 0, analysis.namer(loop.graph, output))
     return output
 
 
@@ -154,7 +144,8 @@ def add_state(
     analysis: Analysis, loop: ir.Node, initial: ir.Value, current: ir.Value, result: ir.Value
 ) -> None:
     """Carry one more tensor. The loop's outputs become new values."""
-    body, count, (start, skip) = ops.body(loop), state_count(loop), _offsets(loop)
+    ports = ops.Ports(loop)
+    body, count, start, skip = ports.body, ports.state_count, ports.first_input, ports.first_result
     body.inputs.insert(start + count, current)
     body.outputs.insert(skip + count, export(analysis, body, result))
     inputs, outputs = list(loop.inputs), list(loop.outputs)
@@ -166,7 +157,10 @@ def add_state(
 def remove(analysis: Analysis | None, node: ir.Node, dead: Collection[int]) -> None:
     """Remove unused outputs of a Loop, Scan or If, and with a state's output the state."""
     inputs = list(node.inputs)
-    count, (start, skip) = (state_count(node), _offsets(node)) if ops.is_loop(node) else (0, (0, 0))
+    count = start = skip = 0
+    if ops.is_loop(node):
+        ports = ops.Ports(node)
+        count, start, skip = ports.state_count, ports.first_input, ports.first_result
     for graph in ops.subgraphs(node):
         graph.outputs[:] = [v for k, v in enumerate(graph.outputs, -skip) if k not in dead]
         for k in sorted((k for k in dead if k < count), reverse=True):
@@ -186,7 +180,8 @@ def _rewire(
     """Reorder a node's ends in place. A value is tied to its position, so each is handed on."""
     node.resize_inputs(len(inputs))
     for index, value in enumerate(inputs):
-        node.replace_input_with(index, value)
+        if node.inputs[index] is not value:
+            node.replace_input_with(index, value)
     holders = [new_value() for _ in outputs]
 
     def hand_on(olds: list[ir.Value], news: list[ir.Value]) -> None:

@@ -27,8 +27,9 @@ class _Names:
 
 def make_unique(model: ir.Model) -> None:
     """Rename what repeats, and name each Loop and Scan. The model's inputs and outputs stay."""
-    nodes = list(model.graph.all_nodes())
-    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    nodes = ops.nodes(model.graph)
+    graphs = [model.graph, *(graph for node in nodes for graph in ops.subgraphs(node))]
+    weights = [value for graph in graphs for value in graph.initializers.values()]
     values = dict.fromkeys(
         [*model.graph.inputs, *model.graph.outputs, *weights, *ops.values(model.graph)]
     )

@@ -16,8 +16,9 @@ from ..records import Rewrite, note
 
 def carry(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
     """Gather the strings in a state. Numbers take their place, so ORT still checks the shapes."""
-    for k in range(loop.state_count(node) - len(node.outputs), 0):
-        if analysis[loop.results(node)[k]].dtype == ir.DataType.STRING:
+    pieces = ops.Ports(node).pieces
+    for k in range(-len(pieces), 0):
+        if analysis[pieces[k]].dtype == ir.DataType.STRING:
             _carry(analysis, node, k)
             yield note(node, "string-output", "a scan output of strings is carried as a state")
 
@@ -39,7 +40,7 @@ def _carry(analysis: Analysis, node: ir.Node, k: int) -> None:
         value.type, value.shape = ir.SequenceType(ir.TensorType(ir.DataType.STRING)), None
 
     numbers = inside.op("Expand", inside.constant(0), inside.op("Shape", piece))
-    stacked, final = node.outputs[k], node.outputs[loop.state_count(node) - 1]
+    stacked, final = node.outputs[k], node.outputs[ops.Ports(node).state_count - 1]
     strings = new_value()
     analysis.facts[strings] = analysis[stacked]
     ops.take_over(stacked, strings)

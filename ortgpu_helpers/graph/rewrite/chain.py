@@ -69,10 +69,14 @@ class Tracer:
 
     recognise: Callable[[ir.Node], Addition | None]
     values: dict[ir.Value, None] = field(default_factory=dict)
+    added_to: set[ir.Value] = field(default_factory=set)
+    """The values that hold the newest piece."""
+    midway: set[ir.Value] = field(default_factory=set)
+    """The values within an addition, whose axes may be in another order."""
     _uses: set[ops.Use] = field(default_factory=set)
     _results: set[ir.Value] = field(default_factory=set)
 
-    def body(self, node: ir.Node, state: loop.Carried) -> LoopLink | None:
+    def body(self, node: ir.Node, state: ops.Carried) -> LoopLink | None:
         """What each iteration adds to a state; `None` if it does something else with it."""
         origin, links = self._result(state.result)
         return LoopLink(node, state.current, links) if origin is state.current else None
@@ -101,14 +105,17 @@ class Tracer:
                 return None
             branches = [links for _, links in traced]
             return traced[0][0], [Choice(node, branches)] if any(branches) else []
-        if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < loop.state_count(node):
-            state = loop.state(node, k)
+        if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < ops.Ports(node).state_count:
+            state = ops.Ports(node).state(k)
             run = self.body(node, state)
             self._uses.add((node, 2 + k))
             return None if run is None else (state.initial, [run] if run.links else [])
         step = Addition([node], 0, []) if ops.op(node) == "Identity" else self.recognise(node)
         if step is None or (previous := step.nodes[-1].inputs[step.index]) is None:
             return None
+        if step.pieces and not self.added_to:
+            self.added_to.update(self.values)
+        self.midway.update(inner.outputs[0] for inner in step.nodes[1:])
         self.values.update((inner.outputs[0], None) for inner in step.nodes)
         self._uses.update((inner, step.index) for inner in step.nodes)
         return previous, step.pieces
@@ -163,7 +170,8 @@ def _adds(analysis: Analysis, links: Sequence[Link]) -> Int:
 def check(analysis: Analysis, run: LoopLink, *, inner: bool = False) -> None:
     """Raise `Unknown` unless `stack` can turn this run into a scan output."""
     body = ops.body(run.node)
-    if any(analysis[piece.value].dtype == ir.DataType.STRING for piece in pieces(run.links)):
+    held = [run.current, *(piece.value for piece in pieces(run.links))]
+    if any(analysis[value].dtype == ir.DataType.STRING for value in held):
         raise ops.Unknown("it holds strings")
     if is_single(run.links):
         if (adds := _adds(analysis, run.links)) == 1:
@@ -211,11 +219,8 @@ def single(analysis: Analysis, links: Sequence[Link], blank: ir.Value | None = N
 
 
 def _blank(build: Builder, like: ir.Value) -> ir.Value:
-    dtype = build.analysis[like].dtype
-    if dtype is None:
-        raise ops.Unknown("the type of its pieces is not known")
-    zero = build.cast(build.constant(0), dtype)
-    return build.op("Expand", zero, build.sizes(build.analysis.shape(like)))
+    shape = build.sizes(build.analysis.shape(like))
+    return build.filled(0, build.analysis[like].dtype, shape)
 
 
 def _flag(analysis: Analysis, links: Sequence[Link], build: Builder) -> ir.Value:
@@ -241,7 +246,8 @@ def stack(
         if _adds(analysis, run.links) == 1:
             return stacked
         flags = loop.add_scan_output(analysis, run.node, _flag(analysis, run.links, inside))
-        kept = build.op("Compress", stacked, flags, axis=0)
+        # Compress takes fewer types.
+        kept = build.op("Gather", stacked, build.squeeze(build.op("NonZero", flags), 0))
         count = analysis.namer(build.graph, kept)()
         analysis.facts[kept] = Fact(
             analysis[stacked].dtype, (count, *build.analysis.shape(stacked)[1:])

@@ -45,7 +45,7 @@ def _extension(analysis: Analysis, grown: set[ir.Value], node: ir.Node) -> Addit
     return Addition([node], ends[0], [Piece(node, piece, (axis, bool(ends[0])))])
 
 
-def collect(analysis: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
+def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None:
     """Says what was done; `None` if this is not such a tensor. Raises `Unknown` with why not."""
     tracer = Tracer(partial(_extension, analysis, _extensions(state.current)))
     run = tracer.body(node, state) if node.op_type == "Loop" else None
@@ -78,7 +78,7 @@ def collect(analysis: Analysis, node: ir.Node, state: loop.Carried) -> str | Non
     parts = [added, state.initial] if front else [state.initial, added]
     loop.replace(analysis, state.final, build.concat(parts, axis))
     if reach:
-        _keep_window(analysis, node, state, chain.single(analysis, run.links), axis, reach)
+        _keep_window(analysis, node, state, chain.single(analysis, run.links), axis, reach, tracer)
     return f"the tensor that it grows on axis {axis} is now a scan output"
 
 
@@ -103,10 +103,11 @@ def _reach(analysis: Analysis, node: ir.Node, axis: int) -> int:
 def _keep_window(
     analysis: Analysis,
     node: ir.Node,
-    state: loop.Carried,
+    state: ops.Carried,
     piece: ir.Value,
     axis: int,
     reach: dict[ir.Node, int],
+    tracer: Tracer,
 ) -> None:
     """Carry only the end of the tensor, for the body to read."""
     size = max(reach.values())
@@ -119,13 +120,15 @@ def _keep_window(
 
     for reader, back in reach.items():
         build = Builder.before(analysis, reader)
-        before = reader.inputs[0] is not None and ops.source(reader.inputs[0]) is state.current
-        reader.replace_input_with(0, window if before else extended(build, back))
+        seen = extended(build, back) if reader.inputs[0] in tracer.added_to else window
+        reader.replace_input_with(0, seen)
         if reader.op_type == "Gather":
+            old = analysis[reader.inputs[1]]
             index = build.constant(-back)
-            reader.replace_input_with(
-                1, build.unsqueeze(index, *range(analysis[reader.inputs[1]].rank or 0))
-            )
+            # `length - back` wraps round if the tensor is shorter than that. So does the window.
+            if back > 1 and isinstance(old.scalar, sym.Polynomial) and not sym.le(0, old.scalar):
+                index = build.op("Add", index, build.scalar(build.length(seen, axis)))
+            reader.replace_input_with(1, build.unsqueeze(index, *range(old.rank or 0)))
     inside = Builder.at_end(analysis, ops.body(node))
     result = extended(inside, size)
     if result is not piece or analysis.shape(piece)[axis] != size:

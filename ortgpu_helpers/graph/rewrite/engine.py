@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -12,34 +14,37 @@ from ..analysis import Analysis
 from ..edit import loop, names
 from ..edit.build import Builder
 from ..records import Rewrite, count, note
-from . import concat, lists, scan_axes, scatter
-from .dead_code import sweep
+from . import concat, invariant_state, scan_axes, scatter, sequence_map, unbind, whole_slice
+from .dead_state import sweep
+from .fold import Folder
 from .hoist import hoist
-from .simplify import capture_invariant_state, simplify
+from .list import collect as collect_list
 
-_COLLECTORS = {"list": lists.collect, "concat": concat.collect, "scatter": scatter.collect}
+_COLLECTORS = {"list": collect_list, "concat": concat.collect, "scatter": scatter.collect}
 
 _ROUNDS = 6  # Collecting in an inner loop can open the way for the one round it.
 
 
 def rewrite(model: ir.Model) -> list[Rewrite]:
     """Rewrite a model from `io.load` in place. `repair` must follow before ORT runs it."""
+    records = list(sequence_map.expand(model))
     if not any(loop.loops(model.graph)):
         return []
-    for node in model.graph.all_nodes():
+    for node in ops.nodes(model.graph):
         if ops.op(node) == "If" or ops.has_plain_body(node):
             loop.complete(node)
-    records = [
+    records += [
         note(node, "dead-state", f"removed {count(lost, 'output')} that nothing read")
         for node, lost in sweep(model).items()
     ]
     analysis = Analysis.of(model)
     for _ in range(_ROUNDS):
-        for rule in (capture_invariant_state, simplify):
+        for rule in (invariant_state.capture, _simplify):
             records += [r for node in loop.loops(model.graph) for r in rule(analysis, node)]
         sweep(model, analysis)
         collected = [r for node in loop.loops(model.graph) for r in _collect(analysis, node)]
-        sweep(model, analysis)
+        if collected:
+            sweep(model, analysis)
         records += [record for record in collected if record.made]
         if not any(record.made for record in collected):
             break
@@ -49,7 +54,7 @@ def rewrite(model: ir.Model) -> list[Rewrite]:
         records += [*hoist(analysis, node), *scan_axes.fold(analysis, node)]
     sweep(model, analysis)
     for node in loop.loops(model.graph):
-        if node.op_type == "Loop" and analysis.opsets[""] < 11 and not loop.state_count(node):
+        if node.op_type == "Loop" and analysis.opsets[""] < 11 and not ops.Ports(node).state_count:
             unused = loop.new_state(ir.DataType.FLOAT)  # These opsets require a state.
             loop.add_state(
                 analysis,
@@ -62,16 +67,45 @@ def rewrite(model: ir.Model) -> list[Rewrite]:
     return records
 
 
+def _simplify(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
+    """Try on each node of a body the rules that keep every value as it is."""
+    rules: dict[str, tuple[Callable[[Analysis, ir.Node], bool], str, str]] = {
+        "whole-slice": (whole_slice.remove, "Slice", "removed {} that kept everything"),
+        "unbind": (unbind.index, "SequenceAt", "turned {} into Gather"),
+        "fold": (Folder(), "node", "folded {} that measured shapes or changed nothing"),
+    }
+    done: collections.Counter[str] = collections.Counter()
+
+    def walk(graph: ir.Graph) -> None:
+        for inner in list(graph):
+            for branch in ops.branches(inner) if ops.op(inner) == "If" else ():
+                walk(branch)
+            if not (inner.inputs and ops.op(inner) and ops.is_used(*inner.outputs)) or ops.is_loop(
+                inner
+            ):
+                continue
+            with contextlib.suppress(ops.Unknown, OverflowError):
+                for name, (rule, _, _) in rules.items():
+                    if rule(analysis, inner):
+                        done[name] += 1
+                        break
+
+    walk(ops.body(node))
+    for name, (_, noun, text) in rules.items():
+        if done[name]:
+            yield note(node, name, text.format(count(done[name], noun)))
+
+
 def _collect(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
     """Turn each state that only gathers results into a scan output."""
-    for k in range(loop.state_count(node)):
+    for k in range(ops.Ports(node).state_count):
         for rule, collect in _COLLECTORS.items():
-            state = loop.state(node, k)
+            state = ops.Ports(node).state(k)
             name = state.current.name
             try:
                 if detail := collect(analysis, node, state):
                     yield note(node, rule, f"{name!r}: {detail}")
                     break
-            except ops.Unknown as reason:
+            except (ops.Unknown, OverflowError) as reason:
                 yield note(node, rule, f"{name!r} stays a state: {reason}", made=False)
                 break

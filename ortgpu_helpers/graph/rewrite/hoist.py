@@ -13,11 +13,7 @@ from ..analysis.safety import cannot_fail
 from ..edit import loop
 from ..records import Rewrite, count, note
 
-# The first give new results on each call. ORT fuses the last two with the node beside them.
-_STAY = frozenset(
-    """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike
-    DequantizeLinear QuantizeLinear""".split()
-)
+_STAY = ops.RANDOM | {"DequantizeLinear", "QuantizeLinear"}  # ORT fuses these with a neighbour.
 
 
 def hoist(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:

@@ -54,6 +54,8 @@ def fold(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
             ]
             if analysis.loop_round(before.graph) is not analysis.loop_round(node.graph):
                 break  # It runs less often than the Scan.
+            if not before.inputs or analysis[before.inputs[0]].shape is None:
+                break  # The body may owe its ranks to it.
             if _reverses(analysis, before, way[0]):
                 way[1] ^= 1
             elif not -len(perm) <= way[0] < len(perm):
@@ -92,7 +94,8 @@ def fold(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
             last = after.outputs[0]
             folded += after.op_type != "Identity"
         if last is not value:
-            value.shape, analysis.facts[value] = last.shape, analysis[last]
+            value.type, value.shape = last.type or value.type, last.shape
+            analysis.facts[value] = analysis[last]
             loop.replace(analysis, last, value)
 
     if folded:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
@@ -17,25 +17,17 @@ from ..edit import loop
 from ..edit.build import END, Builder, Size
 from . import chain
 from .chain import Addition, LoopLink, Piece, Tracer
+from .writes import SCATTERS, Write, locate, unshaped
 
 _FURTHEST = 16  # How many iterations back a body may read. Each costs a state.
-_SCATTERS = ("ScatterElements", "ScatterND")
-
-
-@dataclass(frozen=True)
-class _Write:
-    """Where a scatter writes: for each axis of the buffer its one index, or `None` for all."""
-
-    indices: tuple[Int | None, ...]
-    order: tuple[int, ...]
-    """The buffer's axes that are written whole, as the piece's elements are ordered."""
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 @dataclass(frozen=True)
 class _Sweep:
     """A write whose index on `axis` is `first + step * iteration`."""
 
-    write: _Write
+    write: Write
     axis: int
     first: Int
     step: int
@@ -46,84 +38,53 @@ class _Sweep:
 def _scatter(analysis: Analysis, node: ir.Node) -> Addition | None:
     """A scatter, which may stand between a Transpose and its inverse."""
     nodes, perm = [node], None
-    if ops.op(node) == "Transpose" and (inner := _producer(node)) and ops.op(inner) in _SCATTERS:
+    if ops.op(node) == "Transpose" and (inner := _producer(node)) and ops.op(inner) in SCATTERS:
         first, back = _producer(inner), ops.attribute(node, "perm")
         perm = ops.attribute(first, "perm") if first and ops.op(first) == "Transpose" else None
         if not first or not perm or not back or [perm[k] for k in back] != sorted(perm):
             return None
         nodes, node = [node, inner, first], inner
-    if ops.op(node) not in _SCATTERS or node.inputs[2] is None:
+    if ops.op(node) not in SCATTERS or node.inputs[2] is None:
         return None
-    write = _locate(analysis, node) if ops.attribute(node, "reduction", "none") == "none" else None
-    if write is not None and perm:
-        indices = tuple(write.indices[list(perm).index(k)] for k in range(len(perm)))
-        write = _Write(indices, tuple(perm[k] for k in write.order))
-    return Addition(nodes, 0, [Piece(node, _unshaped(analysis, node.inputs[2]), write)])
+    write = locate(analysis, node)
+    write = write.transposed(list(perm)) if write is not None and perm else write
+    return Addition(nodes, 0, [Piece(node, unshaped(analysis, node.inputs[2]), write)])
 
 
 def _producer(node: ir.Node) -> ir.Node | None:
     return None if node.inputs[0] is None else node.inputs[0].producer()
 
 
-def _locate(analysis: Analysis, node: ir.Node) -> _Write | None:
-    """Evaluate the indices at a symbolic position, and see which axes that position runs along."""
-    shape, table = analysis[node.inputs[0]].shape, analysis[node.inputs[1]]
-    if not shape or not table.shape:
-        return None
-    lead = table.shape[:-1] if node.op_type == "ScatterND" else table.shape
-    place = [0 if size == 1 else sym.fresh(below=size) for size in lead]
-    if node.op_type == "ScatterElements":
-        found: list[Int | None] = [*place]
-        found[ops.attribute(node, "axis", 0)] = table.at(place)
-    elif isinstance(table.shape[-1], int):
-        found = [table.at([*place, k]) for k in range(table.shape[-1])]
-    else:
-        return None
-    if None in found or len(found) > len(shape):
-        return None
-    order = []
-    for position, size in zip(place, lead, strict=True):
-        if size != 1:
-            axes = [k for k, x in enumerate(found) if x and sym.symbols(position) & sym.symbols(x)]
-            if len(axes) != 1 or found[axes[0]] != position:
-                return None
-            # Sizes that were broadcast with the buffer's equal it, or do not fit in it.
-            whole = shape[axes[0]]
-            if whole != size and (
-                isinstance(size, int) or sym.broadcast(whole, size) != size or whole == 1
-            ):
-                return None
-            order += axes
-    order += [k for k, x in enumerate(found) if x == 0 and shape[k] == 1]
-    order += range(len(found), len(shape))
-    return _Write(tuple(None if k in order else found[k] for k in range(len(shape))), tuple(order))
-
-
-def _unshaped(analysis: Analysis, value: ir.Value) -> ir.Value:
-    """The same elements before any reshaping, which is done once, after the loop."""
-    while (
-        (node := value.producer()) and ops.op(node) in ("Reshape", "Unsqueeze") and node.inputs[0]
-    ):
-        before, after = analysis[node.inputs[0]].shape, analysis[value].shape
+def _straightened(analysis: Analysis, node: ir.Node, index: Int) -> Int:
+    """An index as if its counter never wrapped. If it does, an index is out of range anyway."""
+    (counter,) = sym.symbols(analysis.loops[node].counter)
+    wraps = analysis.moving_wraps(index, ops.body(node))
+    for found, exact in wraps.items() if len(wraps) == 1 else ():
+        dtype, (step, first) = analysis.residues[found][1], sym.linear(exact, counter) or (0, 0)
+        outer, _ = sym.linear(index, found) or (0, 0)
         if (
-            before is None
-            or after is None
-            or [n for n in before if n != 1] != [n for n in after if n != 1]
+            dtype in _INDEX_TYPES
+            and outer in (1, -1)
+            and isinstance(step, int)
+            and 0 < abs(step) < 2**16
         ):
-            break
-        value = node.inputs[0]
-    return value
+            straight = analysis.wrap(first, dtype) + step * sym.of(counter)
+            return sym.substitute(index, {found: straight})
+    return index
 
 
 def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _Sweep:
     write, *others = {piece.where for piece in chain.pieces(links)}
-    if others or not isinstance(write, _Write) or not chain.is_single(links):
+    if others or not isinstance(write, Write) or not chain.is_single(links):
         raise ops.Unknown("an iteration does not overwrite one index and all of the other axes")
     body, (counter,) = ops.body(node), sym.symbols(analysis.loops[node].counter)
+    if any(analysis.varies(size, body) for size in write.sizes):
+        raise ops.Unknown("its pieces are not proved to have one shape")
     moving = {
         k: x for k, x in enumerate(write.indices) if x is not None and analysis.varies(x, body)
     }
     for axis, index in moving.items():
+        index = _straightened(analysis, node, index)
         step, first = sym.linear(index, counter) or (0, 0)
         if len(moving) == 1 and isinstance(step, int) and step and not analysis.varies(first, body):
             wraps = not (sym.le(0, index) or sym.lt(index, 0))
@@ -132,40 +93,59 @@ def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _Sweep
     raise ops.Unknown("its index is not proved to move by a fixed step")
 
 
-def _are_apart(a: _Write, b: _Write) -> bool:
-    pairs = zip(a.indices, b.indices, strict=True)
-    return any(
-        isinstance(x, int) and isinstance(y, int) and x != y and min(x, y) >= 0 for x, y in pairs
-    )
+def _alike(analysis: Analysis, link: chain.Link) -> chain.Link:
+    """The link with pieces of one shape, where the branches of an If lay theirs out differently."""
+    if len({analysis[piece.value].shape for piece in chain.pieces([link])}) == 1:
+        return link
+
+    def flat(each: chain.Link) -> chain.Link:
+        if isinstance(each, chain.Choice):
+            return chain.Choice(each.node, [[*map(flat, branch)] for branch in each.branches])
+        assert isinstance(each, Piece)
+        build = Builder.before(analysis, each.node)
+        return replace(each, value=build.op("Reshape", each.value, build.constant([-1])))
+
+    return flat(link)
 
 
-def collect(analysis: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
+def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None:
     """Says what was done; `None` if this is not such a buffer. Raises `Unknown` with why not."""
     tracer = Tracer(partial(_scatter, analysis))
     run = tracer.body(node, state)
     if run is None or not run.links:
         return None
-    runs = {
-        LoopLink(node, run.current, [link]): _sweep(analysis, node, [link]) for link in run.links
-    }
-    if not all(_are_apart(a.write, b.write) for a, b in itertools.combinations(runs.values(), 2)):
+    sweeps = [_sweep(analysis, node, [link]) for link in run.links]
+    if not all(a.write.is_apart_from(b.write) for a, b in itertools.combinations(sweeps, 2)):
         raise ops.Unknown("its writes may overlap")
+    runs = {
+        LoopLink(node, run.current, [_alike(analysis, link)]): sweep
+        for link, sweep in zip(run.links, sweeps, strict=True)
+    }
     build = Builder.after(analysis, node)
     shape = build.analysis.shape(state.initial)
     for each in runs:
         chain.check(analysis, each)
     readers = tracer.readers(list(tracer.values))
-    if readers and (len(runs) > 1 or not isinstance(run.links[0], Piece)):
+    sweep = sweeps[0]
+    # A size that was broadcast with the buffer's equals it, or does not fit in it.
+    runs_whole = zip(sweep.write.order, sweep.write.sizes, strict=True)
+    whole = all(
+        {*sym.broadcast_parts(shape[k])} <= {*sym.broadcast_parts(n)} for k, n in runs_whole
+    )
+    if readers and (len(runs) > 1 or not isinstance(run.links[0], Piece) or not whole):
         raise ops.Unknown("the body reads it")
-    sweep = next(iter(runs.values()))
-    looks = {use[0]: _distance(analysis, run, use, sweep) for use in readers}
+    looks = {use[0]: _distance(analysis, node, tracer, use, sweep) for use in readers}
+    # A read in a branch may never meet the indices that are out of range.
+    guarded = any(reader.graph is not ops.body(node) for reader in looks)
 
     result = state.initial
     for each, sweep in runs.items():
         result = _write(build, result, chain.stack(analysis, each, build), sweep, shape)
-    earlier = _earlier(
-        Builder.before(analysis, node), state.initial, sweep, max(looks.values(), default=0)
-    )
+    before = Builder.before(analysis, node)
+    earlier = [
+        _earlier(before, state.initial, sweep, distance, filled=guarded)
+        for distance in range(1, max(looks.values(), default=0) + 1)
+    ]
     piece = _as_slice(analysis, run.links[0], sweep, shape) if looks else state.current
     loop.replace(analysis, state.final, result)
     history = chain.remember(analysis, node, piece, earlier)
@@ -176,9 +156,14 @@ def collect(analysis: Analysis, node: ir.Node, state: loop.Carried) -> str | Non
             loop.replace(analysis, reader.outputs[0], history[distance])
         else:
             inside = Builder.before(analysis, reader)
-            zero = inside.unsqueeze(
-                inside.constant(0), *range(analysis[reader.inputs[1]].rank or 0)
-            )
+            if guarded:  # This Gather checks the index.
+                zeros = before.op(
+                    "Expand", before.constant(0), before.length(state.initial, sweep.axis)
+                )
+                zero = inside.op("Gather", zeros, reader.inputs[1])
+            else:
+                rank = analysis[reader.inputs[1]].rank or 0
+                zero = inside.unsqueeze(inside.constant(0), *range(rank))
             reader.replace_input_with(0, history[distance])
             reader.replace_input_with(1, zero)
     way = "forwards" if sweep.step > 0 else "backwards"
@@ -190,6 +175,13 @@ def _write(
 ) -> ir.Value:
     """The buffer after the loop."""
     write, size = sweep.write, shape[sweep.axis]
+    for j, (k, part) in enumerate(zip(write.order, write.sizes, strict=True)):
+        if part != shape[k]:  # The rest of the axis stays as it was.
+            head, rest = (build.slice(buffer, k, *ends) for ends in ((0, part), (part, END)))
+            fitting = build.analysis.shape(head)
+            write = replace(write, sizes=(*write.sizes[:j], fitting[k], *write.sizes[j + 1 :]))
+            head = _write(build, head, stacked, replace(sweep, write=write), fitting)
+            return build.concat([head, rest], k)
     count = (build.analysis[stacked].shape or [None])[0]
     if build.analysis[stacked].shape != (count, *(shape[k] for k in write.order)):
         sizes: list[Size] = [
@@ -226,10 +218,12 @@ def _write(
     return build.transpose(scattered, back)
 
 
-def _distance(analysis: Analysis, run: LoopLink, use: ops.Use, sweep: _Sweep) -> int:
+def _distance(
+    analysis: Analysis, node: ir.Node, tracer: Tracer, use: ops.Use, sweep: _Sweep
+) -> int:
     """How many iterations ago the index that a node reads was written; negative if not yet."""
     (reader, slot), rank, index = use, len(sweep.write.indices), None
-    if slot == 0 and len(sweep.write.order) == rank - 1:
+    if slot == 0 and reader.inputs[0] not in tracer.midway and len(sweep.write.order) == rank - 1:
         if ops.op(reader) == "Gather" and ops.attribute(reader, "axis", 0) % rank == sweep.axis:
             index = analysis[reader.inputs[1]].scalar
         elif ops.op(reader) == "Slice":
@@ -237,10 +231,11 @@ def _distance(analysis: Analysis, run: LoopLink, use: ops.Use, sweep: _Sweep) ->
             taken = ranges.pop(sweep.axis, None)
             index = taken.start if taken and taken.length == 1 and not ranges else None
     if index is not None:
-        behind = sweep.first + sweep.step * analysis.loops[run.node].counter - index
+        index, now = _straightened(analysis, node, index), analysis.loops[node].counter
+        behind = analysis.unwrap(sweep.first + sweep.step * now - index, 32)
         if isinstance(behind, int) and abs(sweep.step) == 1:
             distance = behind * sweep.step
-            written = ops.source(reader.inputs[0] or run.current) is not run.current
+            written = reader.inputs[0] in tracer.added_to
             if distance == 0 and written:
                 return 0
             # With indices of both signs, one further away could be another's second name.
@@ -250,15 +245,20 @@ def _distance(analysis: Analysis, run: LoopLink, use: ops.Use, sweep: _Sweep) ->
     raise ops.Unknown(f"the body reads more than its last pieces, by {reader.op_type}")
 
 
-def _earlier(build: Builder, buffer: ir.Value, sweep: _Sweep, depth: int) -> list[ir.Value]:
-    """The slices behind the first index. One out of range is empty: reading it fails, as it did."""
-    found = []
-    for distance in range(1, depth + 1):
-        size = build.analysis.shape(buffer)[sweep.axis]
-        index = from_front(sweep.first - sweep.step * distance, size)
-        start = sym.select(sym.less(index, 0), size, index)
-        found.append(build.slice(buffer, sweep.axis, start, start + 1))
-    return found
+def _earlier(
+    build: Builder, buffer: ir.Value, sweep: _Sweep, distance: int, *, filled: bool
+) -> ir.Value:
+    """A slice behind the first index. One out of range is empty, so reading it fails as it did."""
+    fact, shape = build.analysis[buffer], build.analysis.shape(buffer)
+    index = from_front(sweep.first - sweep.step * distance, shape[sweep.axis])
+    start = sym.select(sym.less(index, 0), shape[sweep.axis], index)
+    found = build.slice(buffer, sweep.axis, start, start + 1)
+    if not filled:
+        return found
+    sizes = [1 if k == sweep.axis else build.length(buffer, k) for k in range(len(shape))]
+    blank = build.filled(0, fact.dtype, build.sizes(sizes))
+    both = build.concat([found, blank], sweep.axis)
+    return build.op("Gather", both, build.constant([0]), axis=sweep.axis)
 
 
 def _as_slice(analysis: Analysis, link: chain.Link, sweep: _Sweep, shape: Shape) -> ir.Value:

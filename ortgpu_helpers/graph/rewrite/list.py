@@ -10,13 +10,14 @@ import onnx_ir as ir
 from .. import ops
 from ..analysis import Analysis
 from ..edit import loop
-from ..edit.build import Builder
+from ..edit.build import END, Builder
 from ..facts import RAGGED
 from . import chain
 from .chain import Addition, Link, LoopLink, Piece, Tracer
-from .simplify import read
+from .unbind import read
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
+_SPLIT_TYPES = [ir.DataType[name] for name in "FLOAT16 FLOAT DOUBLE INT32 INT64".split()]
 
 
 def _insertion(analysis: Analysis, node: ir.Node) -> Addition | None:
@@ -46,7 +47,7 @@ def _later_values(start: ir.Value) -> list[ir.Value]:
     return found
 
 
-def collect(analysis: Analysis, node: ir.Node, state: loop.Carried) -> str | None:
+def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None:
     """Says what was done; `None` if this is not such a list. Raises `Unknown` with why not."""
     if not (analysis[state.initial].sequence or isinstance(state.current.type, ir.SequenceType)):
         return None
@@ -116,6 +117,9 @@ def _check_shapes(
     shape = analysis[value].shape
     if shape is not None and RAGGED not in shape:
         return
+    if len(links) > 1 and not any(isinstance(link, Piece) for link in links):
+        for piece in chain.pieces(links):
+            analysis.shape(piece.value)  # An empty scan output could be of another rank.
     joins = [n for n in readers if n.op_type == "ConcatFromSequence" and n.graph is value.graph]
     if any(ops.attribute(n, "new_axis", 0) for n in joins):
         return
@@ -135,15 +139,16 @@ def _check_run(
     """The body's reads of recent pieces, by how many iterations back, and the pieces before it."""
     chain.check(analysis, run)
     tracer = Tracer(partial(_insertion, analysis))
-    tracer.body(run.node, next(s for s in loop.states(run.node) if s.current is run.current))
+    ports = ops.Ports(run.node)
+    tracer.body(run.node, ports.state(ports.body.inputs.index(run.current) - ports.first_input))
     looks = {}
     for reader, _ in tracer.readers(list(tracer.values)):
         shape, index = analysis[reader.inputs[0]].shape, analysis[reader.inputs[-1]].scalar
         simple = isinstance(run.links[0], Piece) and len(run.links) == 1 and _where(run) == "back"
         if ops.op(reader) == "SequenceAt" and simple and index is not None:
             offset = index if isinstance(index, int) or not shape else index - shape[0]
-            if isinstance(offset, int) and offset < 0 and reader.inputs[0] is not None:
-                looks[reader] = -offset - (ops.source(reader.inputs[0]) is not run.current)
+            if isinstance(offset, int) and offset < 0:
+                looks[reader] = -offset - (reader.inputs[0] in tracer.added_to)
                 continue
         raise ops.Unknown(f"the body reads more than its last pieces, by {reader.op_type}")
     depth = max(looks.values(), default=0)
@@ -160,6 +165,7 @@ def _replace_readers(
     fronts = [link for link in links if _where(link) == "front"]
     ordered = [*fronts[::-1], *(link for link in links if _where(link) == "back")]
     last = links[-1].node
+    ranked = all(analysis[piece.value].shape is not None for piece in chain.pieces(links))
 
     def joined(build: Builder, axis: int | None) -> ir.Value:
         """The pieces side by side on one of their axes, or on a new first one."""
@@ -171,11 +177,9 @@ def _replace_readers(
                 whole = stacked[link.current]
                 parts.append(whole if axis is None else chain.merge(build, whole, axis))
         sure = [part for part, link in zip(parts, ordered, strict=True) if isinstance(link, Piece)]
+        conform = partial(chain.conform, axis=axis or 0) if ranked else _like
         return build.concat(
-            [
-                p if p in sure or not sure else chain.conform(build, p, sure[0], axis or 0)
-                for p in parts
-            ],
+            [p if p in sure or not sure else conform(build, p, sure[0]) for p in parts],
             axis or 0,
         )
 
@@ -183,14 +187,18 @@ def _replace_readers(
     ready = stacked[links[-1].current].producer() if isinstance(links[-1], LoopLink) else last
     build, whole = Builder.after(analysis, ready or last), None
     for reader in readers:
-        axis = ops.attribute(reader, "axis", 0)
-        if reader.op_type == "ConcatFromSequence" and not ops.attribute(reader, "new_axis", 0):
+        axis, joins = ops.attribute(reader, "axis", 0), reader.op_type == "ConcatFromSequence"
+        if joins and not ranked and (axis or not ops.attribute(reader, "new_axis", 0)):
+            whole = whole or joined(build, None)
+            loop.replace(analysis, reader.outputs[0], _rejoined(analysis, reader, whole))
+            continue
+        if joins and not ops.attribute(reader, "new_axis", 0):
             loop.replace(
                 analysis, reader.outputs[0], joined(Builder.before(analysis, reader), axis)
             )
             continue
         whole = whole or joined(build, None)
-        if reader.op_type == "ConcatFromSequence":
+        if joins:
             loop.replace(
                 analysis,
                 reader.outputs[0],
@@ -198,3 +206,19 @@ def _replace_readers(
             )
         else:
             read(analysis, reader, whole, 0, keep=False)
+
+
+def _like(build: Builder, stacked: ir.Value, one: ir.Value) -> ir.Value:
+    """Pieces of an unknown rank, which has to be that of `one` even if there are none."""
+    sizes = [build.length(stacked, 0), build.slice(build.op("Shape", one), 0, 1, END)]
+    return build.reshape_as(stacked, sizes)
+
+
+def _rejoined(analysis: Analysis, reader: ir.Node, whole: ir.Value) -> ir.Value:
+    """A ConcatFromSequence, which needs no rank, of the list made again at one go."""
+    build, dtype = Builder.before(analysis, reader), analysis[whole].dtype
+    if dtype is None or dtype.name.startswith("COMPLEX"):
+        raise ops.Unknown("a rank is not known before the model runs")
+    wide = build.cast(whole, dtype if dtype in _SPLIT_TYPES else ir.DataType.INT64)
+    pieces = build.op("SplitToSequence", wide, keepdims=0)
+    return build.cast(build.op(reader.op_type, pieces, **reader.attributes), dtype)

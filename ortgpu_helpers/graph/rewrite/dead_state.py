@@ -18,22 +18,18 @@ def _live(main: ir.Graph) -> tuple[set[ir.Value], set[ir.Node]]:
     work: list[ir.Value | None] = list(main.outputs)
     for node in main.all_nodes():
         if ops.has_plain_body(node):
-            for state in loop.states(node):
+            ports = ops.Ports(node)
+            for state in ports.states:
                 feeds[state.current] = [state.final]
                 feeds[state.final] = [state.initial, state.result]
-            count = loop.state_count(node)
-            for output, result in zip(
-                node.outputs[count:], loop.results(node)[count:], strict=False
-            ):
-                feeds[output] = [result]
-            controls = [*node.inputs[:2], ops.body(node).outputs[0]]
-            needs[node] = controls if node.op_type == "Loop" else list(node.inputs[count:])
+            feeds.update((x, [piece]) for x, piece in zip(ports.stacks, ports.pieces, strict=False))
+            needs[node] = [*ports.controls, ports.goes_on, *ports.scanned]
         elif ops.op(node) == "If":
             for output, *both in zip(
                 node.outputs, *(g.outputs for g in ops.branches(node)), strict=False
             ):
                 feeds[output] = both
-        elif graphs := list(ops.subgraphs(node)):
+        elif graphs := ops.subgraphs(node):
             needs[node] = [*node.inputs, *(value for graph in graphs for value in graph.outputs)]
     while work:
         value = work.pop()
@@ -52,17 +48,11 @@ def sweep(model: ir.Model, analysis: Analysis | None = None) -> dict[ir.Node, in
     lost = {}
 
     def clean(graph: ir.Graph) -> None:
+        unused = [node for node in graph if node not in nodes]
+        within = (inner for node in unused for inner in ops.nodes_within(node))
+        lost.update({inner: len(inner.outputs) for inner in within if ops.is_loop(inner)})
+        ops.discard(*unused)
         for node in reversed(graph):
-            if node not in nodes:
-                lost.update(
-                    {
-                        inner: len(inner.outputs)
-                        for inner in ops.nodes_within(node)
-                        if ops.is_loop(inner)
-                    }
-                )
-                ops.discard(node)
-                continue
             dead = {k for k, value in enumerate(node.outputs) if value not in values}
             if dead and (ops.op(node) == "If" or ops.has_plain_body(node)):
                 loop.remove(analysis, node, dead)

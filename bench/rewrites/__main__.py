@@ -14,6 +14,10 @@ from matplotlib.figure import Figure
 import ortgpu_helpers as oh
 from bench import common
 from bench.rewrites.cases import Case, Feeds, built_in, from_folder
+from bench.rewrites.graphs import GRAPHS
+from ortgpu_helpers.graph import io
+from ortgpu_helpers.graph.repair import repair
+from ortgpu_helpers.graph.rewrite import rewrite
 
 Session: TypeAlias = onnxruntime.InferenceSession
 
@@ -73,7 +77,7 @@ def measure(case: Case, lengths: list[int], batch: int | None, seconds: float) -
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     sessions = [
         onnxruntime.InferenceSession(case.model, options, ["CPUExecutionProvider"]),
-        oh.InferenceSession(case.model, options, device="cpu"),
+        oh.InferenceSession(case.model, options, device="cpu", loops="helpers"),
     ]
     inputs: dict[int | None, Feeds] = {None: case.samples[0]}
     inputs.update({n: feeds for n in lengths if (feeds := case.resized(n, batch))})
@@ -93,6 +97,20 @@ def row(result: Result) -> str:
         ]
     own = f"{sample.stock_s / sample.ours_s:.2f} ({1e6 * sample.ours_s:.0f} us)"
     return f"| {' | '.join([result.model, *cells, own, f'{result.optimize_s:.2f}'])} |"
+
+
+def time_rewriting(sizes: list[int]) -> dict[str, list[float]]:
+    """Seconds of CPU for the rewrites and repairs of each large graph, at each size."""
+    print(f"\nSeconds to rewrite and repair {' / '.join(map(str, sizes))} nodes:\n")
+    found: dict[str, list[float]] = {}
+    for name, make in GRAPHS.items():
+        for model in (io.load(make(nodes)) for nodes in sizes):
+            start = time.process_time()
+            rewrite(model)
+            repair(model)
+            found.setdefault(name, []).append(time.process_time() - start)
+        print(f"{name}: {' / '.join(f'{taken:.2f}' for taken in found[name])}", flush=True)
+    return found
 
 
 def plot(results: list[Result], path: Path) -> None:
@@ -140,6 +158,7 @@ def main() -> None:
     lengths, seconds = (
         ([32, 128], 0.02) if arguments.quick else ([256, 1024, 4096], arguments.seconds)
     )
+    sizes = [100] if arguments.quick else [3000, 20000]
     print(f"At {' / '.join(map(str, lengths))} steps, on one thread:\n")
     print("| Model | Stock, us a step | Ours | Growth | Speedup | On its sample | Rewriting, s |")
     print("|---" * 7 + "|")
@@ -151,6 +170,7 @@ def main() -> None:
         "environment": common.environment(),
         "batch": arguments.batch,
         "results": [*map(asdict, results)],
+        "rewriting_s": {} if arguments.folder else time_rewriting(sizes),
     }
     common.save_json(arguments.output, report)
     if any(result.curve for result in results):

@@ -22,6 +22,7 @@ class Case:
     name: str
     model: Path | bytes
     samples: list[Feeds]
+    axis: Axis | None = None  # of time, if it is known
 
     def resized(self, length: int, batch: int | None = None) -> Feeds | None:
         """The first sample, repeated or cut. `None` if no input's size is the length."""
@@ -34,6 +35,8 @@ class Case:
 
     def _time_axes(self) -> tuple[list[Axis], dict[Axis, int]]:
         """The dynamic axes; then those that go with a trip count, and by how much they pass it."""
+        if self.axis is not None:
+            return [self.axis], {self.axis: 0}
         model = io.load(self.model)
         analysis = Analysis(model.opset_imports, assume=lambda *_: None)
         analysis.run(model.graph)
@@ -73,8 +76,8 @@ def from_folder(folder: Path) -> Iterator[Case]:
             yield Case(path.parent.name, path, samples)
 
 
-_TEMPLATE = """<ir_version: 8, opset_import: ["": 17]>
-g (float[16, T, 32] x) => (float[16, ?, 32] y)
+_TEMPLATE = """<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
+g (float[B, T, 32] x) => (float[16, ?, 32] y)
 <int64 o = {{0}}, int64 one = {{1}}, int64[1] a0 = {{0}}, int64[1] a1 = {{1}}, float k = {{0.9}},
  int64[1] back = {{-1}}, int64[1] end = {{9223372036854775807}}, int64 batch = {{16}}> {{
     shape = Shape(x) length = Gather(shape, one) h0 = Gather<axis = 1>(x, o) {nodes} }}"""
@@ -102,11 +105,29 @@ _FILL = """rows = Range(o, batch, one) column = Unsqueeze(rows, back) size = Sha
     times = Expand(i, size) at = Concat<axis = 1>(column, times) s2 = ScatterND(s, at, h2)"""
 _GROW = "piece = Unsqueeze(h2, a1) s2 = Concat<axis = 1>(s, piece)"
 
+_SQUEEZED = {"read": "some = Gather<axis = 1>(x, i) row = Squeeze(some)"}
+_CONTRIB = {"read": "some = Gather<axis = 1>(x, i) row = com.microsoft.QuickGelu(some)"}
+_SOME = {
+    "store": """total = ReduceSum<keepdims = 0>(h2) wanted = Greater(total, k)
+        s2 = If(wanted) <then_branch = t () => (seq(float[16, 32]) a) { a = SequenceInsert(s, h2) },
+            else_branch = e () => (seq(float[16, 32]) z) { z = Identity(s) }>"""
+}
+_MASKED = """less = Less(h2, s) found = NonZero(less) at = Transpose(found) new = GatherND(h2, at)
+    s2 = ScatterND(s, at, new)"""
+_LOWEST = {"kind": "float[16, 32]", "start": "s0 = Neg(h0)", "finish": "y = Unsqueeze(s9, a1)"}
+
 _MODELS = {
     "append_and_stack": _LOOP.format(**_LIST),
     "unbind_and_stack": _LOOP.format(**_LIST | _UNBIND),
     "fill_in_place": _LOOP.format(**_TENSOR, start="s0 = Neg(x)", store=_FILL),
     "grow_by_concat": _LOOP.format(**_TENSOR, start="s0 = Unsqueeze(h0, a1)", store=_GROW),
+    "squeeze_and_stack": _LOOP.format(**_LIST | _SQUEEZED),
+    "contrib_and_stack": _LOOP.format(**_LIST | _CONTRIB),
+    "append_some": _LOOP.format(**_LIST | _SOME),
+    "assign_by_mask": _LOOP.format(**_TENSOR | _LOWEST, store=_MASKED),
+    "sequence_map": """rows = SplitToSequence<axis = 1, keepdims = 0>(x)
+        s = SequenceMap(rows) <body = b (float[16, 32] row) => (float[16, 32] h) { h = Tanh(row) }>
+        y = ConcatFromSequence<axis = 1, new_axis = 1>(s)""",
     "transposed_scan": """t = Transpose<perm = [1, 0, 2]>(x)
         h9, u = Scan(h0, t) <num_scan_inputs = 1, body = b (float[16, 32] h, float[16, 32] row)
             => (float[16, 32] h2, float[16, 32] out) {
@@ -115,9 +136,29 @@ _MODELS = {
 }
 
 
+_WIDE = """<ir_version: 8, opset_import: ["": 17]>
+g (float[T, 4, 512] x) => (float[4, 512] y) <int64 o = {{0}}> {{ h0 = Gather(x, o) {} }}"""
+_SCAN = """{} = Scan({}, x) <num_scan_inputs = 1, body = b (float[4, 512] h, float[4, 512] row)
+    => (float[4, 512] h2) {{ {} h2 = Tanh(sum) }}>"""
+_STEP = "p = MatMul(h, w) sum = Add(p, row)"
+_WEIGHTED = {
+    "transposed_weight": _SCAN.format("y", "h0", "u = Transpose(w) " + _STEP.replace("w)", "u)")),
+    "shared_weight": _SCAN.format("h1", "h0", _STEP) + _SCAN.format(" y", "h1", _STEP),
+    "input_product": _SCAN.format("y", "h0", "p = MatMul(h, w) q = MatMul(row, v) sum = Add(p, q)"),
+}
+
+
 def built_in() -> Iterator[Case]:
-    """One recurrence, written in each of the ways that exporters write it."""
-    x = np.random.default_rng(0).standard_normal((16, 64, 32), np.float32)
+    """A small recurrence, in each way that exporters write it; then ones with 1 MiB weights."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((16, 64, 32), np.float32)
     for name, nodes in _MODELS.items():
         model = onnx.parser.parse_model(_TEMPLATE.format(nodes=nodes))
-        yield Case(name, model.SerializeToString(), [{"x": x}])
+        yield Case(name, model.SerializeToString(), [{"x": x}], ("x", 1))
+    x = rng.standard_normal((64, 4, 512), np.float32)
+    for name, nodes in _WEIGHTED.items():
+        model = onnx.parser.parse_model(_WIDE.format(nodes))
+        for weight in "wv":
+            array = rng.standard_normal((512, 512), np.float32) / 50
+            model.graph.initializer.append(onnx.numpy_helper.from_array(array, weight))
+        yield Case(name, model.SerializeToString(), [{"x": x}], ("x", 0))

@@ -29,6 +29,8 @@ SELECTING = frozenset(
 GUARDED, EMPTY = "scan_not_empty", "scan_empty"
 """The names of the If branch that a repaired Scan runs in, and of the other."""
 
+ITERATING = ("Loop", "Scan", "SequenceMap")
+
 ORT_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 
 RESHAPED = frozenset(t for t in ir.DataType if t.name == "STRING" or (t and t.bitwidth >= 8))
@@ -64,6 +66,11 @@ def op(node: ir.Node | None) -> str:
 def is_loop(node: ir.Node) -> bool:
     """Whether this is a Loop or a Scan."""
     return op(node) in ("Loop", "Scan")
+
+
+def iterates(node: ir.Node) -> bool:
+    """Whether this is a loop, or becomes one."""
+    return op(node) in ITERATING
 
 
 def has_plain_body(node: ir.Node) -> bool:

@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from ortgpu_helpers.graph import io
 from ortgpu_helpers.graph.repair import repair
-from ortgpu_helpers.graph.rewrite.engine import rewrite
+from ortgpu_helpers.graph.rewrite import rewrite, rewrite_unfused
 
 END = 2**63 - 1
 
@@ -19,6 +19,25 @@ def parse(text, opset=18, ir_version=8):
     domains = f'"": {opset}, "local": 1, "ai.onnx.ml": 1, "com.microsoft": 1'
     header = f"<ir_version: {ir_version}, opset_import: [{domains}]>"
     return onnx.parser.parse_model(header + text)
+
+
+def carrying(body, inputs="", kind="float[?,?]", before="", go="c", opset=18):
+    """`body` makes the state `s2` of `s`, which starts as `y0`."""
+    return parse(
+        f"""g ({kind} y0, int64 n {inputs}) => ({kind} y) {CONSTANTS} {{ {before}
+            y = Loop(n, "", y0) <body = b (int64 i, bool c, {kind} s) => (bool {go}, {kind} s2)
+                {{ {body} }}> }}""",
+        opset,
+        10,
+    )
+
+
+def either(name, condition, then, otherwise, kind="float[?,?]"):
+    """Each branch is a node's right side, perhaps after nodes that end in a semicolon."""
+    a, b = (text.rpartition(";") for text in (then, otherwise))
+    return f"""{name} = If({condition}) <
+        then_branch = t () => ({kind} {name}_a) {{ {a[0]} {name}_a = {a[2]} }},
+        else_branch = e () => ({kind} {name}_b) {{ {b[0]} {name}_b = {b[2]} }}>"""
 
 
 def session(model, *, optimise=True, config=()):
@@ -40,7 +59,7 @@ def run(model, **feeds):
 def optimized(proto, *, speed=True, strict=False):
     """The rewritten model, which must pass ONNX's checker, and the records."""
     model = io.load(proto)
-    records = (rewrite(model) if speed else []) + repair(model)
+    records = (rewrite(model) + rewrite_unfused(model) if speed else []) + repair(model)
     again = repair(model)
     assert not again, again
     result = io.to_proto(model)

@@ -15,7 +15,9 @@ from tests.graph.support import (
     agree,
     assert_same,
     body_ops,
+    carrying,
     data,
+    either,
     made,
     optimized,
     parse,
@@ -23,26 +25,6 @@ from tests.graph.support import (
     run,
     session,
 )
-
-
-def carrying(body, inputs="", kind="float[?,?]", before="", go="c", opset=18):
-    """`body` makes the state `s2` of `s`, which starts as `y0`."""
-    return parse(
-        f"""g ({kind} y0, int64 n {inputs}) => ({kind} y) {CONSTANTS} {{ {before}
-            y = Loop(n, "", y0) <body = b (int64 i, bool c, {kind} s) => (bool {go}, {kind} s2)
-                {{ {body} }}> }}""",
-        opset,
-        10,
-    )
-
-
-def either(name, condition, then, otherwise, kind="float[?,?]"):
-    """Each branch is a node's right side, perhaps after nodes that end in a semicolon."""
-    a, b = (text.rpartition(";") for text in (then, otherwise))
-    return f"""{name} = If({condition}) <
-        then_branch = t () => ({kind} {name}_a) {{ {a[0]} {name}_a = {a[2]} }},
-        else_branch = e () => ({kind} {name}_b) {{ {b[0]} {name}_b = {b[2]} }}>"""
-
 
 WRITE = "at = Unsqueeze(i, a01) row = Unsqueeze(v, a0) s2 = ScatterND({}, at, row)"
 IDLE = either("p", "flag", "Identity(s)", "Identity(s)")

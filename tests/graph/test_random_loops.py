@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 
+from ortgpu_helpers.graph.rewrite import blocks
 from tests.graph.support import END, assert_same, data, made, optimized, parse, session
 
 SEEDS = int(os.environ.get("ORTGPU_RANDOM_LOOPS", "50"))
@@ -219,7 +220,8 @@ def outcome(stock, feeds):
 
 
 @pytest.mark.parametrize("kind", ["list", "concat", "scatter"])
-def test_rewritten_loops_give_the_same_results_and_errors(kind):
+def test_rewritten_loops_give_the_same_results_and_errors(kind, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 2)
     rewritten = agreed = refused = 0
     for seed in range(SEEDS):
         writer = Writer(kind, seed)

@@ -1,5 +1,5 @@
 """The rewrites: a file for each rule, and the engine that applies them."""
 
-from .engine import rewrite
+from .engine import hoist_input_products, rewrite, rewrite_unfused
 
-__all__ = ["rewrite"]
+__all__ = ["hoist_input_products", "rewrite", "rewrite_unfused"]

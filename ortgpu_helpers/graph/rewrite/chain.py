@@ -17,11 +17,15 @@ from ... import symbolic as sym
 from ...symbolic import Int
 from .. import ops
 from ..analysis import Analysis
+from ..analysis.overflow import from_sizes
 from ..edit import loop
 from ..edit.build import Builder, Size
-from ..facts import Fact
+from ..facts import Fact, small_sizes
 
 _MOST_FLAGS = 8  # Conditions whose every combination is tried.
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+# A blank may stand for each skipped piece of this many elements, in up to this many iterations.
+_SMALL_PIECE, _FEW_TRIPS = 64, 2**16
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,24 @@ def steady_shape(analysis: Analysis, links: Sequence[Link], body: ir.Graph) -> t
     return shape
 
 
+def straightened(analysis: Analysis, node: ir.Node, index: Int) -> Int:
+    """An index as if its counter never wrapped. If it does, an index is out of range anyway."""
+    (counter,) = sym.symbols(analysis.loops[node].counter)
+    wraps = analysis.moving_wraps(index, ops.body(node))
+    for found, exact in wraps.items() if len(wraps) == 1 else ():
+        dtype, (step, first) = analysis.residues[found][1], sym.linear(exact, counter) or (0, 0)
+        outer, _ = sym.linear(index, found) or (0, 0)
+        if (
+            dtype in _INDEX_TYPES
+            and outer in (1, -1)
+            and isinstance(step, int)
+            and 0 < abs(step) < 2**16
+        ):
+            straight = analysis.wrap(first, dtype) + step * sym.of(counter)
+            return sym.substitute(index, {found: straight})
+    return index
+
+
 def _adds(analysis: Analysis, links: Sequence[Link]) -> Int:
     """For a single chain: 1 where it adds its piece, and 0 where it does not."""
     if not links or not isinstance(links[0], Choice):
@@ -167,8 +189,21 @@ def _adds(analysis: Analysis, links: Sequence[Link]) -> Int:
     return sym.select(sym.fresh(hi=1) if condition is None else condition, then, otherwise)
 
 
-def check(analysis: Analysis, run: LoopLink, *, inner: bool = False) -> None:
-    """Raise `Unknown` unless `stack` can turn this run into a scan output."""
+def _blanks_are_cheap(analysis: Analysis, run: LoopLink) -> bool:
+    """Whether the pieces are small, and the iterations no more than an input is long."""
+    (counter,) = sym.symbols(analysis.loops[run.node].counter)
+    most = counter.below
+    few = most is not None and (most <= _FEW_TRIPS if isinstance(most, int) else from_sizes(most))
+    return few and all(
+        small_sizes(analysis[x.value].shape, _SMALL_PIECE) is not None for x in pieces(run.links)
+    )
+
+
+def check(analysis: Analysis, run: LoopLink, *, inner: bool = False, gaps: bool = True) -> None:
+    """Raise `Unknown` unless `stack` can turn this run into a scan output.
+
+    Without `gaps`, only the last iteration may add nothing.
+    """
     body = ops.body(run.node)
     held = [run.current, *(piece.value for piece in pieces(run.links))]
     if any(analysis[value].dtype == ir.DataType.STRING for value in held):
@@ -183,13 +218,10 @@ def check(analysis: Analysis, run: LoopLink, *, inner: bool = False) -> None:
             dict(zip(flags, bits, strict=True))
             for bits in itertools.product((0, 1), repeat=len(flags))
         )
-        if (
-            inner
-            or goes_on is None
-            or not all(
-                sym.le(sym.substitute(goes_on, case), sym.substitute(adds, case)) for case in cases
-            )
-        ):
+        only_last = goes_on is not None and all(
+            sym.le(sym.substitute(goes_on, case), sym.substitute(adds, case)) for case in cases
+        )
+        if inner or not (only_last or (gaps and _blanks_are_cheap(analysis, run))):
             raise ops.Unknown("some iterations add nothing to it")
         steady_shape(analysis, run.links, body)
         return

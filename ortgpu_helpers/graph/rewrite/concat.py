@@ -7,12 +7,15 @@ from functools import partial
 import onnx_ir as ir
 
 from ... import symbolic as sym
+from ...symbolic import Int
 from .. import ops
 from ..analysis import Analysis
 from ..edit import loop
 from ..edit.build import END, Builder
 from . import chain
 from .chain import Addition, Piece, Tracer
+
+_FURTHEST = 16  # How far back a body may read, where that depends on the first tensor's size.
 
 
 def _extensions(start: ir.Value) -> set[ir.Value]:
@@ -45,9 +48,14 @@ def _extension(analysis: Analysis, grown: set[ir.Value], node: ir.Node) -> Addit
     return Addition([node], ends[0], [Piece(node, piece, (axis, bool(ends[0])))])
 
 
+def tracer_of(analysis: Analysis, state: ops.Carried) -> Tracer:
+    """Each piece's `where` is its axis, and whether it goes in front."""
+    return Tracer(partial(_extension, analysis, _extensions(state.current)))
+
+
 def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None:
     """Says what was done; `None` if this is not such a tensor. Raises `Unknown` with why not."""
-    tracer = Tracer(partial(_extension, analysis, _extensions(state.current)))
+    tracer = tracer_of(analysis, state)
     run = tracer.body(node, state) if node.op_type == "Loop" else None
     if run is None or not run.links or not ops.is_used(state.final):
         return None
@@ -62,7 +70,7 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
     if widths or analysis.varies(width, body):
         raise ops.Unknown(f"its pieces are not proved to have one size on axis {axis}")
     readers = tracer.readers(list(tracer.values))
-    reach = {reader: _reach(analysis, reader, axis) for reader, _ in readers}
+    reach = {reader: reach_of(analysis, node, reader, axis) for reader, _ in readers}
     if reach and (
         front
         or any(index for _, index in readers)
@@ -82,19 +90,34 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
     return f"the tensor that it grows on axis {axis} is now a scan output"
 
 
-def _reach(analysis: Analysis, node: ir.Node, axis: int) -> int:
-    """How far from the end of `axis` a node reads."""
+def _behind(analysis: Analysis, owner: ir.Node, gather: ir.Node, axis: int) -> Int:
+    """How far from the end of `axis` a Gather reads."""
+    shape, index = analysis[gather.inputs[0]].shape, analysis[gather.inputs[1]].scalar
+    if shape is None or index is None or ops.attribute(gather, "axis", 0) % len(shape) != axis:
+        raise ops.Unknown("the body reads more than its last pieces, by Gather")
+    return (
+        -index
+        if isinstance(index, int)
+        else shape[axis] - chain.straightened(analysis, owner, index)
+    )
+
+
+def reach_of(analysis: Analysis, owner: ir.Node, node: ir.Node, axis: int) -> int:
+    """How far from the end of `axis` a node reads, at most."""
     inputs, shape = analysis.inputs(node), analysis[node.inputs[0]].shape
     back = None
     if shape is not None:
-        if ops.op(node) == "Gather" and ops.attribute(node, "axis", 0) % len(shape) == axis:
-            index = analysis[node.inputs[1]].scalar
-            back = index if index is None or isinstance(index, int) else index - shape[axis]
+        if ops.op(node) == "Gather":
+            behind = _behind(analysis, owner, node, axis)
+            least, most = sym.bounds(behind)
+            bounded = least >= 0 and (least == most or most <= _FURTHEST)
+            back = -most if bounded and not analysis.varies(behind, ops.body(owner)) else None
         elif ops.op(node) == "Slice" and ops.axes(node, inputs, len(shape)) == (axis,):
             (start,), (end,), steps = (
                 ops.constants(node, name, inputs) or (1,) for name in ("starts", "ends", "steps")
             )
-            back = start if steps[0] > 0 and (end < 0 or end >= sym.MAX_SIZE) else None
+            is_open = end == 2**31 - 1 or end >= sym.MAX_SIZE
+            back = start if steps[0] > 0 and (end < 0 or is_open) else None
     if not isinstance(back, int) or back >= 0:
         raise ops.Unknown(f"the body reads more than its last pieces, by {node.op_type}")
     return -back
@@ -121,14 +144,15 @@ def _keep_window(
     for reader, back in reach.items():
         build = Builder.before(analysis, reader)
         seen = extended(build, back) if reader.inputs[0] in tracer.added_to else window
-        reader.replace_input_with(0, seen)
         if reader.op_type == "Gather":
-            old = analysis[reader.inputs[1]]
-            index = build.constant(-back)
-            # `length - back` wraps round if the tensor is shorter than that. So does the window.
-            if back > 1 and isinstance(old.scalar, sym.Polynomial) and not sym.le(0, old.scalar):
+            old, behind = analysis[reader.inputs[1]], _behind(analysis, node, reader, axis)
+            index = build.scalar(-behind)
+            # `length - behind` wraps round if the tensor is shorter than that. So does the window.
+            may_wrap = isinstance(old.scalar, sym.Polynomial) and not sym.le(0, old.scalar)
+            if behind != back or (back > 1 and may_wrap):
                 index = build.op("Add", index, build.scalar(build.length(seen, axis)))
             reader.replace_input_with(1, build.unsqueeze(index, *range(old.rank or 0)))
+        reader.replace_input_with(0, seen)
     inside = Builder.at_end(analysis, ops.body(node))
     result = extended(inside, size)
     if result is not piece or analysis.shape(piece)[axis] != size:

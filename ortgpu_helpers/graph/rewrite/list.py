@@ -33,6 +33,11 @@ def _insertion(analysis: Analysis, node: ir.Node) -> Addition | None:
     return Addition([node], 0, [Piece(node, node.inputs[1], where)])
 
 
+def tracer_of(analysis: Analysis) -> Tracer:
+    """Each piece's `where` is "front", "back", or empty."""
+    return Tracer(partial(_insertion, analysis))
+
+
 def _later_values(start: ir.Value) -> list[ir.Value]:
     """A list, and all that are made from it by adding more."""
     found = [start]
@@ -56,7 +61,7 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
         if analysis.loop_round(node.graph) is not None:
             return None  # The outer loop's list.
         raise ops.Unknown(f"the list itself is an output, {escaped[0].name!r}")
-    tracer = Tracer(partial(_insertion, analysis))
+    tracer = tracer_of(analysis)
     readers = {value: found for value in later if (found := _readers(value))}
     chains = {value: _whole_chain(tracer, value) for value in readers}
     runs = {
@@ -138,7 +143,7 @@ def _check_run(
 ) -> tuple[dict[ir.Node, int], list[ir.Value]]:
     """The body's reads of recent pieces, by how many iterations back, and the pieces before it."""
     chain.check(analysis, run)
-    tracer = Tracer(partial(_insertion, analysis))
+    tracer = tracer_of(analysis)
     ports = ops.Ports(run.node)
     tracer.body(run.node, ports.state(ports.body.inputs.index(run.current) - ports.first_input))
     looks = {}

@@ -17,10 +17,9 @@ from ..edit import loop
 from ..edit.build import END, Builder, Size
 from . import chain
 from .chain import Addition, LoopLink, Piece, Tracer
-from .writes import SCATTERS, Write, locate, unshaped
+from .writes import SCATTERS, Write, locate, locate_clipped, unshaped
 
 _FURTHEST = 16  # How many iterations back a body may read. Each costs a state.
-_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 @dataclass(frozen=True)
@@ -46,31 +45,13 @@ def _scatter(analysis: Analysis, node: ir.Node) -> Addition | None:
         nodes, node = [node, inner, first], inner
     if ops.op(node) not in SCATTERS or node.inputs[2] is None:
         return None
-    write = locate(analysis, node)
+    write, piece = locate_clipped(analysis, node) or (locate(analysis, node), node.inputs[2])
     write = write.transposed(list(perm)) if write is not None and perm else write
-    return Addition(nodes, 0, [Piece(node, unshaped(analysis, node.inputs[2]), write)])
+    return Addition(nodes, 0, [Piece(node, unshaped(analysis, piece), write)])
 
 
 def _producer(node: ir.Node) -> ir.Node | None:
     return None if node.inputs[0] is None else node.inputs[0].producer()
-
-
-def _straightened(analysis: Analysis, node: ir.Node, index: Int) -> Int:
-    """An index as if its counter never wrapped. If it does, an index is out of range anyway."""
-    (counter,) = sym.symbols(analysis.loops[node].counter)
-    wraps = analysis.moving_wraps(index, ops.body(node))
-    for found, exact in wraps.items() if len(wraps) == 1 else ():
-        dtype, (step, first) = analysis.residues[found][1], sym.linear(exact, counter) or (0, 0)
-        outer, _ = sym.linear(index, found) or (0, 0)
-        if (
-            dtype in _INDEX_TYPES
-            and outer in (1, -1)
-            and isinstance(step, int)
-            and 0 < abs(step) < 2**16
-        ):
-            straight = analysis.wrap(first, dtype) + step * sym.of(counter)
-            return sym.substitute(index, {found: straight})
-    return index
 
 
 def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _Sweep:
@@ -84,7 +65,7 @@ def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _Sweep
         k: x for k, x in enumerate(write.indices) if x is not None and analysis.varies(x, body)
     }
     for axis, index in moving.items():
-        index = _straightened(analysis, node, index)
+        index = chain.straightened(analysis, node, index)
         step, first = sym.linear(index, counter) or (0, 0)
         if len(moving) == 1 and isinstance(step, int) and step and not analysis.varies(first, body):
             wraps = not (sym.le(0, index) or sym.lt(index, 0))
@@ -124,7 +105,7 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
     build = Builder.after(analysis, node)
     shape = build.analysis.shape(state.initial)
     for each in runs:
-        chain.check(analysis, each)
+        chain.check(analysis, each, gaps=False)
     readers = tracer.readers(list(tracer.values))
     sweep = sweeps[0]
     # A size that was broadcast with the buffer's equals it, or does not fit in it.
@@ -132,7 +113,9 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
     whole = all(
         {*sym.broadcast_parts(shape[k])} <= {*sym.broadcast_parts(n)} for k, n in runs_whole
     )
-    if readers and (len(runs) > 1 or not isinstance(run.links[0], Piece) or not whole):
+    if readers and (
+        len(runs) > 1 or not isinstance(run.links[0], Piece) or not whole or sweep.write.clipped
+    ):
         raise ops.Unknown("the body reads it")
     looks = {use[0]: _distance(analysis, node, tracer, use, sweep) for use in readers}
     # A read in a branch may never meet the indices that are out of range.
@@ -140,7 +123,10 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
 
     result = state.initial
     for each, sweep in runs.items():
-        result = _write(build, result, chain.stack(analysis, each, build), sweep, shape)
+        stacked = chain.stack(analysis, each, build)
+        if sweep.write.clipped:
+            stacked = build.slice(stacked, 0, 0, sym.maximum(shape[sweep.axis] - sweep.first, 0))
+        result = _write(build, result, stacked, sweep, shape)
     before = Builder.before(analysis, node)
     earlier = [
         _earlier(before, state.initial, sweep, distance, filled=guarded)
@@ -231,9 +217,17 @@ def _distance(
             taken = ranges.pop(sweep.axis, None)
             index = taken.start if taken and taken.length == 1 and not ranges else None
     if index is not None:
-        index, now = _straightened(analysis, node, index), analysis.loops[node].counter
+        clamp, lowest = (
+            sym.as_atom(index),
+            -(analysis[reader.inputs[0]].shape or [0] * rank)[sweep.axis],
+        )
+        clamped = isinstance(clamp, sym.Call) and clamp.op == "max" and lowest in (clamp.a, clamp.b)
+        if isinstance(clamp, sym.Call) and clamped:
+            index = clamp.a + clamp.b - lowest
+        index, now = chain.straightened(analysis, node, index), analysis.loops[node].counter
         behind = analysis.unwrap(sweep.first + sweep.step * now - index, 32)
-        if isinstance(behind, int) and abs(sweep.step) == 1:
+        # An index above the one that is written needs no clamping.
+        if isinstance(behind, int) and abs(sweep.step) == 1 and not (clamped and behind > 0):
             distance = behind * sweep.step
             written = reader.inputs[0] in tracer.added_to
             if distance == 0 and written:

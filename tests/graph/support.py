@@ -6,14 +6,38 @@ import onnxruntime as ort
 
 from ortgpu_helpers.graph import io
 from ortgpu_helpers.graph.repair import repair
-from ortgpu_helpers.graph.rewrite.engine import rewrite
+from ortgpu_helpers.graph.rewrite import rewrite, rewrite_unfused
 
 END = 2**63 - 1
 
+CONSTANTS = f"""<int64 o = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 last = {{-1}},
+    int64[1] a0 = {{0}}, int64[1] a1 = {{1}}, int64[1] a2 = {{2}}, int64[1] back = {{-1}},
+    int64[1] end = {{{END}}}, int64[1] start = {{{-END}}}, int64[2] a01 = {{0, 1}}>"""
+
 
 def parse(text, opset=18, ir_version=8):
-    header = f'<ir_version: {ir_version}, opset_import: ["": {opset}, "local": 1, "ai.onnx.ml": 1]>'
+    domains = f'"": {opset}, "local": 1, "ai.onnx.ml": 1, "com.microsoft": 1'
+    header = f"<ir_version: {ir_version}, opset_import: [{domains}]>"
     return onnx.parser.parse_model(header + text)
+
+
+def carrying(body, inputs="", kind="float[?,?]", before="", go="c", opset=18):
+    """`body` makes the state `s2` of `s`, which starts as `y0`."""
+    return parse(
+        f"""g ({kind} y0, int64 n {inputs}) => ({kind} y) {CONSTANTS} {{ {before}
+            y = Loop(n, "", y0) <body = b (int64 i, bool c, {kind} s) => (bool {go}, {kind} s2)
+                {{ {body} }}> }}""",
+        opset,
+        10,
+    )
+
+
+def either(name, condition, then, otherwise, kind="float[?,?]"):
+    """Each branch is a node's right side, perhaps after nodes that end in a semicolon."""
+    a, b = (text.rpartition(";") for text in (then, otherwise))
+    return f"""{name} = If({condition}) <
+        then_branch = t () => ({kind} {name}_a) {{ {a[0]} {name}_a = {a[2]} }},
+        else_branch = e () => ({kind} {name}_b) {{ {b[0]} {name}_b = {b[2]} }}>"""
 
 
 def session(model, *, optimise=True, config=()):
@@ -35,11 +59,22 @@ def run(model, **feeds):
 def optimized(proto, *, speed=True, strict=False):
     """The rewritten model, which must pass ONNX's checker, and the records."""
     model = io.load(proto)
-    records = (rewrite(model) if speed else []) + repair(model)
-    assert repair(model) == []
+    records = (rewrite(model) + rewrite_unfused(model) if speed else []) + repair(model)
+    again = repair(model)
+    assert not again, again
     result = io.to_proto(model)
     onnx.checker.check_model(result, full_check=strict)
     return result, records
+
+
+def agree(proto, *cases):
+    """The rewritten model gives what ORT gives with no optimiser at all. Returns the records."""
+    model, records = optimized(proto)
+    before, after = session(proto, optimise=False), session(model)
+    for case in cases:
+        feeds = {name: np.asarray(x) for name, x in case.items()}
+        assert_same(after.run(None, feeds), before.run(None, feeds))
+    return records
 
 
 def made(records):

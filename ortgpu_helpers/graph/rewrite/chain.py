@@ -17,11 +17,15 @@ from ... import symbolic as sym
 from ...symbolic import Int
 from .. import ops
 from ..analysis import Analysis
+from ..analysis.overflow import from_sizes
 from ..edit import loop
 from ..edit.build import Builder, Size
-from ..facts import Fact
+from ..facts import Fact, small_sizes
 
 _MOST_FLAGS = 8  # Conditions whose every combination is tried.
+_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+# A blank may stand for each skipped piece of this many elements, in up to this many iterations.
+_SMALL_PIECE, _FEW_TRIPS = 64, 2**16
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,14 @@ class Tracer:
 
     recognise: Callable[[ir.Node], Addition | None]
     values: dict[ir.Value, None] = field(default_factory=dict)
+    added_to: set[ir.Value] = field(default_factory=set)
+    """The values that hold the newest piece."""
+    midway: set[ir.Value] = field(default_factory=set)
+    """The values within an addition, whose axes may be in another order."""
     _uses: set[ops.Use] = field(default_factory=set)
     _results: set[ir.Value] = field(default_factory=set)
 
-    def body(self, node: ir.Node, state: loop.Carried) -> LoopLink | None:
+    def body(self, node: ir.Node, state: ops.Carried) -> LoopLink | None:
         """What each iteration adds to a state; `None` if it does something else with it."""
         origin, links = self._result(state.result)
         return LoopLink(node, state.current, links) if origin is state.current else None
@@ -101,14 +109,17 @@ class Tracer:
                 return None
             branches = [links for _, links in traced]
             return traced[0][0], [Choice(node, branches)] if any(branches) else []
-        if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < loop.state_count(node):
-            state = loop.state(node, k)
+        if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < ops.Ports(node).state_count:
+            state = ops.Ports(node).state(k)
             run = self.body(node, state)
             self._uses.add((node, 2 + k))
             return None if run is None else (state.initial, [run] if run.links else [])
         step = Addition([node], 0, []) if ops.op(node) == "Identity" else self.recognise(node)
         if step is None or (previous := step.nodes[-1].inputs[step.index]) is None:
             return None
+        if step.pieces and not self.added_to:
+            self.added_to.update(self.values)
+        self.midway.update(inner.outputs[0] for inner in step.nodes[1:])
         self.values.update((inner.outputs[0], None) for inner in step.nodes)
         self._uses.update((inner, step.index) for inner in step.nodes)
         return previous, step.pieces
@@ -151,6 +162,24 @@ def steady_shape(analysis: Analysis, links: Sequence[Link], body: ir.Graph) -> t
     return shape
 
 
+def straightened(analysis: Analysis, node: ir.Node, index: Int) -> Int:
+    """An index as if its counter never wrapped. If it does, an index is out of range anyway."""
+    (counter,) = sym.symbols(analysis.loops[node].counter)
+    wraps = analysis.moving_wraps(index, ops.body(node))
+    for found, exact in wraps.items() if len(wraps) == 1 else ():
+        dtype, (step, first) = analysis.residues[found][1], sym.linear(exact, counter) or (0, 0)
+        outer, _ = sym.linear(index, found) or (0, 0)
+        if (
+            dtype in _INDEX_TYPES
+            and outer in (1, -1)
+            and isinstance(step, int)
+            and 0 < abs(step) < 2**16
+        ):
+            straight = analysis.wrap(first, dtype) + step * sym.of(counter)
+            return sym.substitute(index, {found: straight})
+    return index
+
+
 def _adds(analysis: Analysis, links: Sequence[Link]) -> Int:
     """For a single chain: 1 where it adds its piece, and 0 where it does not."""
     if not links or not isinstance(links[0], Choice):
@@ -160,10 +189,24 @@ def _adds(analysis: Analysis, links: Sequence[Link]) -> Int:
     return sym.select(sym.fresh(hi=1) if condition is None else condition, then, otherwise)
 
 
-def check(analysis: Analysis, run: LoopLink, *, inner: bool = False) -> None:
-    """Raise `Unknown` unless `stack` can turn this run into a scan output."""
+def _blanks_are_cheap(analysis: Analysis, run: LoopLink) -> bool:
+    """Whether the pieces are small, and the iterations no more than an input is long."""
+    (counter,) = sym.symbols(analysis.loops[run.node].counter)
+    most = counter.below
+    few = most is not None and (most <= _FEW_TRIPS if isinstance(most, int) else from_sizes(most))
+    return few and all(
+        small_sizes(analysis[x.value].shape, _SMALL_PIECE) is not None for x in pieces(run.links)
+    )
+
+
+def check(analysis: Analysis, run: LoopLink, *, inner: bool = False, gaps: bool = True) -> None:
+    """Raise `Unknown` unless `stack` can turn this run into a scan output.
+
+    Without `gaps`, only the last iteration may add nothing.
+    """
     body = ops.body(run.node)
-    if any(analysis[piece.value].dtype == ir.DataType.STRING for piece in pieces(run.links)):
+    held = [run.current, *(piece.value for piece in pieces(run.links))]
+    if any(analysis[value].dtype == ir.DataType.STRING for value in held):
         raise ops.Unknown("it holds strings")
     if is_single(run.links):
         if (adds := _adds(analysis, run.links)) == 1:
@@ -175,13 +218,10 @@ def check(analysis: Analysis, run: LoopLink, *, inner: bool = False) -> None:
             dict(zip(flags, bits, strict=True))
             for bits in itertools.product((0, 1), repeat=len(flags))
         )
-        if (
-            inner
-            or goes_on is None
-            or not all(
-                sym.le(sym.substitute(goes_on, case), sym.substitute(adds, case)) for case in cases
-            )
-        ):
+        only_last = goes_on is not None and all(
+            sym.le(sym.substitute(goes_on, case), sym.substitute(adds, case)) for case in cases
+        )
+        if inner or not (only_last or (gaps and _blanks_are_cheap(analysis, run))):
             raise ops.Unknown("some iterations add nothing to it")
         steady_shape(analysis, run.links, body)
         return
@@ -211,11 +251,8 @@ def single(analysis: Analysis, links: Sequence[Link], blank: ir.Value | None = N
 
 
 def _blank(build: Builder, like: ir.Value) -> ir.Value:
-    dtype = build.analysis[like].dtype
-    if dtype is None:
-        raise ops.Unknown("the type of its pieces is not known")
-    zero = build.cast(build.constant(0), dtype)
-    return build.op("Expand", zero, build.sizes(build.analysis.shape(like)))
+    shape = build.sizes(build.analysis.shape(like))
+    return build.filled(0, build.analysis[like].dtype, shape)
 
 
 def _flag(analysis: Analysis, links: Sequence[Link], build: Builder) -> ir.Value:
@@ -241,7 +278,8 @@ def stack(
         if _adds(analysis, run.links) == 1:
             return stacked
         flags = loop.add_scan_output(analysis, run.node, _flag(analysis, run.links, inside))
-        kept = build.op("Compress", stacked, flags, axis=0)
+        # Compress takes fewer types.
+        kept = build.op("Gather", stacked, build.squeeze(build.op("NonZero", flags), 0))
         count = analysis.namer(build.graph, kept)()
         analysis.facts[kept] = Fact(
             analysis[stacked].dtype, (count, *build.analysis.shape(stacked)[1:])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import compiler
+from . import compiler, host
 from .base import Argument, Device, Kernel, Memory
 
 _ALIGNMENT = 256
@@ -44,7 +44,10 @@ class _Function:
 
 class Cpu(Device):
     name = "cpu"
-    description = "NumPy and plain copies"
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"native code, {host.instruction_set()} moves"
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
         return _HostMemory(nbytes)

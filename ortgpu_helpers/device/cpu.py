@@ -45,9 +45,9 @@ class _Function:
 class Cpu(Device):
     name = "cpu"
 
-    @property
-    def description(self) -> str:  # type: ignore[override]
-        return f"native code, {host.instruction_set()} moves"
+    def __init__(self) -> None:
+        super().__init__()
+        self.description = f"native code, with {host.instruction_set()} moves"
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
         return _HostMemory(nbytes)

@@ -27,12 +27,16 @@ def driver_version() -> str:
     return _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
 
 
-def save_json(path: Path, value: Any) -> None:
+def save_text(path: Path, text: str) -> None:
     """Replace the file in one step, so that an interrupted run leaves a whole one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".part")
-    draft.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+    draft.write_text(text, encoding="utf-8")
     draft.replace(path)
+
+
+def save_json(path: Path, value: Any) -> None:
+    save_text(path, json.dumps(value, indent=1) + "\n")
 
 
 def _processor() -> str:

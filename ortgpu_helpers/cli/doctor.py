@@ -10,7 +10,8 @@ from importlib import metadata
 from typing import Literal
 
 from .. import __version__, device
-from ..device import DeviceError, driver, nvrtc
+from ..device import DeviceError, compiler, driver, host, nvrtc
+from ..fuse.cpu import processor
 from ..ort import loader
 from ..ort.capi import native
 from ..tables import table
@@ -51,6 +52,16 @@ def _package() -> Iterator[Finding]:
         yield Finding(
             "ortgpu-helpers", "broken", str(error), "pip install --force-reinstall --no-deps ."
         )
+
+
+def _cpu() -> Iterator[Finding]:
+    vectors = f"{host.instruction_set()} moves, and {processor.best().name} vectors in fused loops"
+    yield Finding("CPU", "ok", vectors)
+    if problem := compiler.absence():
+        detail = f"{problem.partition('. ')[0]}, so no loop is fused on the CPU"
+        yield Finding("C++ compiler", "note", detail, compiler.HOW_TO_GET)
+    else:
+        yield Finding("C++ compiler", "ok", compiler.command())
 
 
 def _gpu() -> Iterator[Finding]:
@@ -101,7 +112,7 @@ def _cupy() -> Iterator[Finding]:
     if folder := cuda.header_folder():
         yield Finding("CUDA headers", "ok", folder)
     else:
-        detail = "missing; our kernels need none, but CuPy's own operations do"
+        detail = "missing, and CuPy needs them to build a RawKernel"
         yield Finding("CUDA headers", lack, detail, install)
 
 
@@ -161,7 +172,13 @@ def _gather(topic: str, source: Callable[[], Iterator[Finding]], into: list[Find
 def main(args: Namespace) -> int:
     findings: list[Finding] = []
     with warnings.catch_warnings(action="ignore"):  # The findings say the same.
-        sources = {"ortgpu-helpers": _package, "GPU": _gpu, "CuPy": _cupy, "ONNX Runtime": _ort}
+        sources = {
+            "ortgpu-helpers": _package,
+            "CPU": _cpu,
+            "GPU": _gpu,
+            "CuPy": _cupy,
+            "ONNX Runtime": _ort,
+        }
         for topic, source in sources.items():
             _gather(topic, source, findings)
         if args.device != "auto" or all(finding.status != "broken" for finding in findings):

@@ -21,7 +21,7 @@ def _parse(text: str, name: str) -> onnx.ModelProto:
     return model
 
 
-def loop() -> Sample:
+def loop(steps: int = 12) -> Sample:
     text = """
     g (int64 steps, float[B, 32] start) => (float[B, 32] last, float[T, B, 32] path) {
       last, path = Loop(steps, "", start) <body = step (int64 i, bool go, float[B, 32] x)
@@ -34,10 +34,10 @@ def loop() -> Sample:
     }"""
     start = np.random.default_rng(0).uniform(0.4, 0.5, (16, 32)).astype(np.float32)
     path = [start]
-    for _ in range(12):
+    for _ in range(steps):
         path.append(np.cos(path[-1]) - path[-1])
-    feeds = {"steps": np.array(12, np.int64), "start": start}
-    title = "Loop: 12 steps of x <- cos(x) - x, each step kept"
+    feeds = {"steps": np.array(steps, np.int64), "start": start}
+    title = f"Loop: {steps:,} steps of x <- cos(x) - x, each step kept"
     return Sample(title, _parse(text, "iterate"), feeds, [path[-1], np.stack(path[1:])])
 
 

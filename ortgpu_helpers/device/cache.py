@@ -7,14 +7,15 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 from . import counters
 
 
 def folder() -> Path:
-    chosen = os.environ.get("ORTGPU_HELPERS_CACHE")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("ortgpu_helpers")
+    if chosen := os.environ.get("ORTGPU_HELPERS_CACHE"):
+        return Path(chosen)
+    import platformdirs  # A checkout that is run with no install may lack it.
+
+    return platformdirs.user_cache_path("ortgpu_helpers")
 
 
 def cached(key: object, build: Callable[[], bytes]) -> bytes:

@@ -59,10 +59,17 @@ def test_help_and_version_as_a_module():
     "where", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.hardware)]
 )
 def test_demo_goes_through_both_slots(command, where):
-    runs = command(f"demo --json --device {where}")["runs"]
+    runs = (shown := command(f"demo --json --device {where}"))["runs"]
     counts = [run["report"]["counts"] for run in runs]
     assert (counts[0]["concat_output"], counts[1]["transpose"]) == (1, 2)
-    assert len(runs) == (2 if where == "cpu" else 4)
+    assert [run["report"]["nodes"][0]["path"] for run in runs] == 2 * ["helpers"] + 2 * ["fused"]
+    assert (shown["best_ms"] is None) == (where == "emulator")
+
+
+def test_with_no_compiler_demo_and_doctor_say_how_to_get_one(command, monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
+    assert "No loop was fused" in (shown := command("demo --device cpu")) and "g++" in shown
+    assert "apt install g++" in command("doctor --device cpu")
 
 
 @pytest.mark.parametrize(

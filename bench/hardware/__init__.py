@@ -1,0 +1,1 @@
+"""Everything that a first run on a GPU should find out, in one command."""

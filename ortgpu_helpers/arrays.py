@@ -44,7 +44,7 @@ class _Call:
         self.device: Device = gpu or get("cpu")
         if device not in (None, "auto") and (device != "cuda" or gpu is None):
             self.device = get(device or "")
-            if self.device is not gpu and (gpu or self.device.name.startswith("cuda")):
+            if self.device is not gpu and (gpu or self.device.is_cuda):
                 raise ValueError(
                     f"device is {device!r}, but the input is on {_place(index)}. Arrays are never "
                     "copied between devices: move it first, or leave `device` out."

@@ -49,7 +49,7 @@ def choose_target(device: str, providers: Collection[str] | None = None) -> tupl
     wants_cuda = has_cuda and (not providers or CUDA_PROVIDER in providers)
     if not isinstance(chosen, devices.Gpu):
         return Target(chosen, "host"), why
-    if chosen.name == "emulator":
+    if chosen.is_emulated:
         if providers and wants_cuda:
             raise ValueError(f"the emulator cannot share a session with {CUDA_PROVIDER}")
         return Target(chosen, "standalone"), why

@@ -61,7 +61,7 @@ def main(args: Namespace) -> int:
     passed = not any(result["problem"] for result in results)
     if lack:
         parts.append(f"No loop was fused: {lack}.")
-    elif passed and "fused" in ways and here.name != "emulator":
+    elif passed and "fused" in ways and not here.is_emulated:
         gain, text = _gain(args.device)
         parts.append(text)
     if not isinstance(here, device.Gpu):

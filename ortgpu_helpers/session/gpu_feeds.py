@@ -26,7 +26,7 @@ def has_gpu_arrays(feeds: Mapping[str, Any]) -> bool:
 def wait_for_caller(device: Device, stream: object) -> None:
     """ORT's stream cannot be reached before a run, so the host waits for the caller's."""
     handle = stream_handle(stream)
-    if device.name.startswith("cuda"):
+    if device.is_cuda:
         gpu = interop.cuda(int(device.name[5:]))
         gpu.synchronize(gpu.current_stream() if stream is None else handle)
 

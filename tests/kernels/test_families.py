@@ -22,6 +22,18 @@ def test_tile(gpu, width):
     assert support.check_transpose(gpu, shape, (1, 0), width) == {"tile"}
 
 
+@pytest.mark.parametrize(("pitch", "family"), [(258, "box"), (260, "tile")])
+def test_tiles_need_rows_that_start_at_multiples_of_16_bytes(gpu, pitch, family):
+    data, got = np.arange(256 * pitch, dtype=np.int32), np.empty((256, 256), np.int32)
+    src, dst = gpu.allocate(data.nbytes, 0), gpu.allocate(got.nbytes, 0)
+    call, strides = (src.ptr, dst.ptr, (256, 256), (1, 0), 4), (4 * pitch, 4)
+    assert raw.plan_transpose(*call, src_strides=strides).launches[0].entry.startswith(family)
+    gpu.upload(src.ptr, data, 0)
+    raw.transpose(*call, src_strides=strides, device=gpu.name)
+    gpu.download(got, dst.ptr, 0)
+    assert (got == data.reshape(256, pitch)[:, :256].T).all()
+
+
 @widths
 def test_box(gpu, width):
     shape = (2, 67, 131) if width < 4 else (3, 17, 37)

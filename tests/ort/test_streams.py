@@ -136,11 +136,12 @@ def test_io_binding_keeps_values_on_the_emulator():
 @pytest.mark.parametrize("side", ["inputs", "outputs"])
 @pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.guest)])
 def test_a_binding_s_waits_wait(where, side, loops):
-    session = oh.InferenceSession(support.repeat_loop(), device=where, loops=loops)
+    model = support.model("""g (float[2, 3] x) => (float[2, 3] y) {
+      y = Scan(x) <num_scan_inputs=1, body=b (float[3] v) => (float[3] w) { w = Neg(v) }> }""")
+    session = oh.InferenceSession(model, device=where, loops=loops)
     binding = session.io_binding()
-    binding.bind_cpu_input("n", np.array(3))
     binding.bind_cpu_input("x", np.ones((2, 3), "f4"))
-    binding.bind_output("all")
+    binding.bind_output("y")
     session.run_with_iobinding(binding)
     before = session.report().counts["syncs"]
     getattr(binding, f"synchronize_{side}")()

@@ -258,8 +258,9 @@ void emu_fault(const char* what) {
   _longjmp(abandon, 1);
 }
 
-// The compiler's alignment check calls this.
+// The compiler's alignment checks call these.
 void __ubsan_handle_type_mismatch_v1(void*, void*) { emu_fault("misaligned address"); }
+void __ubsan_handle_alignment_assumption(void*, void*, void*, void*) { emu_fault("misaligned address"); }
 
 // The size of a kernel's static shared memory, given its module's `emu_anchor`.
 size_t emu_static_shared(void* (*anchor)()) {

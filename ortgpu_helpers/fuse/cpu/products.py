@@ -51,8 +51,8 @@ class MatrixProduct:
     def rows(self) -> Int:
         return sym.product(program.extents(self.m))
 
-    def cycles(self, vector_bytes: int, values: Values) -> Int:
-        """Bound by the multiply-adds, two vectors a cycle, or by where `b` comes from."""
+    def working(self, vector_bytes: int, values: Values) -> Int:
+        """The cycles of its multiply-adds, at two vectors a cycle."""
         lanes = vector_bytes // int(self.c.dtype.itemsize)
         n, k, rows = self.n.extent, self.k.extent, self.rows
         nbytes = n * k * int(self.b.dtype.itemsize)
@@ -69,8 +69,16 @@ class MatrixProduct:
         elif self.kind == "in_place" and value(rows, values) > _STREAMING_ROWS:
             work += nbytes // 16
         work *= 1 if self.c.dtype.is_floating_point() else 4
-        reading = nbytes // (32 if value(nbytes, values) < 1 << 20 else 4)
-        return sym.product(program.extents(self.outer)) * (sym.maximum(work, reading) + 40)
+        return sym.product(program.extents(self.outer)) * (work + 40)
+
+    def reading(self, values: Values) -> Int:
+        """The cycles that `b` takes to come from the cache, or from memory."""
+        nbytes = self.n.extent * self.k.extent * int(self.b.dtype.itemsize)
+        rate = 32 if value(nbytes, values) < 1 << 20 else 4
+        return sym.product(program.extents(self.outer)) * (nbytes // rate)
+
+    def cycles(self, vector_bytes: int, values: Values) -> Int:
+        return sym.maximum(self.working(vector_bytes, values), self.reading(values))
 
 
 def _unwrapped(x: Expr, own: Set[sym.Symbol]) -> tuple[Expr, Expr]:

@@ -142,7 +142,8 @@ class Arranger:
         likely = replace(found, kind="packed") if self._packer.may_pack(found) else found
         cycles = likely.cycles(self._bytes, self._values)
         cycles += self._vectorised([found.copy]).cycles if found.copy else 0
-        plain = self._vectorised([assign]).cycles
+        # A plain loop waits for memory too, and does not overlap that with its work.
+        plain = self._vectorised([assign]).cycles + found.reading(self._values)
         return found if value(cycles, self._values) < value(plain, self._values) else None
 
     def _place(self, assign: Assign, stages: list[Stage]) -> None:

@@ -114,7 +114,7 @@ PRODUCTS = """g ({0}[T, M, {1}] x, {0}[{1}, {2}] fed, {0}[{2}, {1}] turned)
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "k", "n"), [("float", "f4", 531, 150), ("float16", "f2", 40, 21)]
+    ("kind", "dtype", "k", "n"), [("float", "f4", 531, 790), ("float16", "f2", 40, 21)]
 )
 def test_products_of_every_layout_and_ragged_size(cpu, kind, dtype, k, n):
     def whole(*shape):
@@ -122,7 +122,7 @@ def test_products_of_every_layout_and_ragged_size(cpu, kind, dtype, k, n):
 
     weights = whole(k, n)
     made = session(parse(PRODUCTS.format(kind, k, n), fixed=weights), 2, loops="fused")
-    for steps, rows in (1, 16), (1, 17), (3, 23), (2, 200):
+    for steps, rows in (1, 1), (1, 16), (1, 17), (3, 23), (2, 200):
         x = whole(steps, rows, k)
         assert_same(run(made, x, weights, weights.T.copy()), [x @ weights] * 3, rtol=0, atol=0)
 

@@ -49,6 +49,7 @@ class _Prepared:
             ((), self.whole) if whole.loop.growing else rows.split(self.whole, leading_only=False)
         )
         assigns = program.assignments(whole.loop.body)
+        self.factors = {*program.reads([assign for assign in assigns if assign.is_product])}
         sizes = (n for a in assigns for n in program.extents(a.axes + a.reduce_axes))
         steady = {size.symbol for size in whole.loop.growing if size.step == 0}
         self.widths = sorted(
@@ -77,7 +78,7 @@ class CpuBackend(Backend):
         if (key := (*usual.values(), empty, frozenset(constants))) not in prepared.found:
             usual = {**dict.fromkeys([*values, "keep"], TYPICAL), str(INNER): 8, **usual}
             whole = lowered.program
-            weights = {x for k, x in enumerate(whole.inputs) if k in constants}
+            weights = {x for k, x in enumerate(whole.inputs) if k in constants} & prepared.factors
             cuts = [] if empty else Cut.of_rows(prepared.rows)
             ways: dict[str, Cut | None] = {"vectors inside rows": None}
             ways |= {f"vectors across row axis {k}": cut for k, cut in enumerate(cuts)}

@@ -81,19 +81,22 @@ template <int NV, bool ONE, class T, class B> void packed(const Operands<T, B>& 
   }
 }
 
-// b is used where it lies. A few rows stream through it. More are worth packing it, block by block.
+// b is used where it lies. A few rows stream through it, reading 16 of its rows side by side, which
+// gets more from memory than one run does. More rows are worth packing it, block by block.
 template <int NV, bool ONE, class T, class B> void in_place(const Operands<T, B>& whole, i64 from, i64 to, bool) {
   constexpr i64 WIDTH = NV * LANES<T>;
   alignas(64) B block[DEPTH * WIDTH];
   const bool streams = whole.m <= ROWS && whole.bn == 1;
-  const i64 depth = streams && whole.k * whole.bk > 1 << 16 ? 8 : DEPTH;
+  const i64 depth = streams && whole.k * whole.bk > 1 << 16 ? 16 : DEPTH;
   Operands<T, B> p = whole;
   for (i64 k = 0; k < whole.k || !k; k += depth) {
     p.a = whole.a + k * whole.ak, p.k = whole.k - k < depth ? whole.k - k : depth, p.adds = k;
     for (i64 column = from; column < to; column += WIDTH) {
       const B* const b = whole.b + k * whole.bk + column * whole.bn;
       p.b = b, p.bk = whole.bk, p.c = whole.c + column, p.n = whole.n - column;
-      p.soon = (const char*)(b + (depth == DEPTH ? WIDTH * whole.bn : depth * whole.bk)), p.soon_k = whole.bk * sizeof(B);
+      const i64 ahead = depth == DEPTH ? WIDTH * whole.bn : 512 / sizeof(B);
+      p.soon = (const char*)(b + ahead + (column + ahead < to ? 0 : depth * whole.bk - (to - from) * whole.bn));
+      p.soon_k = whole.bk * sizeof(B);
       if (!streams || p.n < WIDTH) {
         const i64 n = p.n < WIDTH ? p.n : WIDTH;
         for (i64 i = 0; i < p.k; ++i) {
@@ -107,45 +110,67 @@ template <int NV, bool ONE, class T, class B> void in_place(const Operands<T, B>
   }
 }
 
-// Both operands run along k. MR rows by 4 columns of dot products.
-template <int MR, class T, class B> __attribute__((noinline)) void dots_tile(const Operands<T, B>& p, i64 row, i64 column) {
+// Both operands run along k. MR rows by NC columns of dot products. The columns are `gap` apart, so
+// that each reads a long run of its own.
+template <int MR, int NC, class T, class B> __attribute__((noinline)) void dots_tile(const Operands<T, B>& p, i64 row, i64 column, i64 gap, i64 end) {
   using V = Wide<T>;
   const T* const a = p.a + row * p.am;
-  const B* b[4];
-  const i64 n = p.n - column, am = p.am, length = p.k, ahead = row ? 0 : 4 * p.bn;
-  UNROLLED for (int j = 0; j < 4; ++j) b[j] = p.b + (column + (j < n ? j : 0)) * p.bn;
-  V sums[MR][4] = {};
+  const B* b[NC];
+  const i64 am = p.am, length = p.k;
+  UNROLLED for (int j = 0; j < NC; ++j) b[j] = p.b + (column + j * gap < end ? column + j * gap : column) * p.bn;
+  V sums[MR][NC] = {};
   const auto step = [&](i64 k, i64 left) LAMBDA {
     V mine[MR];
     UNROLLED for (int i = 0; i < MR; ++i) mine[i] = v::load<V>(a + i * am + k, left);
-    UNROLLED for (int j = 0; j < 4; ++j) {
+    UNROLLED for (int j = 0; j < NC; ++j) {
       const V right = v::load<V>(b[j] + k, left);
-      __builtin_prefetch(b[j] + k + ahead, 0, 2);
+      __builtin_prefetch((const char*)(b[j] + k) + 1024, 0, 2);
       UNROLLED for (int i = 0; i < MR; ++i) sums[i][j] = v::fma(mine[i], right, sums[i][j]);
     }
   };
   i64 k = 0;
   for (; k + LANES<T> <= length; k += LANES<T>) step(k, LANES<T>);
   if (k < length) step(k, length - k);
-  UNROLLED for (int i = 0; i < MR; ++i) {
-    const auto total = [&](int j) LAMBDA { return v::across(sums[i][j], [](auto x, auto y) LAMBDA { return x + y; }); };
-    const T found[] = {total(0), total(1), total(2), total(3)};
-    T* const c = p.c + (row + i) * p.cm + column;
-    if (n >= 4) __builtin_memcpy(c, found, sizeof found);
-    else __builtin_memcpy(c, found, n * sizeof(T));
-  }
+  UNROLLED for (int j = 0; j < NC; ++j) if (column + j * gap < end) UNROLLED for (int i = 0; i < MR; ++i)
+    p.c[(row + i) * p.cm + column + j * gap] = v::across(sums[i][j], [](auto x, auto y) LAMBDA { return x + y; });
 }
 template <int, bool ONE, class T, class B> void dots(const Operands<T, B>& p, i64 from, i64 to, bool) {
-  constexpr int MR = REGISTERS == 32 ? 4 : 3;
-  const i64 block = ((1 << 16) / (p.k + 1) / MR + 1) * MR;  // rows of a that stay in L2
-  for (i64 start = 0; start < p.m; start += block)
-    for (i64 column = from, end = start + block < p.m ? start + block : p.m; column < to; column += 4) {
-      i64 row = start;
-      if constexpr (!ONE) {
-        for (; row + MR <= end; row += MR) dots_tile<MR>(p, row, column);
-        if (row + 2 <= end) dots_tile<2>(p, row, column), row += 2;
+  if (ONE || p.m == 1) {
+    for (i64 gap = (to - from + 7) / 8, column = from; column < from + gap; ++column) dots_tile<1, 8>(p, 0, column, gap, to);
+  } else if constexpr (!ONE) {
+    constexpr int MR = REGISTERS == 32 ? 4 : 3;
+    const i64 block = ((1 << 16) / (p.k + 1) / MR + 1) * MR, gap = (to - from + 3) / 4;  // rows of a that stay in L2
+    for (i64 start = 0; start < p.m; start += block)
+      for (i64 column = from, end = start + block < p.m ? start + block : p.m; column < from + gap; ++column) {
+        i64 row = start;
+        for (; row + MR <= end; row += MR) dots_tile<MR, 4>(p, row, column, gap, to);
+        if (row + 2 <= end) dots_tile<2, 4>(p, row, column, gap, to), row += 2;
+        if (row < end) dots_tile<1, 4>(p, row, column, gap, to);
       }
-      if (row < end) dots_tile<1>(p, row, column);
+  }
+}
+
+// b runs along k, and there are many rows. So it is a and c that are turned, as they are the smaller:
+// vectors run along m, and b is read an element at a time, where it lies.
+template <int, bool> void turned(const Operands<float, float>& whole, i64 from, i64 to, bool) {
+  constexpr int NV = REGISTERS == 32 ? 4 : 2;
+  constexpr i64 WIDTH = NV * LANES<float>, COLUMNS = 768;
+  alignas(64) float a[DEPTH * WIDTH] = {}, c[COLUMNS * WIDTH];
+  for (i64 column = from; column < to; column += COLUMNS)
+    for (i64 row = 0; row < whole.m; row += WIDTH) {
+      const i64 m = whole.m - row < WIDTH ? whole.m - row : WIDTH, n = to - column < COLUMNS ? to - column : COLUMNS;
+      for (i64 k = 0; k < whole.k || !k; k += DEPTH) {
+        Operands<float, float> p{nullptr, whole.bn, 1, a, WIDTH, 1, c, WIDTH, n, WIDTH, whole.k - k < DEPTH ? whole.k - k : DEPTH};
+        p.a = whole.b + column * whole.bn + k, p.adds = k;
+        v::turn(a, WIDTH, whole.a + row * whole.am + k, whole.am, m, p.k);
+        for (i64 first = 0; first < n; first += ROWS) {
+          for (i64 i = first + ROWS; i < first + 2 * ROWS; ++i)
+            for (i64 at = 0; at < 64; at += 16) __builtin_prefetch(p.a + i * p.am + at);
+          if (2 * m > WIDTH) rows<NV, false, false>(p, first, n - first);
+          else rows<NV / 2, false, false>(p, first, n - first);
+        }
+      }
+      v::turn(whole.c + row * whole.cm + column, whole.cm, c, WIDTH, n, m);
     }
 }
 }  // namespace product

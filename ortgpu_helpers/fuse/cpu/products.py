@@ -15,7 +15,7 @@ from ..ir.program import Assign, Axes, Axis, stride
 from ..ir.shapes import Values, value
 
 _MOST_PACKED = 32 << 20  # bytes. ORT keeps the originals, so larger weights are used as they lie.
-_STREAMING_ROWS = 6
+_STREAMING_ROWS, _TURNED_ROWS = 6, 32
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _STORED_AS = {
     FLOAT: (FLOAT, *HALVES, *_BYTES),
@@ -37,7 +37,7 @@ class MatrixProduct:
     b: Expr
     """Plain loads, which are valid if `valid` holds. Else the result is 0."""
     valid: Expr
-    kind: Literal["packed", "in_place", "dots"]
+    kind: Literal["packed", "in_place", "dots", "turned"]
     vectors: int
     """How many a panel is wide."""
     copy: Assign | None = None
@@ -64,7 +64,9 @@ class MatrixProduct:
                 * sym.ceildiv(n, self.vectors * lanes)
                 * sym.maximum(rows * self.vectors * 9 // 16, 4)
             )
-        if self.kind == "in_place" and stride(self.b, self.n.symbol) != 1:
+        if self.kind == "turned":
+            work += rows * (n + k)
+        elif self.kind == "in_place" and stride(self.b, self.n.symbol) != 1:
             work += 2 * n * k
         elif self.kind == "in_place" and value(rows, values) > _STREAMING_ROWS:
             work += nbytes // 16
@@ -110,8 +112,8 @@ def _run_of(axes: Axes, *loads: Expr) -> Axes:
     return ()
 
 
-def match(assign: Assign, vector_bytes: int, name: str) -> MatrixProduct | None:
-    """`name` is for a buffer that it may need."""
+def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> MatrixProduct | None:
+    """`name` is for a buffer that it may need. `usual` are the sizes to tune for."""
     dtype, c = assign.value.dtype, assign.target[assign.at]
     if not assign.is_product or len(assign.reduce_axes) != 1 or dtype not in _STORED_AS:
         return None
@@ -135,16 +137,20 @@ def match(assign: Assign, vector_bytes: int, name: str) -> MatrixProduct | None:
         a = target[program.indices(free)]
     lanes = vector_bytes // int(dtype.itemsize)
     vectors = min(-(-n.extent // lanes), 4) if isinstance(n.extent, int) else 4
-    outer, kind = tuple(axis for axis in others if axis not in m), "dots" if dots else "in_place"
-    return MatrixProduct(assign, outer, m, n, k, a, b, valid, kind, vectors + (vectors == 3), copy)  # type: ignore[arg-type]
+    outer, vectors = tuple(axis for axis in others if axis not in m), vectors + (vectors == 3)
+    found = MatrixProduct(assign, outer, m, n, k, a, b, valid, "in_place", vectors, copy)
+    many = b.dtype == dtype == FLOAT and value(found.rows, usual) >= _TURNED_ROWS
+    return replace(found, kind="turned" if many else "dots") if dots else found
 
 
 class Packer:
-    """Lays constant weights out as panels, once, while they are few enough to hold twice."""
+    """Lays constant weights out as panels, once, if they are few enough to hold twice."""
 
     def __init__(self, constants: Set[Buffer], vector_bytes: int) -> None:
         self._constants, self._vector_bytes, self._left = constants, vector_bytes, _MOST_PACKED
         self.made: dict[object, Assign] = {}
+        if not sym.le(sum(buffer.nbytes for buffer in constants), _MOST_PACKED):
+            self._constants = frozenset()
 
     def may_pack(self, product: MatrixProduct) -> bool:
         b, n, k = product.b, product.n, product.k

@@ -136,7 +136,7 @@ class Arranger:
 
     def as_product(self, assign: Assign) -> MatrixProduct | None:
         self._copies += 1
-        found = products.match(assign, self._bytes, f"factor{self._copies}")
+        found = products.match(assign, self._bytes, f"factor{self._copies}", self._values)
         if found is None:
             return None
         likely = replace(found, kind="packed") if self._packer.may_pack(found) else found

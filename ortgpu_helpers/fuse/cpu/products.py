@@ -149,7 +149,7 @@ class Packer:
     def __init__(self, constants: Set[Buffer], vector_bytes: int) -> None:
         self._constants, self._vector_bytes, self._left = constants, vector_bytes, _MOST_PACKED
         self.made: dict[object, Assign] = {}
-        if not sym.le(sum(buffer.nbytes for buffer in constants), _MOST_PACKED):
+        if sum(n for buffer in constants if isinstance(n := buffer.nbytes, int)) > _MOST_PACKED:
             self._constants = frozenset()
 
     def may_pack(self, product: MatrixProduct) -> bool:

@@ -185,3 +185,16 @@ def test_pieces_go_straight_to_where_later_nodes_would_move_them(engine, rows):
     assert wrapped(model)[0].graph[-1].op_type == "EPContext"
     steps = normal(150)
     assert_same(Fused(model, engine)(steps, x), stock(model, steps, x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("uint8", "u1"), ("float16", "f2"), ("float", "f4"), ("int64", "i8")]
+)
+def test_time_as_the_last_axis_is_turned_in_blocks(kind, dtype):
+    text = f"""g ({kind}[R] start, {kind}[R, T] x) => ({kind}[R, T] y) {{
+      last, y = Scan(start, x) <num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[1],
+        body=b ({kind}[R] s, {kind}[R] v) => ({kind}[R] next, {kind}[R] kept) {{
+          next = Max(s, v)  kept = Identity(next) }}> }}"""
+    x = (np.random.default_rng(0).integers(0, 40, (77, 203)) + np.arange(203)).astype(dtype)
+    got = Fused(parse(text), device.get("cpu"), only=WAYS[1])(x[:, 0].copy(), x)
+    assert_same(got, [np.maximum.accumulate(x, 1)], rtol=0, atol=0)

@@ -231,4 +231,9 @@ class TileSchedule:
                 else:
                     names, along = ", ".join(a.target.name for a in stage.assigns), stage.along
                     how = f"{stage.lanes} lanes along {along.extent}" if along else "no vectors"
+                    how = (
+                        "a transposing copy"
+                        if sweeps.turning(stage.assigns[0]) and not along
+                        else how
+                    )
                     yield f"{when}: {names}, with {how}"

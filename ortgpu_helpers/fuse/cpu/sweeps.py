@@ -96,12 +96,7 @@ def _widest(x: Expr, along: sym.Symbol) -> int:
 def turning(assign: Assign) -> tuple[Axis, Axis] | None:
     """For a copy that transposes: the axes along which it reads, and writes, side by side."""
     source, place = assign.value, assign.target[assign.at]
-    if (
-        source.buffer is None
-        or assign.reduce_op
-        or assign.predicate != TRUE
-        or source.dtype.itemsize != 4
-    ):
+    if source.buffer is None or assign.reduce_op or assign.predicate != TRUE:
         return None
     strides = {axis: [stride(x, axis.symbol) for x in (source, place)] for axis in assign.axes}
     read, written = ([axis for axis, both in strides.items() if both[k] == 1] for k in (0, 1))
@@ -174,7 +169,9 @@ class Arranger:
     def _vectorised(self, assigns: list[Assign]) -> Sweep:
         first = assigns[0]
         if len(assigns) == 1 and turning(first):
-            return Sweep(assigns, cycles=first.work * 3 // 4 + 10)
+            return Sweep(
+                assigns, cycles=first.work * (2 + int(first.value.dtype.itemsize)) // 8 + 10
+            )
         choices: list[Axis | None] = [None]
         if first.target.kind != "fault":
             choices += first.axes[::-1]

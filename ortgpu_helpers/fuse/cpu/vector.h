@@ -168,22 +168,39 @@ template <class T, class V> FUNCTION void store(T* to, V x, i64 n) {
   for (int l = 0; l < lanes<V>; ++l) if (l < n) to[l] = held[l];
 }
 
-// to[c][r] = from[r][c], for items of 4 bytes, in blocks of 4 x 4.
+// The lanes of a and b by turns, from lane FROM on.
+template <int FROM, class V, int... L> FUNCTION V zipped(V a, V b, Sequence<L...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (FROM + L / 2 + L % 2 * lanes<V>)...);
+#else
+  return __builtin_shuffle(a, b, V{(FROM + L / 2 + L % 2 * lanes<V>)...});
+#endif
+}
+template <int> struct Bits;
+template <> struct Bits<1> { typedef u8 type; };
+template <> struct Bits<2> { typedef u16 type; };
+template <> struct Bits<4> { typedef u32 type; };
+template <> struct Bits<8> { typedef u64 type; };
+
+// to[c][r] = from[r][c], in square blocks whose rows have 16 bytes.
 template <class T> FUNCTION void turn(T* to, i64 to_pitch, const T* from, i64 pitch, i64 rows, i64 columns) {
-  using V = vec<float, 4>;
-  const auto low = [](V a, V b) LAMBDA { return V{a[0], b[0], a[1], b[1]}; };
-  const auto high = [](V a, V b) LAMBDA { return V{a[2], b[2], a[3], b[3]}; };
+  constexpr int N = 16 / sizeof(T);
+  using V = vec<typename Bits<sizeof(T)>::type, N>;
   const auto block = [&](i64 r, i64 c) LAMBDA {
-    const auto row = [&](int k) LAMBDA { return load<V>((const float*)from + (r + k) * pitch + c); };
-    const V w = low(row(0), row(2)), x = low(row(1), row(3)), y = high(row(0), row(2)), z = high(row(1), row(3));
-    float* const at = (float*)to + c * to_pitch + r;
-    store(at, low(w, x)), store(at + to_pitch, high(w, x)), store(at + 2 * to_pitch, low(y, z)), store(at + 3 * to_pitch, high(y, z));
+    V x[N], y[N];
+    _Pragma("GCC unroll 16") for (int k = 0; k < N; ++k) __builtin_memcpy(x + k, from + (r + k) * pitch + c, 16);
+    _Pragma("GCC unroll 4") for (int round = 0; round < __builtin_ctz(N); ++round) {
+      _Pragma("GCC unroll 8") for (int k = 0; k < N / 2; ++k)
+        y[2 * k] = zipped<0>(x[k], x[k + N / 2], UpTo<N>{}), y[2 * k + 1] = zipped<N / 2>(x[k], x[k + N / 2], UpTo<N>{});
+      _Pragma("GCC unroll 16") for (int k = 0; k < N; ++k) x[k] = y[k];
+    }
+    _Pragma("GCC unroll 16") for (int k = 0; k < N; ++k) __builtin_memcpy(to + (c + k) * to_pitch + r, x + k, 16);
   };
   // The side with the larger pitch is the one in memory, so its lines are finished one by one.
-  if (pitch > to_pitch) for (i64 r = 0; r + 4 <= rows; r += 4) for (i64 c = 0; c + 4 <= columns; c += 4) block(r, c);
-  else for (i64 c = 0; c + 4 <= columns; c += 4) for (i64 r = 0; r + 4 <= rows; r += 4) block(r, c);
+  if (pitch > to_pitch) for (i64 r = 0; r + N <= rows; r += N) for (i64 c = 0; c + N <= columns; c += N) block(r, c);
+  else for (i64 c = 0; c + N <= columns; c += N) for (i64 r = 0; r + N <= rows; r += N) block(r, c);
   for (i64 r = 0; r < rows; ++r)
-    for (i64 c = r < (rows & -4) ? columns & -4 : 0; c < columns; ++c) to[c * to_pitch + r] = from[r * pitch + c];
+    for (i64 c = r < (rows & -N) ? columns & -N : 0; c < columns; ++c) to[c * to_pitch + r] = from[r * pitch + c];
 }
 
 #if defined __FMA__ || defined __aarch64__

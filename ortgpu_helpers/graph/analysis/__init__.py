@@ -82,8 +82,11 @@ class Analysis(Scopes):
 
     @classmethod
     def of(cls, model: ir.Model) -> Analysis:
-        """The facts of a whole model."""
-        analysis = cls(model.opset_imports)
+        """The facts of a whole model as it is now. Its last analysis is renewed, which is quick."""
+        analysis = model.meta["analysis"] = model.meta.get("analysis") or cls(model.opset_imports)
+        assert isinstance(analysis, Analysis)
+        for outdated in analysis.facts, analysis.loops, analysis._captures, analysis._rigid:
+            outdated.clear()
         analysis.run(model.graph)
         return analysis
 
@@ -152,7 +155,7 @@ class Analysis(Scopes):
 
     def _visit(self, node: ir.Node) -> None:
         self._budget -= 1
-        if node not in self._signatures:
+        if node not in self._signatures:  # Only the attributes of loops are ever edited.
             self._signatures[node] = _signature(node)
         found = self._nested(node) if self._signatures[node] is None else self._plain(node)
         for value, fact in itertools.zip_longest(node.outputs, found[: len(node.outputs)]):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+import ortgpu_helpers as oh
 from ortgpu_helpers import symbolic as sym
 from ortgpu_helpers.graph import io
 from ortgpu_helpers.graph.analysis import Analysis
@@ -70,6 +71,9 @@ def test_branches_that_write_a_row_in_two_shapes():
     otherwise = "w = Gather(y0, a0) u = Neg(w) to = Unsqueeze(i, a01); ScatterND(s, to, u)"
     proto = carrying(f"early = Less(i, two) {either('s2', 'early', then, otherwise)}")
     assert "scatter" in made(agree(proto, {"y0": data(5, 3), "n": 4}, {"y0": data(5, 3), "n": 0}))
+    feeds = {"y0": data(5, 3), "n": np.array(4)}  # Our helper compares shapes, and ORT only bytes.
+    ours = oh.InferenceSession(proto, device="cpu", loops="helpers")
+    assert_same(ours.run(None, feeds), run(proto, **feeds))
 
 
 def test_a_write_to_part_of_a_row():
@@ -164,13 +168,10 @@ def test_work_that_could_exhaust_memory_or_fail_when_empty_stays_in_its_branch(w
 
 
 def test_an_expand_to_a_size_that_folds_to_zero():
-    proto = carrying(
-        """none = Slice(s, a0, a0) size = Shape(none) u = Expand(s, size)
-        s2 = Concat<axis = 0>(s, u) more = Size(s2) go = Less(more, n)""",
-        kind="float[1,2]",
-        go="go",
-    )
-    agree(proto, {"y0": data(1, 2), "n": 3})
+    body = """none = Slice(s, a0, a0) size = Shape(none) u = Expand(s, size)
+        sum = ReduceSum(u, a0) s2 = Add(s, sum)"""
+    case = {"y0": data(1, 2), "n": 3}
+    assert "empty-expand" in made(agree(carrying(body, kind="float[1,2]"), case))
 
 
 @pytest.mark.parametrize("name", ["MaxPool", "AveragePool", "LpPool", "Conv"])

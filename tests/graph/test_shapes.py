@@ -57,13 +57,16 @@ def stacking(kind, step, declared="float[?,?,?]"):
         node = f"""y = Scan(x) <num_scan_inputs = 1, scan_output_axes = [-1],
             body = b (float[?,2,?] v) => ({declared} out) {{ {step} }}>"""
     return parse(
-        f"g (float[T,B,2,W] x, float[W,5] w) => (float[?,?,?,?] y) {CONSTANTS} {{ {node} }}"
+        f"g (float[T,B,2,W] x, float[W,5] w) => (float[?,?,?,?] y) {CONSTANTS} {{ {node} }}", 20, 9
     )
 
 
 STEPS = [
     "u = Constant<value_floats = [1.0, 1.0, 1.5]>() r = Resize(v, , u) out = Neg(r)",
     "k = Constant<value = float[2,1,2] {1, 2, 3, 4}>() out = ConvTranspose<strides = [2]>(v, k)",
+    "k = Shape<end = 1>(w) to = Concat<axis = 0>(back, k, a1) out = Reshape(v, to)",
+    """words = Cast<to = 8>(v) k = Constant<value = string {"0"}>() r = StringConcat(words, k)
+        out = Cast<to = 1>(r)""",
     "out = MaxPool<kernel_shape = [2], strides = [2]>(v)",
     "out = com.microsoft.FusedMatMul<alpha = 0.5>(v, w)",
     "r = com.microsoft.TransposeMatMul(v, w) s = Shape(r) e = Expand(r, s) out = Tanh(e)",

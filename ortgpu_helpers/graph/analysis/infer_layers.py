@@ -75,6 +75,8 @@ def _skip_normalization(site: InferContext) -> list[Fact]:
 
 
 _ONNX: dict[str, Rule] = {
+    "BitCast": lambda site: Fact(ir.DataType(site.attribute("to")), site[0].shape),
+    "CumProd": _same,
     "Conv": lambda site: site.result(_conv(site)),
     "SimplifiedLayerNormalization": lambda site: replace(_same(site), dtype=site[1].dtype),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),

@@ -54,6 +54,8 @@ class Builder:
         self.analysis, self.graph, self._anchor, self._near = analysis, graph, anchor, near
         self._after = after
         self.opset = analysis.opsets[""]
+        self.divides_by_zero = False
+        """Whether a size may be computed as if a divisor of 0 were 1."""
         self._shapes: dict[ir.Value, ir.Value] = {}
         self._computed: dict[Int, ir.Value] = {}
 
@@ -235,7 +237,11 @@ class Builder:
             return self.op(
                 "Where", self.op("Less", a, b), *((a, b) if atom.op == "min" else (b, a))
             )
-        if self.opset < 10 or not sym.le(1, atom.b):
+        if not sym.le(1, atom.b) and self.divides_by_zero and sym.le(0, atom.b):
+            b = self.op("Add", b, self.is_zero(b))
+        elif not sym.le(1, atom.b):
+            raise ops.Unknown("a size cannot be computed before the loop runs")
+        if self.opset < 10:
             raise ops.Unknown("a size cannot be computed before the loop runs")
         rest = self.op("Mod", a, b)
         return rest if atom.op == "mod" else self.op("Div", self.op("Sub", a, rest), b)

@@ -34,6 +34,7 @@ def sizes(
     found: list[Size | None] = [size if isinstance(size, int) else None for size in given or ()]
     if shape is None:
         return None if given is None else found
+    build.divides_by_zero = True  # Such a piece is empty, whatever its other sizes.
     found = found if len(shape) == len(found) else [None] * len(shape)
     for k, size in enumerate(shape):
         if not analysis.varies(size, ops.body(node)):
@@ -104,7 +105,7 @@ class Trial:
         if fact.sequence or isinstance(value.type, ir.SequenceType | ir.OptionalType):
             raise ops.Unknown("it reads what is not a tensor")
         if tensor is not None and tensor.size <= facts.SMALL:
-            return lambda build: build.op("Constant", value=ir.tensor(tensor.numpy(), tensor.dtype))
+            return lambda build: build.op("Constant", value=tensor)
         if value in self._initials:
             self._plan(self._initials[value])
             return lambda _: self._made[self._initials[value]]

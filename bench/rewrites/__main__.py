@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import statistics
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -46,18 +47,19 @@ class Result:
 
 
 def race(sessions: list[Session], inputs: list[Feeds], seconds: float) -> list[list[float]]:
-    """The best time of each session on each input, once their outputs are seen to agree.
+    """The median CPU time of each session on each input, once their outputs are seen to agree.
 
     Whichever pair has had the least time runs next, so all of them meet the same noise.
     """
     spent = np.zeros((len(inputs), len(sessions)))
-    best = spent + math.inf
+    times: list[list[list[float]]] = [[[] for _ in sessions] for _ in inputs]
 
     def run(k: int, j: int) -> Any:
-        start = time.perf_counter()
+        start = time.process_time()
         outputs = sessions[j].run(None, inputs[k])
-        taken = time.perf_counter() - start
-        best[k, j], spent[k, j] = min(best[k, j], taken), spent[k, j] + taken
+        taken = time.process_time() - start
+        times[k][j].append(taken)
+        spent[k, j] += taken
         return outputs
 
     for k in range(len(inputs)):
@@ -66,7 +68,7 @@ def race(sessions: list[Session], inputs: list[Feeds], seconds: float) -> list[l
             np.testing.assert_allclose(got, want, rtol=10 * tolerance, atol=tolerance, strict=True)
     while spent.min() < seconds:
         run(*divmod(int(spent.argmin()), len(sessions)))
-    return [[float(taken) for taken in times] for times in best]
+    return [[statistics.median_low(each) for each in row] for row in times]
 
 
 def measure(case: Case, lengths: list[int], batch: int | None, seconds: float) -> Result:

@@ -124,7 +124,7 @@ _MODELS = {
     "squeeze_and_stack": _LOOP.format(**_LIST | _SQUEEZED),
     "contrib_and_stack": _LOOP.format(**_LIST | _CONTRIB),
     "append_some": _LOOP.format(**_LIST | _SOME),
-    "assign_by_mask": _LOOP.format(**_TENSOR | _LOWEST, store=_MASKED),
+    "assign_by_mask": _LOOP.format(**_LOWEST, read="row = Gather<axis = 1>(x, i)", store=_MASKED),
     "sequence_map": """rows = SplitToSequence<axis = 1, keepdims = 0>(x)
         s = SequenceMap(rows) <body = b (float[16, 32] row) => (float[16, 32] h) { h = Tanh(row) }>
         y = ConcatFromSequence<axis = 1, new_axis = 1>(s)""",
@@ -142,7 +142,9 @@ _SCAN = """{} = Scan({}, x) <num_scan_inputs = 1, body = b (float[4, 512] h, flo
     => (float[4, 512] h2) {{ {} h2 = Tanh(sum) }}>"""
 _STEP = "p = MatMul(h, w) sum = Add(p, row)"
 _WEIGHTED = {
-    "transposed_weight": _SCAN.format("y", "h0", "u = Transpose(w) " + _STEP.replace("w)", "u)")),
+    "transposed_weight": _SCAN.format(
+        "y", "h0", "u = Transpose(w) " + _STEP.replace("h, w", "h, u")
+    ),
     "shared_weight": _SCAN.format("h1", "h0", _STEP) + _SCAN.format(" y", "h1", _STEP),
     "input_product": _SCAN.format("y", "h0", "p = MatMul(h, w) q = MatMul(row, v) sum = Add(p, q)"),
 }

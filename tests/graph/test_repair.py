@@ -213,7 +213,7 @@ def test_stale_declared_shapes_are_not_believed(runner):
                 a = Concat<axis = 0>(h, w) },
                            else_branch = e () => (float[1] z) { z = Identity(h) }> }>
         count = Size(f) }""")
-    assert "stale-shape" in made(optimized(proto)[1])
+    assert "stale-shape" in made(optimized(proto, speed=False)[1])
     assert_same(runner(proto)(x=np.float32([1, -1, 2, 3])), [np.array(4)])
 
 

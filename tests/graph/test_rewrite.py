@@ -222,7 +222,7 @@ def test_transposes_beside_a_scan_fold_into_its_axes(before, after, left, flip):
     for shape in ((2, 3, 4), (0, 3, 4), (2, 0, 4), (2, 3, 0)):
         want = data(*shape).transpose(before)[::step].cumsum(0)[::step].transpose(after)
         assert_same(run(model, x=data(*shape)), [want])
-    session = oh.InferenceSession(proto, device="cpu")
+    session = oh.InferenceSession(proto, device="cpu", loops="helpers")
     session.run(None, {"x": data(2, 3, 4)})
     assert session.report().counts["transpose"] == 2 - left
 

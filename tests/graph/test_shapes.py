@@ -116,7 +116,9 @@ def test_outputs_have_the_sizes_that_ort_would_infer():
     proto = parse("""g (float[T,2,W] x) => (float[T,B,?] y, z) {
         y, z = Scan(x) <num_scan_inputs = 1, body = b (float[2,W] v) => (float[] p, float[] q)
             { p = Neg(v) q = Abs(v) }> }""")
-    shapes = [out.shape for out in oh.InferenceSession(proto, device="cpu").get_outputs()]
+    shapes = [
+        out.shape for out in oh.InferenceSession(proto, device="cpu", loops="helpers").get_outputs()
+    ]
     assert shapes == [out.shape for out in session(proto).get_outputs()] == [["T", 2, "W"]] * 2
 
 
@@ -162,7 +164,7 @@ def test_scans_nest_as_deep_as_the_limit():
         node = f"""o{k - 1} = Scan(s{k - 1}, x) <num_scan_inputs = 1, scan_input_axes = [1],
             body = b (float[] s{k}, float[] v{k}) => (float[] o{k}) {{ {node} }}>"""
     proto = parse(f"g (float[4] s0, float[B,T] x) => (float[4] o0) {{ {node} }}")
-    ours = oh.InferenceSession(proto, device="cpu")
+    ours = oh.InferenceSession(proto, device="cpu", loops="helpers")
     assert_same(ours.run(None, {"s0": data(4), "x": data(4, 1)}), [2 * data(4)])
 
 

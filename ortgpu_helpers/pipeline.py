@@ -19,7 +19,7 @@ from .graph import io, ops
 from .graph.io import given, protos
 from .graph.records import Rewrite
 from .graph.repair import repair
-from .graph.rewrite.engine import rewrite
+from .graph.rewrite import rewrite, rewrite_unfused
 
 Model = io.Model
 LOOPS = ("auto", "fused", "helpers")
@@ -47,7 +47,7 @@ def load(
     """`folder` holds the side files of a model that is given in memory."""
     source = model if isinstance(model, io.Source) else io.Source(model)
     loaded = io.load(source, given=extra)
-    has_loops = any(ops.is_loop(node) or stored.is_ours(node) for node in loaded.graph.all_nodes())
+    has_loops = any(ops.iterates(node) or stored.is_ours(node) for node in ops.nodes(loaded.graph))
     return Staged(loaded, source.path.parent if source.path else folder, has_loops)
 
 
@@ -104,6 +104,8 @@ def transform(
     if loops == "fused" and staged.unfused:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
         raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
+    if optimize and prepared is None:
+        staged.rewrites += rewrite_unfused(model)
     staged.repairs = repair(model)
 
 

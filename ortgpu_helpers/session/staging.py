@@ -24,7 +24,7 @@ from ..ort.custom import CustomOp
 from ..ort.state import Target
 from . import probes
 
-_LOOPS = "Loop", "Scan"
+_LOOPS = ops.ITERATING
 _CONTEXT_PATH = "ep.context_file_path"
 _FOLDER_SERVES_PATHS = (1, 28)  # Before this ORT, only models in memory.
 _HOPELESS = 20 * protos.MAX_NODES  # ORT would run out of memory while it inlines functions.

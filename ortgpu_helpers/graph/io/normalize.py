@@ -14,7 +14,7 @@ from ..records import ModelError
 def normalize(model: ir.Model) -> None:
     """Inline functions, sort nodes and make names unique. A model with no loop stays as it is."""
     bodies = [model.graph, *(function.graph for function in model.functions.values())]
-    if not any(ops.is_loop(node) for graph in bodies for node in graph.all_nodes()):
+    if not any(ops.iterates(node) for graph in bodies for node in graph.all_nodes()):
         return
     if "ai.onnx" in model.opset_imports:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
@@ -60,7 +60,7 @@ def _inline(model: ir.Model, graph: ir.Graph) -> None:
     for node in graph:  # The walk goes on into the nodes that replace a call.
         function = model.functions.get(node.op_identifier())
         if function is not None and (
-            node.domain not in ("", "com.microsoft") or any(map(ops.is_loop, function.all_nodes()))
+            node.domain not in ("", "com.microsoft") or any(map(ops.iterates, function.all_nodes()))
         ):
             for domain, version in function.opset_imports.items():
                 model.opset_imports.setdefault(domain, version)

@@ -16,7 +16,7 @@ from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
 from .fuse.cuda.variants import CudaBackend
 from .graph import io, ops
-from .graph.io import given, protos
+from .graph.io import protos
 from .graph.records import Rewrite
 from .graph.repair import repair
 from .graph.rewrite import rewrite, rewrite_unfused
@@ -128,7 +128,8 @@ def plain(model: Model | io.Source) -> Staged:
 def for_provider(model: Model | io.Source, *, optimize: bool = True, loops: str = "auto") -> Staged:
     staged = load(model)
     transform(staged, optimize=optimize, loops=loops)
-    staged.repairs += given.isolate_defaults(staged.model)
+    if not staged.has_loops:  # A custom op may need a repair too.
+        staged.repairs = repair(staged.model)
     # Side files belong to the source, and the result may be saved anywhere.
     for node in filter(stored.is_ours, staged.model.graph.all_nodes()):
         context = stored.read_node(node, staged.folder)

@@ -19,6 +19,7 @@ from ..graph import io, ops
 from ..graph.io import given, protos
 from ..graph.io.source import MOST_BYTES
 from ..graph.records import Rewrite
+from ..graph.repair import repair
 from ..ort import loader
 from ..ort.custom import CustomOp
 from ..ort.state import Target
@@ -187,8 +188,8 @@ def _edit(
         staged, optimize=recipe.optimize, loops=loops, backend=backend_for(target.device)
     )
     given.release(model, extra)
-    if target.gpu and not saved:
-        staged.repairs += given.isolate_defaults(model)
+    if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
+        staged.repairs = repair(model)
     if not (staged.has_loops or staged.repairs or is_huge(recipe)):
         return untouched(recipe, found)
     as_given = saved or extra.holds_external or recipe.reads_config

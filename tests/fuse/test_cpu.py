@@ -122,7 +122,7 @@ def test_products_of_every_layout_and_ragged_size(cpu, kind, dtype, k, n):
 
     weights = whole(k, n)
     made = session(parse(PRODUCTS.format(kind, k, n), fixed=weights), 2, loops="fused")
-    for steps, rows in (1, 1), (1, 16), (1, 17), (3, 23), (2, 200):
+    for steps, rows in (1, 1), (1, 13), (1, 17), (3, 23), (1, 33), (2, 200):
         x = whole(steps, rows, k)
         assert_same(run(made, x, weights, weights.T.copy()), [x @ weights] * 3, rtol=0, atol=0)
 

@@ -1,5 +1,6 @@
 """The candidates for a loop on the CPU, and what ORT's own kernels would take instead."""
 
+import math
 from collections.abc import Sequence, Set
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -7,19 +8,21 @@ from weakref import WeakKeyDictionary
 from ... import symbolic as sym
 from ..backend import Backend, Candidate, Lowered
 from ..ir import program
+from ..ir.expr import DOUBLE, HALVES
 from ..ir.program import Assign, Program
 from ..ir.shapes import INNER, TYPICAL, Values, value
 from ..kernel import KernelSource
 from ..passes import rows, work
 from ..passes.in_place import in_place
 from ..passes.resumable import resumable
+from . import products
 from .processor import Processor
 from .render import SCOPE, render
 from .schedule import HERTZ, TileSchedule
 from .tiles import Cut
 
 _ITERATION, _NODE = 2e-6, 0.7e-6  # seconds for ORT to start an iteration, and a node
-_USUAL_SIZES = (1, 2, 4, 8, 64, 1024)
+_USUAL_SIZES = (1, 2, 4, 8, 16, 64, 1024)
 
 
 class _Tiled(Candidate):
@@ -95,28 +98,28 @@ class CpuBackend(Backend):
         return prepared.found[key]
 
     def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
-        """Generous to us but for convolutions and integer products, for which ORT has more."""
-        lanes, cycles = self._processor.vector_bytes // 4, 0.0
-        for found, times in work.repeats(lowered.program.loop.body):
-            if isinstance(found, Assign):
-                terms = value(times * found.work, values)
-                if not found.is_product:
-                    cycles += terms * (2 + found.value.operations)
-                elif found.value.dtype.is_floating_point() and len(found.reduce_axes) == 1:
-                    weights = value(
-                        times * found.reduce_axes[0].extent * found.axes[-1].extent, values
-                    )
-                    cycles += terms / lanes * int(found.value.dtype.itemsize) / 4 + 1.5 * weights
-                else:
-                    cycles += (
-                        terms / (2 * lanes)
-                        + value(times * sym.product(program.extents(found.axes)), values) * 4
-                    )
-        why = (
-            "its convolutions or integer products are large, so ORT's own kernels should be faster"
+        repeats = work.repeats(lowered.program.loop.body)
+        cycles = sum(
+            value(times, values) * self._cycles_on_ort(found, values)
+            for found, times in repeats
+            if isinstance(found, Assign)
         )
+        why = "its products or convolutions are large, so ORT's own kernels should be faster"
         return _ITERATION + lowered.nodes * _NODE + cycles / HERTZ, why
+
+    def _cycles_on_ort(self, assign: Assign, values: Values) -> float:
+        """Generous to us, but for the products and convolutions that ORT does at full speed."""
+        terms, lanes = value(assign.work, values), self._processor.vector_bytes // 4
+        if not assign.is_product:
+            return terms * (2 + assign.value.operations)
+        types = {x.dtype for x in assign.value.nodes() if x.buffer is not None}
+        reading = value(products.reading(assign, values), values)
+        if types & {DOUBLE, *HALVES}:
+            return 2 * terms / lanes + 4 * reading
+        results = value(sym.product(program.extents(assign.axes)), values)
+        return max(terms / (2 * lanes), 1.1 * reading) + results
 
 
 def _usual(size: int) -> int:
-    return max(usual for usual in _USUAL_SIZES if usual <= max(size, 1) * (4 if size >= 16 else 1))
+    """The one that is nearest, by ratio."""
+    return min(_USUAL_SIZES, key=lambda usual: abs(math.log((size + 0.1) / usual)))

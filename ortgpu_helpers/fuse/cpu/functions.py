@@ -227,7 +227,8 @@ class Function(Writer):
         sizes = integer(product.rows), integer(n.extent), length
         lanes = self._vector_bytes // int(product.c.dtype.itemsize)
         cycles = f"(p.m + 4) * p.n * p.k / {2 * lanes}"
-        call = f"product::{product.kind}<{product.vectors}, {int(product.rows == 1)}>"
+        flags = f"{int(product.rows == 1)}, {int(product.fetches)}"
+        call = f"product::{product.kind}<{product.vectors}, {flags}>"
         with ExitStack() as stack:
             self._loops(stack, product.outer)
             fields = ", ".join((*parts, *sizes))

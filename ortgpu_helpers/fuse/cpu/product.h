@@ -18,17 +18,17 @@ template <class T, class B> struct Operands {
   const B* b; i64 bk, bn;
   T* c; i64 cm;
   i64 m, n, k;
-  const char* soon = nullptr; i64 soon_k = 0;  // rows of b to prefetch, and their stride in bytes
+  const char* soon = nullptr; i64 soon_k = 0, soon_m = 0;  // what to prefetch, and its strides in bytes
   bool adds = false;  // to what c holds
 };
 
-// MR rows of c, by NV vectors of columns.
-template <int MR, int NV, bool PREFETCH, class T, class B> __attribute__((noinline)) void tile(const Operands<T, B>& p, i64 row, i64 column) {
+// MR rows of c, by NV vectors of columns. For each k, it prefetches so many LINES.
+template <int MR, int NV, int LINES, class T, class B> __attribute__((noinline)) void tile(const Operands<T, B>& p, i64 row, i64 column) {
   using V = Wide<T>;
   const T* a = p.a + row * p.am;
   const B* b = p.b + column;
   T* const c = p.c + row * p.cm + column;
-  const char* soon = p.soon + column * sizeof(B);
+  const char* soon = p.soon + row * p.soon_m;
   const i64 am = p.am, ak = p.ak, bk = p.bk, cm = p.cm, n = p.n - column, soon_k = p.soon_k;
   V sums[MR][NV] = {};
   T spare[MR][NV * LANES<T>];  // stands for c at a ragged edge
@@ -42,7 +42,7 @@ template <int MR, int NV, bool PREFETCH, class T, class B> __attribute__((noinli
   _Pragma("GCC unroll 2") for (i64 k = p.k; k; --k, a += ak, b += bk, soon += soon_k) {
     V right[NV];
     UNROLLED for (int j = 0; j < NV; ++j) right[j] = v::load<V>(b + j * LANES<T>);
-    if (PREFETCH) UNROLLED for (u64 at = 0; at < NV * LANES<T> * sizeof(B); at += 64) __builtin_prefetch(soon + at, 0, 2);
+    UNROLLED for (int line = 0; line < LINES; ++line) __builtin_prefetch(soon + 64 * line, 0, 2);
     UNROLLED for (int i = 0; i < MR; ++i) {
       const V left = v::splat<V>(a[i * am]);
       UNROLLED for (int j = 0; j < NV; ++j) sums[i][j] = v::fma(left, right[j], sums[i][j]);
@@ -53,61 +53,64 @@ template <int MR, int NV, bool PREFETCH, class T, class B> __attribute__((noinli
 }
 
 // All rows of one panel, which is NV vectors wide. ONE promises that there is only one row.
-template <int NV, bool ONE, bool PREFETCH, int MR = ONE ? 1 : ROWS, class T, class B> FUNCTION void rows(const Operands<T, B>& p, i64 row, i64 count) {
-  if constexpr (MR > 1) if (count < MR) return rows<NV, ONE, PREFETCH, MR - 1>(p, row, count);
+template <int NV, bool ONE, int LINES, int MR = ONE ? 1 : ROWS, class T, class B> FUNCTION void rows(const Operands<T, B>& p, i64 row, i64 count) {
+  if constexpr (MR > 1) if (count < MR) return rows<NV, ONE, LINES, MR - 1>(p, row, count);
   constexpr int PART = MR * NV + (MR > 2 ? NV : 0) < REGISTERS ? NV : (NV + 1) / 2;
-  for (i64 column = 0; column < NV * LANES<T> && column < p.n; column += PART * LANES<T>) tile<MR, PART, PREFETCH>(p, row, column);
+  for (i64 column = 0; column < NV * LANES<T> && column < p.n; column += PART * LANES<T>) tile<MR, PART, LINES>(p, row, column);
 }
-template <int NV, bool ONE, bool PREFETCH, class T, class B> FUNCTION void panel(const Operands<T, B>& p) {
-  if (p.m <= ROWS) return p.m ? rows<NV, ONE, PREFETCH>(p, 0, p.m) : void();
+template <int NV, bool ONE, int LINES, class T, class B> FUNCTION void panel(const Operands<T, B>& p) {
+  if (p.m <= ROWS) return p.m ? rows<NV, ONE, LINES>(p, 0, p.m) : void();
   for (i64 row = 0, tiles = (p.m + ROWS - 1) / ROWS; tiles; --tiles) {
     const i64 count = (p.m - row + tiles - 1) / tiles;
-    rows<NV, ONE, PREFETCH>(p, row, count);
+    rows<NV, ONE, LINES>(p, row, count);
     row += count;
   }
 }
 
 // b is laid out as panels, [n / width][k][width]. Going `backwards` in every other step finds the
-// panels that the last step left in the cache.
-template <int NV, bool ONE, class T, class B> void packed(const Operands<T, B>& whole, i64 from, i64 to, bool backwards) {
-  constexpr i64 WIDTH = NV * LANES<T>;
+// panels that the last step left in the cache. If they are FAR, each fetches the next meanwhile.
+template <int NV, bool ONE, bool FAR, class T, class B> void packed(const Operands<T, B>& whole, i64 from, i64 to, bool backwards) {
+  constexpr i64 WIDTH = NV * LANES<T>, BYTES = WIDTH * sizeof(B);
   Operands<T, B> p = whole;
   p.bk = WIDTH;
+  if (FAR && p.m) p.soon_m = BYTES * p.k / p.m, p.soon_k = (BYTES * ROWS + p.m - 1) / p.m;
   const i64 count = (to - from + WIDTH - 1) / WIDTH;
   for (i64 j = 0; j < count; ++j) {
     const i64 column = from + (backwards ? count - 1 - j : j) * WIDTH;
     p.b = whole.b + column * p.k, p.c = whole.c + column, p.n = whole.n - column;
-    panel<NV, ONE, false>(p);
+    p.soon = (const char*)(p.b + (backwards ? -WIDTH : WIDTH) * p.k);
+    panel<NV, ONE, FAR ? (BYTES + 127) / 128 : 0>(p);
   }
 }
 
 // b is used where it lies. A few rows stream through it, reading 16 of its rows side by side, which
-// gets more from memory than one run does. More rows are worth packing it, block by block.
-template <int NV, bool ONE, class T, class B> void in_place(const Operands<T, B>& whole, i64 from, i64 to, bool) {
-  constexpr i64 WIDTH = NV * LANES<T>;
+// gets more from memory than one run does. MANY rows are worth packing it, block by block.
+template <int NV, bool ONE, bool MANY, class T, class B> void in_place(const Operands<T, B>& whole, i64 from, i64 to, bool) {
+  constexpr i64 WIDTH = NV * LANES<T>, BYTES = WIDTH * sizeof(B);
   alignas(64) B block[DEPTH * WIDTH];
-  const bool streams = whole.m <= ROWS && whole.bn == 1;
-  const i64 depth = streams && whole.k * whole.bk > 1 << 16 ? 16 : DEPTH;
+  const bool streams = !MANY && whole.bn == 1;
+  const i64 depth = streams && whole.k * whole.bk > 1 << 16 ? 16 : DEPTH, most = streams ? 4096 : 512;
   Operands<T, B> p = whole;
-  for (i64 k = 0; k < whole.k || !k; k += depth) {
-    p.a = whole.a + k * whole.ak, p.k = whole.k - k < depth ? whole.k - k : depth, p.adds = k;
-    for (i64 column = from; column < to; column += WIDTH) {
-      const B* const b = whole.b + k * whole.bk + column * whole.bn;
-      p.b = b, p.bk = whole.bk, p.c = whole.c + column, p.n = whole.n - column;
-      const i64 ahead = depth == DEPTH ? WIDTH * whole.bn : 512 / sizeof(B);
-      p.soon = (const char*)(b + ahead + (column + ahead < to ? 0 : depth * whole.bk - (to - from) * whole.bn));
-      p.soon_k = whole.bk * sizeof(B);
-      if (!streams || p.n < WIDTH) {
-        const i64 n = p.n < WIDTH ? p.n : WIDTH;
-        for (i64 i = 0; i < p.k; ++i) {
-          if (n == WIDTH && whole.bn == 1) __builtin_memcpy(block + i * WIDTH, b + i * whole.bk, sizeof(B) * WIDTH);
-          else for (i64 j = 0; j < WIDTH; ++j) block[i * WIDTH + j] = j < n ? b[i * whole.bk + j * whole.bn] : B{};
+  p.soon_k = whole.bk * sizeof(B), p.soon_m = MANY ? BYTES / (p.m + 1) + 1 : 0;
+  for (i64 start = from, end; end = start + most < to ? start + most : to, start < to; start = end)
+    for (i64 k = 0; k < whole.k || !k; k += depth) {
+      p.a = whole.a + k * whole.ak, p.k = whole.k - k < depth ? whole.k - k : depth, p.adds = k;
+      for (i64 column = start; column < end; column += WIDTH) {
+        const B* const b = whole.b + k * whole.bk + column * whole.bn;
+        p.b = b, p.bk = whole.bk, p.c = whole.c + column, p.n = whole.n - column;
+        const i64 ahead = depth == DEPTH ? WIDTH : 512 / sizeof(B);
+        p.soon = (const char*)(b + ahead * whole.bn + (column + ahead < end ? 0 : depth * whole.bk - (end - start) * whole.bn));
+        if (!streams || p.n < WIDTH) {
+          const i64 n = p.n < WIDTH ? p.n : WIDTH;
+          for (i64 i = 0; i < p.k; ++i) {
+            if (n == WIDTH && whole.bn == 1) __builtin_memcpy(block + i * WIDTH, b + i * whole.bk, BYTES);
+            else for (i64 j = 0; j < WIDTH; ++j) block[i * WIDTH + j] = j < n ? b[i * whole.bk + j * whole.bn] : B{};
+          }
+          p.b = block, p.bk = WIDTH;
         }
-        p.b = block, p.bk = WIDTH;
+        panel<NV, ONE, MANY ? 1 : (BYTES + 63) / 64>(p);
       }
-      panel<NV, ONE, true>(p);
     }
-  }
 }
 
 // Both operands run along k. MR rows by NC columns of dot products. The columns are `gap` apart, so
@@ -134,7 +137,7 @@ template <int MR, int NC, class T, class B> __attribute__((noinline)) void dots_
   UNROLLED for (int j = 0; j < NC; ++j) if (column + j * gap < end) UNROLLED for (int i = 0; i < MR; ++i)
     p.c[(row + i) * p.cm + column + j * gap] = v::across(sums[i][j], [](auto x, auto y) LAMBDA { return x + y; });
 }
-template <int, bool ONE, class T, class B> void dots(const Operands<T, B>& p, i64 from, i64 to, bool) {
+template <int, bool ONE, bool, class T, class B> void dots(const Operands<T, B>& p, i64 from, i64 to, bool) {
   if (ONE || p.m == 1) {
     for (i64 gap = (to - from + 7) / 8, column = from; column < from + gap; ++column) dots_tile<1, 8>(p, 0, column, gap, to);
   } else if constexpr (!ONE) {
@@ -152,7 +155,7 @@ template <int, bool ONE, class T, class B> void dots(const Operands<T, B>& p, i6
 
 // b runs along k, and there are many rows. So it is a and c that are turned, as they are the smaller:
 // vectors run along m, and b is read an element at a time, where it lies.
-template <int, bool> void turned(const Operands<float, float>& whole, i64 from, i64 to, bool) {
+template <int, bool, bool> void turned(const Operands<float, float>& whole, i64 from, i64 to, bool) {
   constexpr int NV = REGISTERS == 32 ? 4 : 2;
   constexpr i64 WIDTH = NV * LANES<float>, COLUMNS = 768;
   alignas(64) float a[DEPTH * WIDTH] = {}, c[COLUMNS * WIDTH];
@@ -166,8 +169,8 @@ template <int, bool> void turned(const Operands<float, float>& whole, i64 from, 
         for (i64 first = 0; first < n; first += ROWS) {
           for (i64 i = first + ROWS; i < first + 2 * ROWS; ++i)
             for (i64 at = 0; at < 64; at += 16) __builtin_prefetch(p.a + i * p.am + at);
-          if (2 * m > WIDTH) rows<NV, false, false>(p, first, n - first);
-          else rows<NV / 2, false, false>(p, first, n - first);
+          if (2 * m > WIDTH) rows<NV, false, 0>(p, first, n - first);
+          else rows<NV / 2, false, 0>(p, first, n - first);
         }
       }
       v::turn(whole.c + row * whole.cm + column, whole.cm, c, WIDTH, n, m);

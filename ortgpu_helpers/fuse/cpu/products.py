@@ -15,7 +15,9 @@ from ..ir.program import Assign, Axes, Axis, stride
 from ..ir.shapes import Values, value
 
 _MOST_PACKED = 32 << 20  # bytes. ORT keeps the originals, so larger weights are used as they lie.
-_STREAMING_ROWS, _TURNED_ROWS = 6, 32
+L2_BYTES = 1 << 20  # that weights may count on
+_STREAMING_ROWS, _TURNED_ROWS = 16, 32
+_RATES = ((1 << 15, 128), (L2_BYTES, 32), (1 << 24, 8))  # up to so many bytes, so many a cycle
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 _STORED_AS = {
     FLOAT: (FLOAT, *HALVES, *_BYTES),
@@ -42,6 +44,8 @@ class MatrixProduct:
     """How many a panel is wide."""
     copy: Assign | None = None
     """It makes `a`, if the product's own factor is no plain load."""
+    fetches: bool = False
+    """It has many rows, during which it fetches the next panel of `b`."""
 
     @property
     def c(self) -> Expr:
@@ -68,19 +72,26 @@ class MatrixProduct:
             work += rows * (n + k)
         elif self.kind == "in_place" and stride(self.b, self.n.symbol) != 1:
             work += 2 * n * k
-        elif self.kind == "in_place" and value(rows, values) > _STREAMING_ROWS:
+        elif self.kind == "in_place" and self.fetches:
             work += nbytes // 16
         work *= 1 if self.c.dtype.is_floating_point() else 4
         return sym.product(program.extents(self.outer)) * (work + 40)
 
-    def reading(self, values: Values) -> Int:
-        """The cycles that `b` takes to come from the cache, or from memory."""
-        nbytes = self.n.extent * self.k.extent * int(self.b.dtype.itemsize)
-        rate = 32 if value(nbytes, values) < 1 << 20 else 4
-        return sym.product(program.extents(self.outer)) * (nbytes // rate)
-
     def cycles(self, vector_bytes: int, values: Values) -> Int:
-        return sym.maximum(self.working(vector_bytes, values), self.reading(values))
+        return sym.maximum(self.working(vector_bytes, values), reading(self.assign, values))
+
+
+def reading(assign: Assign, values: Values) -> Int:
+    """The cycles that a product's larger factor takes to come from a cache, or from memory."""
+    axes = assign.axes + assign.reduce_axes
+    sizes = (
+        sym.product(axis.extent for axis in axes if axis.symbol in x.symbols)
+        * int(x.dtype.itemsize)
+        for x in assign.value.nodes()
+        if x.buffer is not None
+    )
+    nbytes = max(sizes, key=lambda size: value(size, values), default=0)
+    return nbytes // next((r for most, r in _RATES if value(nbytes, values) <= most), 4)
 
 
 def _unwrapped(x: Expr, own: Set[sym.Symbol]) -> tuple[Expr, Expr]:
@@ -139,24 +150,32 @@ def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> Matrix
     vectors = min(-(-n.extent // lanes), 4) if isinstance(n.extent, int) else 4
     outer, vectors = tuple(axis for axis in others if axis not in m), vectors + (vectors == 3)
     found = MatrixProduct(assign, outer, m, n, k, a, b, valid, "in_place", vectors, copy)
-    many = b.dtype == dtype == FLOAT and value(found.rows, usual) >= _TURNED_ROWS
-    return replace(found, kind="turned" if many else "dots") if dots else found
+    rows = value(found.rows, usual)
+    if not dots:
+        return replace(found, fetches=rows > _STREAMING_ROWS)
+    turns = b.dtype == dtype == FLOAT and rows >= _TURNED_ROWS
+    return replace(found, kind="turned" if turns else "dots")
 
 
 class Packer:
     """Lays constant weights out as panels, once, if they are few enough to hold twice."""
 
-    def __init__(self, constants: Set[Buffer], vector_bytes: int) -> None:
-        self._constants, self._vector_bytes, self._left = constants, vector_bytes, _MOST_PACKED
+    def __init__(self, constants: Set[Buffer], vector_bytes: int, usual: Values) -> None:
+        self._vector_bytes, self._usual, self._left = vector_bytes, usual, _MOST_PACKED
+        self._total = sum(n for buffer in constants if isinstance(n := buffer.nbytes, int))
+        self._constants = constants if self._total <= _MOST_PACKED else frozenset()
         self.made: dict[object, Assign] = {}
-        if sum(n for buffer in constants if isinstance(n := buffer.nbytes, int)) > _MOST_PACKED:
-            self._constants = frozenset()
 
     def may_pack(self, product: MatrixProduct) -> bool:
         b, n, k = product.b, product.n, product.k
+        if self._total > 4 * L2_BYTES and self._has_few_rows(product):
+            return False  # Several runs side by side come faster from memory than one.
         steady = b.buffer in self._constants or (b.buffer is not None and b.buffer.kind == "table")
         alone = b.symbols <= {n.symbol, k.symbol} and all(i.symbolic is not None for i in b.args)
         return steady and alone and product.valid == TRUE and isinstance(n.extent * k.extent, int)
+
+    def _has_few_rows(self, product: MatrixProduct) -> bool:
+        return value(product.rows, self._usual) <= _STREAMING_ROWS
 
     def packed(self, product: MatrixProduct) -> MatrixProduct:
         if not self.may_pack(product):
@@ -174,4 +193,6 @@ class Packer:
                 return product
             self._left -= value(target.nbytes, {})
             self.made[source, shape] = Assign(axes, target, program.indices(axes), source)
-        return replace(product, b=self.made[source, shape].target[(expr.ZERO,) * 3], kind="packed")
+        panels = self.made[source, shape].target[(expr.ZERO,) * 3]
+        fetches = self._total > L2_BYTES and not self._has_few_rows(product)
+        return replace(product, b=panels, kind="packed", fetches=fetches)

@@ -15,12 +15,12 @@ from ..passes.in_place import copied
 from ..passes.simplify import defined_once
 from . import sweeps, tiles
 from .processor import Processor
-from .products import MatrixProduct, Packer
+from .products import L2_BYTES, MatrixProduct, Packer
 from .sweeps import Arranger, Stage, Sweep
 from .tiles import AHEAD, FROM, STEPS, Cut
 
 HERTZ = 2.5e9
-_L1_BYTES, _L2_BYTES = 24 << 10, 1 << 20  # that a tile, and its weights, may count on
+_L1_BYTES = 24 << 10  # that a tile may count on
 _PRODUCT_ROWS = 96  # From this many on, a product gains no more from reusing its weights.
 _STRIDED_ROWS = 8  # Each takes a line of the cache, perhaps all in one set.
 _TURNED_ROWS, _TURNED_STEPS = 32, 128
@@ -42,7 +42,7 @@ class TileSchedule:
         whole = tiles.tiled(whole, cuts, inner) if cuts else whole
         extents = {cut: value(cut.axis.extent, usual) for cut in self.free_cuts}
         usual = {**usual, **self._tile_values({c: min(n, 64) for c, n in extents.items()}, 16)}
-        self.packer = Packer(constants, processor.vector_bytes)
+        self.packer = Packer(constants, processor.vector_bytes, usual)
         arranger = Arranger(processor.vector_bytes, usual, self.packer)
 
         def is_large(assign: Assign) -> bool:
@@ -176,7 +176,8 @@ class TileSchedule:
         weights = value(self._weight_bytes, one)
         rows = max(_L1_BYTES // max(value(sum(self.slots[1]), one), 1), 1)
         if weights > _L1_BYTES:
-            rows = max(rows, _PRODUCT_ROWS)
+            near = weights <= L2_BYTES and all(p.kind == "packed" for p in self.products)
+            rows = max(rows, _PRODUCT_ROWS * (1 if near else 4))
         elif self._rows_along_time:
             rows = self._rows_along_time
         sizes: dict[Cut, int] = {}
@@ -184,14 +185,14 @@ class TileSchedule:
             sizes[cut] = self._piece(cut, extents[cut], -(-extents[cut] // rows))
             rows = max(rows // sizes[cut], 1)
         # Large weights are better shared out by columns, so that each thread reads only its own.
-        if weights <= _L2_BYTES or math.prod(extents.values()) >= _PRODUCT_ROWS * threads:
+        if weights <= L2_BYTES or math.prod(extents.values()) >= _PRODUCT_ROWS * threads:
             for cut in self.free_cuts:
                 others = math.prod(-(-extents[c] // sizes[c]) for c in sizes if c is not cut)
                 pieces = -(-extents[cut] // sizes[cut])
                 if others * pieces % threads and others * pieces < 8 * threads:
                     more = threads // math.gcd(others, threads)
                     sizes[cut] = self._piece(cut, extents[cut], -(-pieces // more) * more)
-        wanted = _PRODUCT_ROWS * (1 if weights <= _L2_BYTES else 4)
+        wanted = _PRODUCT_ROWS * (1 if weights <= L2_BYTES else 4)
         wanted = wanted if self.products else _TURNED_ROWS * _TURNED_STEPS
         steps = min(
             -(-wanted // math.prod(sizes.values())), max(values["last"] - values["first"], 1)

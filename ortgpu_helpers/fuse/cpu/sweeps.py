@@ -137,8 +137,7 @@ class Arranger:
         likely = replace(found, kind="packed") if self._packer.may_pack(found) else found
         cycles = likely.cycles(self._bytes, self._values)
         cycles += self._vectorised([found.copy]).cycles if found.copy else 0
-        # A plain loop waits for memory too, and does not overlap that with its work.
-        plain = self._vectorised([assign]).cycles + found.reading(self._values)
+        plain = self._vectorised([assign]).cycles
         return found if value(cycles, self._values) < value(plain, self._values) else None
 
     def _place(self, assign: Assign, stages: list[Stage]) -> None:
@@ -205,7 +204,10 @@ class Arranger:
             )
         if first.reduce_op:  # Each term waits for the one before.
             each = max(each + 2 * len(assigns), 6)
-        return Sweep(assigns, along, lanes, (count * (terms * each + last + 2) + _NEST) // 2)
+        # Unlike a tiled product, it does not overlap the wait for its factors with its work.
+        waits = sum(products.reading(a, self._values) for a in assigns if a.is_product)
+        cycles = (count * (terms * each + last + 2) + _NEST) // 2 + waits
+        return Sweep(assigns, along, lanes, cycles)
 
 
 def _both_faults(x: Expr, y: Expr) -> bool:

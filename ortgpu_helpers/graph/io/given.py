@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from .. import ops
 from ..edit import names
 from ..edit.build import new_value
-from ..records import Rewrite, note
 
 
 @dataclass(frozen=True)
@@ -83,33 +82,3 @@ def release(model: ir.Model, given: Given) -> None:
     for value in pinned:
         if not ops.is_used(value):  # ORT would drop it, and then miss it.
             model.graph.append(ir.node("Shape", [value], name=""))
-
-
-def isolate_defaults(model: ir.Model) -> list[Rewrite]:
-    """Give each input that has a default one reader, if a node of ours is among several.
-
-    For readers on host and GPU, ORT makes a second initializer, which no feed overrides.
-    """
-    graph, records = model.graph, []
-    for value in graph.inputs:
-        uses = value.uses() if value.is_initializer() else ()
-        ours = [n for n, _ in uses if n.graph is graph and (ops.is_loop(n) or n.domain)]
-        if not ours or len(uses) < 2:
-            continue
-        axes: list[ir.Value] = []
-        nodes, attributes = [], {"axes": [0]}
-        if model.opset_imports.get("", 0) >= 13:
-            nodes.append(ir.node("Constant", [], {"value_ints": attributes.pop("axes")}, name=""))
-            axes += nodes[0].outputs
-        copy = value
-        for op_type in "Unsqueeze", "Squeeze":  # ORT would remove an Identity.
-            nodes.append(ir.node(op_type, [copy, *axes], attributes, name=""))
-            (copy,) = nodes[-1].outputs
-        copy.type, copy.shape = value.type, value.shape
-        graph.insert_before(graph[0], nodes)
-        for node, index in uses:
-            node.replace_input_with(index, copy)
-        records.append(note(ours[0], "fed-default", f"all readers see a fed {value.name!r}"))
-    if records:
-        names.make_unique(model)
-    return records

@@ -117,7 +117,7 @@ class CpuBackend(Backend):
         if types & {DOUBLE, *HALVES}:
             return 2 * terms / lanes + 4 * reading
         results = value(sym.product(program.extents(assign.axes)), values)
-        return max(terms / (2 * lanes), 1.1 * reading) + results
+        return 1.125 * max(terms / (2 * lanes), reading) + results
 
 
 def _usual(size: int) -> int:

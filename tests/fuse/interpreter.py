@@ -1,11 +1,15 @@
 """Runs the intermediate form in NumPy, which tells a lowering fault from a scheduling fault."""
 
+import itertools
 import math
 
 import numpy as np
 
 from ortgpu_helpers.fuse.ir import program
 from ortgpu_helpers.fuse.ir.shapes import over, value
+
+MOST_STEPS = 1000
+SEEDS = itertools.count(12345)
 
 
 def divide(a, b):
@@ -60,7 +64,7 @@ class Interpreter:
         if buffer not in self.memory:
             shape = [value(size, self.values) for size in buffer.shape]
             if buffer in self.whole.stacked:
-                shape[0] = min(shape[0], 1000)
+                shape[0] = min(shape[0], MOST_STEPS)
             made = np.array(buffer.table) if buffer.table else np.full(math.prod(shape), 77)
             self.memory[buffer] = made.astype(buffer.dtype.numpy()).reshape(shape)
         return self.memory[buffer]
@@ -129,21 +133,29 @@ class Interpreter:
                 name, count = statement.counter.symbol.name, self.single(statement.count)
                 self.values[name] = 0
                 while self.values[name] < count and self.single(statement.go):
+                    self.check(statement)
                     self.block(statement.body)
                     self.values[name] += 1
                     self.grow(statement, self.values[name])
 
+    def check(self, loop):
+        for c in self.whole.conditions if loop is self.whole.loop else ():
+            if not c.low <= value(c.size, self.values) <= c.high:
+                raise program.NotFusable(f"in step {self.values['t']:,}, {c.otherwise}")
+
     def grow(self, loop, step):
         for size in loop.growing:
+            ends = (value(size.at(t), self.values) for t in (0, self.values["last"]))
             self.values[size.symbol.name] = value(size.at(step), self.values)
-            self.values[str(size.room)] = max(value(size.at(t), self.values) for t in (0, 100))
+            self.values[str(size.room)] = max(ends)
         for buffer in [b for b in self.memory if loop.varying & program.sym.symbols(b.size)]:
             del self.memory[buffer]
 
 
 def interpret(whole, values, inputs):
     interpreter = Interpreter(whole, values, inputs)
-    interpreter.values["seed"] = 12345
+    interpreter.values["seed"] = next(SEEDS)
+    interpreter.values["last"] = min(value(whole.loop.counter.extent, values), MOST_STEPS)
     interpreter.grow(whole.loop, 0)
     with np.errstate(all="ignore"):
         interpreter.block(whole.block)

@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
-from ortgpu_helpers.fuse.ir import expr, program
+from ortgpu_helpers.fuse.ir import expr, program, shapes
 from ortgpu_helpers.fuse.ir.verify import MalformedProgramError, verify
 from ortgpu_helpers.fuse.loop import StoredLoop
+from ortgpu_helpers.fuse.passes import work
 from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
 
 
@@ -48,6 +49,57 @@ def test_top_k_of_a_long_axis(engine, kind, largest):
         else np.where(x < 199, -(2**63), x)
     )
     assert_same(Fused(top_k(9, largest, kind), engine)(x), [sorted_places(x, 9, largest)])
+
+
+@pytest.mark.parametrize(("length", "k"), [(2049, 2049), (4100, 700)])
+def test_top_k_of_many_is_sorted_by_a_network(engine, length, k):
+    x = np.random.default_rng(0).integers(-300, 300, (1, length)).astype("f4")
+    x[0, ::97] = np.nan
+    fused = Fused(top_k(k, 1), engine)
+    assert_same(fused(x), [sorted_places(x, k, 1)])
+    body = StoredLoop(fused.stored[0]).for_shapes([(1, 50_000)])[0].program.loop.body
+    assert shapes.typical(work.operations(body), 50_000) < 50_000**2 / 10
+
+
+def running(exclusive, reverse, length="N"):
+    node = f"w = CumSum <exclusive={exclusive}, reverse={reverse}> (v, axis)"
+    text = f"""g (int64[T, {length}, 2] x) => (int64[T, {length}, 2] y) {{
+      y = Scan(x) <num_scan_inputs=1, body=b (int64[?, 2] v) => (int64[?, 2] w) {{ {node} }}> }}"""
+    return parse(text, axis=0)
+
+
+@given(st.integers(0, 20_000), st.integers(0, 1), st.integers(0, 1), st.booleans())
+@settings(max_examples=15)
+def test_a_running_sum_of_any_length(length, exclusive, reverse, declared):
+    x = np.random.default_rng(length).integers(-99, 99, (1, length, 2))
+    model = running(exclusive, reverse, length if declared else "N")
+    way = slice(None, None, 1 - 2 * reverse)
+    assert_same(Fused(model)(x), [x[:, way].cumsum(1)[:, way] - x * exclusive])
+
+
+def test_a_long_running_sum_takes_linear_work(engine):
+    x = np.random.default_rng(0).integers(-99, 99, (1, 1100, 2))
+    fused = Fused(running(0, 0), engine)
+    assert_same(fused(x), [x.cumsum(1)])
+    body = StoredLoop(fused.stored[0]).for_shapes([x.shape])[0].program.loop.body
+    assert shapes.typical(work.operations(body), 10**6) < 500 * 10**6
+
+
+def test_a_formula_that_comes_to_1_broadcasts(engine):
+    nodes = "tail = Slice(v, start, end)  w = Add(v, tail)"
+    fused = Fused(each_row(nodes, start=[3], end=[2**62]), engine)
+    assert_same(fused(x := normal(2, 4)), [x + x[:, 3:]])
+
+
+def test_the_mean_of_nothing_is_ort_s():
+    model, x = each_row("w = ReduceMean(v)"), np.zeros((2, 0), "f4")
+    assert_same(Fused(model)(x), [np.zeros((2, 1), "f4")])
+
+
+def test_a_large_unsigned_constant_wraps_when_cast():
+    nodes = "a = Cast <to=7> (big)  low = Less(a, nought)  minus = Neg(v)  w = Where(low, minus, v)"
+    model, x = each_row(nodes, big=np.uint64(2**63 + 5), nought=0), normal(2, 3)
+    assert_same(Fused(model)(x), [-x])
 
 
 def test_the_tail_of_a_row_of_any_width(engine):
@@ -121,3 +173,12 @@ def test_the_verifier_names_what_is_wrong():
                     )
                 )
             )
+
+
+def test_an_inner_loop_may_stack_more_in_each_step():
+    text = """g (int64 n) => (int64[T] sums) { sums = Loop(n, "") <body=b (int64 t, bool go)
+      => (bool go, int64 sum) {
+        all = Loop(t, "") <body=c (int64 k, bool on) => (bool on, int64 p) { p = Mul(k, t) }>
+        sum = ReduceSum <keepdims=0> (all) }> }"""
+    t = np.arange(6)
+    assert_same(Fused(parse(text))(6), [t * t * (t - 1) // 2])

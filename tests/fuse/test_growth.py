@@ -110,3 +110,65 @@ def test_a_large_producer_is_computed_in_the_step(engine):
     assert [node.op_type for node in wrapped(model)[0].graph] == ["Unsqueeze", "EPContext"]
     assert len(StoredLoop(wrapped(model)[2][0]).declared.program.before) == 1
     assert_same(Fused(model, engine)(*inputs), stock(model, *inputs))
+
+
+def growing(nodes, counts=False, **weights):
+    """A Loop whose state `x` becomes `y`. If it `counts`, another goes from `i` to `j`."""
+    count, start, i, j = ("count,", ", nought", ", int64 i", ", int64 j") if counts else [""] * 4
+    text = f"""g (int64 n, float[N] x0) => (float[?] last, float[T] sums) {{
+      last, {count} sums = Loop(n, "", x0 {start}) <body=b (int64 t, bool go, float[?] x {i})
+          => (bool go, float[?] y {j}, float sum) {{ {nodes} }}> }}"""
+    return parse(text, nought=0, zero=[0], one=[1], minus=[-1], far=[2**62], **weights)
+
+
+WINDOW = """sum = ReduceSum <keepdims=0> (x)  piece = Unsqueeze(sum, zero)  new = Cos(piece)
+    all = Concat <axis=0> (x, new)  y = Slice(all, width, far)"""
+
+
+def test_a_window_grows_until_it_is_full(engine, monkeypatch):
+    monkeypatch.setattr(launch, "SPAN", 3)
+    fused = Fused(model := growing(WINDOW, width=[-5]), engine)
+    for steps, length in (9, 2), (2, 1), (4, 5), (1, 4):
+        assert_same(fused(steps, normal(length)), stock(model, steps, normal(length)))
+
+
+def test_a_state_may_count_what_has_been_seen():
+    nodes = """size = Size(x)  j = Add(i, size)  c = Unsqueeze(j, zero)  all = Slice(w, zero, c)
+        places = Range(i, j, unit)  new = Gather(w, places)  z = Mul(x, new)
+        y = Slice(z, minus, far)  sum = ReduceSum <keepdims=0> (all)"""
+    model = growing(nodes, counts=True, w=normal(40), unit=1)
+    assert_same(Fused(model)(6, normal(4)), stock(model, 6, normal(4)))
+
+
+def test_a_range_may_start_anywhere_if_its_length_is_known():
+    nodes = """top = ArgMax <keepdims=0> (x)  j = Add(i, top)  size = Size(x)  end = Add(j, size)
+        places = Range(j, end, unit)  y = Gather(w, places)  sum = ReduceSum <keepdims=0> (y)"""
+    model = growing(nodes, counts=True, w=normal(40), unit=1)
+    assert_same(Fused(model)(6, normal(4)), stock(model, 6, normal(4)))
+
+
+def test_an_index_past_a_growing_axis_is_named(engine):
+    nodes = "y = Concat <axis=0> (x, ones)  twice = Add(t, t)  sum = Gather(y, twice)"
+    with pytest.raises(IndexError, match="index 6 is out of range for an axis of changing size"):
+        Fused(growing(nodes, ones=np.ones(1, "f4")), engine)(5, normal(2))
+
+
+def test_only_one_of_two_extensions_takes_the_room():
+    nodes = """other = Concat <axis=0> (x, three)  rival = Concat <axis=0> (x, first)
+        half = Concat <axis=0> (x, second)  y = Concat <axis=0> (half, first)
+        both = Concat <axis=0> (other, rival, half)  sum = ReduceSum <keepdims=0> (both)"""
+    model = growing(nodes, three=normal(3), first=normal(1), second=normal(1, seed=1))
+    assert_same(Fused(model)(4, normal(2)), stock(model, 4, normal(2)))
+
+
+def test_the_shapes_after_the_first_step_are_proved_too():
+    """Here `x` keeps its length only if the prompt is no shorter, which holds in no later step."""
+    text = """g (int64 n, float[N] x0, float[P] prompt, float[M] w) => (float[?] last) {
+      last, rest = Loop(n, "", x0, prompt) <body=b (int64 t, bool go, float[?] x, float[?] ids)
+          => (bool go, float[?] y, float[?] next) {
+        size = Shape(x)  new = Shape(ids)  spare = Sub(new, one)  end = Add(size, spare)
+        y = Slice(w, zero, end)  next = Slice(ids, minus, far) }> }"""
+    model = parse(text, zero=[0], one=[1], minus=[-1], far=[2**62])
+    for sizes in (5, 3, 5), (2, 3, 9), (2, 1, 9):
+        given = 3, *map(normal, sizes)
+        assert_same(Fused(model)(*given), stock(model, *given))

@@ -1,18 +1,22 @@
 """Operators against NumPy and ONNX's own cases, over types and special values."""
 
 import math
+import re
 import warnings
+from collections import Counter
 from functools import cache
 
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import helper, numpy_helper
 
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse.ir.expr import DTYPES
-from ortgpu_helpers.fuse.lower.operators import OPERATORS
+from ortgpu_helpers.fuse.lower.functions import is_function
+from ortgpu_helpers.fuse.lower.operators import OPERATORS, random
 from tests.fuse.support import Fused, assert_same, parse
 
 FLOATS = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16]
@@ -224,16 +228,11 @@ def in_a_loop(case):
     inputs = dict(
         zip((value.name for value in graph.input), arrays(case.data_sets[0][0]), strict=True)
     )
-    fixed = {
-        "Range": 0,
-        "ConstantOfShape": 0,
-        "OneHot": 1,
-        "Dropout": 1,
-        "CumSum": 1,
-        "TopK": 1,
-    }.get(node.op_type)
-    shaping = node.op_type in "Expand Pad Reshape Slice Split Squeeze Tile Unsqueeze".split()
-    if shaping or node.op_type.startswith("Reduce"):
+    first = "BlackmanWindow ConstantOfShape HammingWindow HannWindow Range"
+    second = """AffineGrid CenterCropPad CumProd CumSum Dropout Expand LogCumSumExp OneHot Pad
+        Reshape Slice Split Squeeze Tile TopK Unpack Unsqueeze"""
+    fixed = 0 if node.op_type in first.split() else None
+    if node.op_type in second.split() or node.op_type.startswith("Reduce"):
         fixed = 1
     constants = [name for name in node.input[fixed:] if name] if fixed is not None else []
     go, step = (helper.make_tensor_value_info(*pair, []) for pair in (("go", 9), ("step", 7)))
@@ -261,19 +260,24 @@ def fusable(case):
     )
     typed = all(value.type.tensor_type.elem_type in DTYPES for value in values)
     masked = "sequence_lens" in case.model.graph.node[0].input
-    return typed and not late and not masked and "training" not in case.name
+    return typed and not late and not masked and not re.search("training|bernoulli", case.name)
 
 
 def test_every_operator_passes_onnx_s_own_cases():
-    met = set()
+    met = Counter()
     for case in onnx_cases():
         nodes = case.model.graph.node if case.model else ()
-        if len(nodes) == 1 and nodes[0].op_type in OPERATORS and fusable(case):
+        if len(nodes) != 1 or not fusable(case):
+            continue
+        op, opset = nodes[0].op_type, case.model.opset_import[0].version
+        node = ir.Node(nodes[0].domain, op, [])
+        if op in OPERATORS or (is_function(node, opset) and met[op] < 8):
             model, inputs = in_a_loop(case)
             expected = [np.asarray(x)[None] for x in arrays(case.data_sets[0][1])]
             assert_same(Fused(model)(*inputs), expected, [case.name] * len(expected), 1e-3)
-            met.add(nodes[0].op_type)
-    assert met == {name for name in OPERATORS if onnx.defs.has(name)}
+            met[op] += 1
+    assert met.keys() >= {name for name in OPERATORS if onnx.defs.has(name)} - {*random.OPERATORS}
+    assert met.keys() >= {"GroupNormalization", "MeanVarianceNormalization", "RotaryEmbedding"}
 
 
 def test_linear_attention_passes_onnx_s_own_cases():

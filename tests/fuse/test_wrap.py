@@ -1,5 +1,6 @@
 """Which loops are wrapped, why others are not, and what a fused node stores."""
 
+import re
 from itertools import pairwise
 
 import numpy as np
@@ -12,10 +13,12 @@ from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.lower import blockers
+from ortgpu_helpers.fuse.lower.operators import OPERATORS, elementwise
 from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop, NotFusable
 from ortgpu_helpers.graph import io
 from tests.fuse import models
 from tests.fuse.support import Fused, assert_same, launch, normal, parse, stock, wrapped
+from tests.support import ROOT
 
 STEP = """g (int64 n, {kind}[B, {width}] x) => ({kind}[?, ?] y) {{
   y = Loop(n, "", x) <body=b (int64 t, bool go, {kind}[?, ?] v) => (bool go, {kind}[?, ?] w) {{
@@ -34,7 +37,7 @@ def chain(op, length):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (step("w = Hardmax(v)"), "Hardmax 'w' is not among the operators that fuse"),
+        (step("w = Det(v)"), "Det 'w' is not among the operators that fuse"),
         (step("w = Identity(v)", "string"), "tensors of type STRING are not fused"),
         (
             step("w = Concat <axis=1> (v, v)"),
@@ -84,7 +87,8 @@ def test_long_chains_stay_small(op):
 def test_loops_fuse_inside_branches_and_inside_loops_that_do_not():
     text = """g (int64 n, bool which, float[B, 4] x) => (float[B, 4] y) {
       y = Loop(n, "", x) <body=b (int64 t, bool go, float[B, 4] v) => (bool go, float[B, 4] w) {
-        peak = Hardmax(v)
+        lengths = Constant <value=int64[3] {4, 2, 3}> ()
+        peak = ReverseSequence <batch_axis=0, time_axis=1> (v, lengths)
         w = If(which) <else_branch=e () => (float[B, 4] same) { same = Identity(peak) },
           then_branch=a () => (float[B, 4] inner) {
             inner = Loop(t, "", peak) <body=c (int64 k, bool on, float[B, 4] p)
@@ -168,13 +172,61 @@ def test_a_damaged_stored_loop_is_refused(data):
 
 
 def test_every_blocker_is_listed_once_with_what_to_do():
-    nodes = """a = Hardmax(v)  b = Hardmax(a)  c = Det(v)  d = Transpose <perm=[0, 0]> (v)
-        e = Add(v, t)  w = Add(b, v)"""
+    nodes = """a = LRN <size=1> (v)  b = LRN <size=1> (a)  c = Det(v)
+        d = Transpose <perm=[0, 0]> (v)
+        e = Add(b, t)  f = RandomNormalLike <seed=1.0> (v)  w = Concat <axis=1> (b, f)"""
     (verdict,) = wrapped(step(nodes))[1]
-    assert [line.split("'")[1] for line in verdict.reason.split("; ")] == [*"acde"]
-    assert "(and 1 more like it): move it out of the loop" in verdict.reason
+    lines = verdict.reason.split("; ")
+    assert [line.split("'")[1] for line in lines] == [*"acdefv"]
+    assert "(and 1 more like it): move it out of the loop" in lines[0]
+    assert lines[2].endswith("ONNX does not allow that") and "remove the seed" in lines[4]
+
+
+def test_problems_with_inputs_are_listed_beside_those_of_the_body():
+    text = """g (int64 n, float[?, 4] x, string[2] words, seq(float) list) => (float[?, 4] y) {
+      y, last = Loop(n, "", x, words) <body=b (int64 t, bool go, float[?, 4] v, string[2] s)
+          => (bool go, float[?, 4] w, string[2] same) {
+        same = Identity(s)  count = SequenceLength(list)  w = MatMul(v, W) }> }"""
+    (verdict,) = wrapped(parse(text, W=normal(5, 9)))[1]
+    for words in "STRING are not fused, such as 'words'", "'list' is a sequence", "MatMul 'w'":
+        assert words in verdict.reason
+
+
+def test_a_size_with_no_name_is_called_after_its_tensor():
+    model = step("w = Concat <axis=1> (v, v)", width="?")
+    assert "from [B, 2*x.shape[1]] to [B, 4*x.shape[1]]" in wrapped(model)[1][0].reason
+
+
+def test_a_loop_inside_an_operator_that_ort_expands_is_left():
+    text = """g (seq(float) all) => (seq(float) sums) {
+      sums = SequenceMap(all) <body=m (float[T] x) => (float[T] y) {
+        y = Scan(x) <num_scan_inputs=1, body=b (float v) => (float w) { w = Neg(v) }> }> }"""
+    (verdict,) = wrapped(parse(text))[1]
+    assert verdict.reason.startswith("it is inside SequenceMap 'sums'")
 
 
 def test_a_body_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(blockers, "MOST_NODES", 10)
     assert "more than 10 nodes" in wrapped(step(chain("Neg({})", 11)))[1][0].reason
+
+
+def test_a_loop_that_is_meant_for_a_batch_of_one_fuses():
+    nodes = """rows = Shape <end=1> (v)  single = Equal(rows, one)
+        row = If(single) <then_branch=p () => (a) { a = Squeeze(v, zero) },
+                          else_branch=q () => (c) { c = Identity(v) }>
+        less = Neg(row)  w = Unsqueeze(less, zero)"""
+    model, x = step(nodes, one=[1], zero=[0]), normal(1, 4)
+    assert_same(Fused(model)(3, x), [-x])
+
+
+def test_a_wrong_guess_about_a_free_size_leaves_the_verdict_to_the_run():
+    nodes = """a = Add(v, three)  c = Add(v, five)  d = ReduceMax(a)  e = ReduceMin(c)
+        f = Sub(d, e)  w = Mul(v, f)"""
+    model, x = step(nodes, width="?", three=normal(3), five=normal(5)), normal(2, 1)
+    assert_same(Fused(model)(2, x), stock(model, 2, x))
+
+
+def test_the_manual_names_every_operator_that_is_not_one_of_a_family():
+    words = {*re.findall(r"\w+", (ROOT / "docs/operators.md").read_text("utf-8"))}
+    names = {name.rpartition(".")[2] for name in OPERATORS.keys() - elementwise.OPERATORS.keys()}
+    assert {name for name in names - words if not re.search("^Reduce|^Random.*Like", name)} == set()

@@ -19,7 +19,7 @@ from ...graph.analysis.infer_math import BROADCASTING, UNARY
 from ...graph.facts import Fact
 from ..ir.expr import DTYPES
 from ..lower import NAMES_KEY
-from ..lower.builder import supported
+from ..lower.builder import wrong_type
 from ..lower.operators import OPERATORS
 from ..lower.sizes import EXPECTED
 from . import producers
@@ -27,6 +27,7 @@ from . import producers
 EMBEDDED = 32
 """A constant with more elements stays outside, as an input."""
 
+_REPEATABLE = OPERATORS.keys() - ops.RANDOM
 _DEEPEST = 64
 _MOST_STEPS = 2**53  # ORT works out the length of a Slice in float64.
 
@@ -42,6 +43,8 @@ class Extract:
     """They make inputs, and go before the fused node."""
     moved: list[ir.Node]
     """Those after the loop that the model holds too."""
+    problems: list[str]
+    """With any, the model serves only to find further ones."""
 
 
 class _Nodes(list[ir.Node]):
@@ -83,9 +86,12 @@ class _Extractor:
         self._sizes: dict[sym.Int, str] = {}
         self._derived: dict[ir.Value, bool] = {}
         self._read = set(ops.reads(node))
+        self._bodies = {graph for inner in ops.nodes_within(node) for graph in ops.subgraphs(inner)}
         self._producers = producers.moving_in(node, analysis)
         self._constants: dict[object, ir.Value] = {}
         self._carriers: dict[ir.Value, ir.Value] = {}
+        self._labels: dict[str, str] = {}
+        self.problems: list[str] = []
 
     def finish(self, ir_version: int, after: Mapping[ir.Value, list[ir.Node]]) -> Extract:
         node = self.node
@@ -107,7 +113,8 @@ class _Extractor:
         outputs = [node.outputs[k] for k in kept]
         outputs = [after[value][-1].outputs[0] if value in after else value for value in outputs]
         for value in outputs:
-            supported(self._typed(value, self.copies[value]).dtype)
+            self._typed(value, self.copies[value])
+            self._check(value, self.analysis[value])
         if not self.inputs:  # ORT wants a fused node to have an input.
             self._carrier(self.outer.integers([0]), [0])
         graph = ir.Graph(
@@ -121,14 +128,21 @@ class _Extractor:
         for inner in graph.all_nodes():
             values += (*inner.outputs, *(v for sub in ops.subgraphs(inner) for v in sub.inputs))
         for k, value in enumerate(values):
-            value.name = f"v{k}"
+            value.name = value.name if value.name == "" else f"v{k}"
         model = ir.Model(graph, ir_version=ir_version)
         for inner in graph.all_nodes():
             if inner.domain:
                 model.opset_imports[inner.domain] = self.analysis.opsets.get(inner.domain, 1)
-        labels = {name: self.analysis.label(size) for size, name in self._sizes.items()}
-        model.metadata_props[NAMES_KEY] = json.dumps({k: v for k, v in labels.items() if v})
-        return Extract(model, list(self.inputs), outputs, self.outer, moved)
+        model.metadata_props[NAMES_KEY] = json.dumps(self._labels)
+        return Extract(model, list(self.inputs), outputs, self.outer, moved, self.problems)
+
+    def _check(self, value: ir.Value, fact: Fact) -> None:
+        if fact.sequence or isinstance(value.type, ir.SequenceType | ir.OptionalType):
+            self.problems.append(f"{value.name!r} is a sequence or an optional value")
+        elif fact.dtype is None:
+            self.problems.append(f"the type of {value.name!r} is not declared")
+        elif fact.dtype not in DTYPES:
+            self.problems.append(wrong_type(value.name, fact.dtype))
 
     def _get(self, value: ir.Value, depth: int = 0) -> ir.Value:
         """What stands for an outer value, or an inner one that has been copied."""
@@ -141,14 +155,18 @@ class _Extractor:
                         ir.tensor(tensor.numpy(), tensor.dtype)
                     )
                 self.copies[value] = self._constants[key]
-            elif tensor is not None and value not in self._read:  # a weight of the body's own
+            elif tensor is not None and value.graph in self._bodies:
                 self.copies[value] = self._input(self.outer.constant(tensor), self.analysis[value])
             elif producer is not None and self._is_derived(value):
                 self._derive(producer)
             elif (
                 producer is not None
                 and depth < _DEEPEST
-                and (self._saves_a_launch(producer) or producer in self._producers)
+                and (
+                    self._saves_a_launch(producer)
+                    or producer in self._producers
+                    or producers.dequantises(value, self.analysis)
+                )
             ):
                 inputs = [x and self._get(x, depth + 1) for x in producer.inputs]
                 self.inner.append(self._clone(producer, inputs))
@@ -157,10 +175,7 @@ class _Extractor:
         return self.copies[value]
 
     def _input(self, value: ir.Value, fact: Fact) -> ir.Value:
-        if fact.sequence or isinstance(value.type, ir.SequenceType | ir.OptionalType):
-            raise ops.Unknown("it reads a sequence or an optional value")
-        if fact.dtype is None:
-            raise ops.Unknown("the type of one of its inputs is not declared")
+        self._check(value, fact)
         shape = None if fact.shape is None else [self._size(size) for size in fact.shape]
         if value.shape is not None and (shape is None or len(shape) == len(value.shape)):
             # Past an operator that the evaluator does not know, the declaration is the best guess.
@@ -174,9 +189,14 @@ class _Extractor:
                 ]
                 for size in [shape[k] if shape else self._size(sym.fresh())]
             ]
-        declared_shape = None if shape is None else ir.Shape(shape)
+        for k, (name, size) in enumerate(zip(shape or (), fact.shape or (), strict=False)):
+            if isinstance(name, str) and (label := self.analysis.label(size)):
+                self._labels[name] = label
+            elif isinstance(name, str) and value.name:
+                self._labels.setdefault(name, f"{value.name}.shape[{k}]")
+        dtype = fact.dtype if fact.dtype and not fact.sequence else ir.DataType.UNDEFINED
         self.inputs[value] = ir.Value(
-            type=ir.TensorType(supported(fact.dtype)), shape=declared_shape
+            type=ir.TensorType(dtype), shape=None if shape is None else ir.Shape(shape)
         )
         return self.inputs[value]
 
@@ -197,7 +217,7 @@ class _Extractor:
             else:
                 # Only what lowering is sure to take.
                 plain = _followed(fact) or ops.op(producer) in _PLAIN
-                found = plain and ops.op(producer) in OPERATORS and depth < _DEEPEST
+                found = plain and ops.op(producer) in _REPEATABLE and depth < _DEEPEST
                 found = found and all(self._is_derived(x, depth + 1) for x in ops.reads(producer))
             self._derived[value] = found
         return self._derived[value]
@@ -251,7 +271,7 @@ class _Extractor:
         if _followed(self.analysis[value]) and self._is_derived(value):
             return self._get(value)
         if self.opset < 11:
-            raise ops.Unknown("a trip count that is not a size needs opset 11 or later")
+            self.problems.append("a trip count that is not a size needs opset 11 or later")
         outer, inner = self.outer, self.inner
         count, zero, one = outer.add("Unique", value), outer.integers([0]), outer.integers([1])
         empty = outer.constant(ir.tensor(np.zeros((_MOST_STEPS, 1, 0), np.uint8)))
@@ -276,6 +296,9 @@ class _Extractor:
             name=node.name,
         )
         self.copies.update(zip(node.outputs, copy.outputs, strict=True))
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            if old.name == "" and not ops.is_loop(node):  # An optional output that is left out.
+                new.name = ""
         return copy
 
     def _clone_graph(self, graph: ir.Graph) -> ir.Graph:
@@ -291,11 +314,11 @@ class _Extractor:
 
     def _typed(self, value: ir.Value, copy: ir.Value) -> ir.Value:
         fact = self.analysis[value]
-        if fact.sequence:
-            raise ops.Unknown("it carries a sequence")
+        if fact.sequence or (fact.dtype and fact.dtype not in DTYPES):
+            self._check(value, fact)
         rank = fact.rank if value.shape is None or value.producer() else len(value.shape)
         copy.doc_string = value.name  # for messages
-        copy.type = None if fact.dtype is None else ir.TensorType(supported(fact.dtype))
+        copy.type = None if fact.dtype is None else ir.TensorType(fact.dtype)
         copy.shape = None if rank is None or fact.dtype is None else ir.Shape([None] * rank)
         return copy
 

@@ -1,7 +1,8 @@
 """Finds the nodes before a loop that are better computed in its steps.
 
-They are elementwise, make a tensor larger than their inputs, and the loop alone reads that, a step
-at a time. Mamba's exports make two of `[batch, steps, channels, states]`.
+Some are elementwise, make a tensor larger than their inputs, and the loop alone reads that, a step
+at a time. Mamba's exports make two of `[batch, steps, channels, states]`. Others make floats of
+quantised weights, which a product can do without.
 """
 
 import onnx_ir as ir
@@ -11,6 +12,7 @@ from ...graph import ops
 from ...graph.analysis import Analysis
 from ...graph.analysis.infer_math import BROADCASTING, UNARY
 from ..ir.expr import DTYPES
+from ..lower.call import operator_of
 from ..lower.operators import OPERATORS
 
 _LONGEST_CHAIN = 8
@@ -33,6 +35,17 @@ def moving_in(loop: ir.Node, analysis: Analysis) -> set[ir.Node]:
         if all(sliced(*use) for use in value.uses()):
             found.update(_chain(value, loop, analysis, _LONGEST_CHAIN))
     return found
+
+
+def dequantises(value: ir.Value, analysis: Analysis) -> bool:
+    """Whether it is a dequantised tensor, or a view of one."""
+    node = value.producer()
+    while node and ops.op(node) in ("Identity", "Transpose") and node.inputs[0]:
+        node = node.inputs[0].producer()
+    if node is None or node.op_type != "DequantizeLinear" or operator_of(node) not in OPERATORS:
+        return False
+    given = filter(None, analysis.inputs(node))
+    return all(fact.dtype in DTYPES and fact.shape is not None for fact in given)
 
 
 def _chain(value: ir.Value, loop: ir.Node, analysis: Analysis, depth: int) -> list[ir.Node]:

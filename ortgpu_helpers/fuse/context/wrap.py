@@ -1,9 +1,10 @@
 """Replaces each fusable Loop and Scan by one node that holds its ONNX. This needs no device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import onnx
 import onnx_ir as ir
 
 from ...graph import ops
@@ -12,9 +13,15 @@ from ...graph.edit import names
 from .. import loop
 from ..backend import Backend, Lowered, choose
 from ..ir.program import NotFusable
-from ..lower.blockers import accept, refusal, unknown_operators
+from ..lower import functions
+from ..lower.blockers import Undecided, accept, refusal, unknown_operators
+from ..lower.builder import describe
 from . import consumers, stored
 from .extract import Extract, extract
+from .unwrap import inlined
+
+LOOPING = "Loop", "Scan", "LinearAttention"
+"""ONNX defines the last by a Scan."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +34,16 @@ class Verdict:
     reason: str
 
 
+def holds_loop(node: ir.Node) -> bool:
+    return ops.op(node) in LOOPING
+
+
 def wrap(model: ir.Model, force: bool = False, backend: Backend | None = None) -> list[Verdict]:
     """Wraps in place, outermost first.
 
     A loop is left if `backend` expects it to be faster step by step at every size, unless `force`.
     """
-    if not any(map(ops.is_loop, model.graph.all_nodes())):
+    if not any(map(holds_loop, model.graph.all_nodes())):
         return []
     wrapper = _Wrapper(model, Analysis.of(model), force, backend)
     verdicts = list(wrapper.visit(model.graph))
@@ -49,12 +60,12 @@ class _Wrapper:
     force: bool
     backend: Backend | None
 
-    def visit(self, graph: ir.Graph) -> Iterator[Verdict]:
-        for node in graph:
+    def visit(self, graph: ir.Graph, only: Iterable[ir.Node] = ()) -> Iterator[Verdict]:
+        for node in only or graph:
             if ops.is_loop(node):
                 try:
                     cut, data = self._cut(node)
-                except (NotFusable, ops.Unknown) as reason:
+                except NotFusable as reason:
                     yield Verdict(node.name or "", node.op_type, False, str(reason))
                 else:
                     for inner in filter(ops.is_loop, ops.nodes_within(node)):
@@ -64,31 +75,65 @@ class _Wrapper:
                         graph, node, cut, self.analysis, stored.Context(data, force=self.force)
                     )
                     continue
-            for inner_graph in ops.subgraphs(node):
-                yield from self.visit(inner_graph)
+            elif holds_loop(node):
+                yield from self._visit_definition(graph, node)
+            if ops.op(node) in ("If", "Loop", "Scan"):
+                for inner_graph in ops.subgraphs(node):
+                    yield from self.visit(inner_graph)
+                continue
+            # ORT may copy such a graph into a function, which does not import our domain.
+            why = str(refusal([f"it is inside {describe(node)}, which ORT expands"]))
+            for inner in filter(holds_loop, [*ops.nodes_within(node)][1:]):
+                yield Verdict(inner.name or "", inner.op_type, False, why)
+
+    def _visit_definition(self, graph: ir.Graph, node: ir.Node) -> list[Verdict]:
+        """Puts the nodes that define an operator in its place, if their loop fuses."""
+        name, opset = node.name or node.op_type, self.model.opset_imports.get("", 0)
+        try:
+            if not functions.is_function(node, opset):
+                raise NotFusable(f"opset {opset} has no such operator")
+            data, _ = functions.proto_of(node, self.analysis.inputs(node), opset)
+        except NotFusable as reason:
+            return [Verdict(name, node.op_type, False, str(refusal([str(reason)])))]
+        body = ir.from_proto(onnx.GraphProto.FromString(data))
+        for inner in body.all_nodes():
+            inner.name = name if ops.is_loop(inner) else f"{name}/{inner.op_type}"
+        nodes, results = inlined(body, [*filter(None, node.inputs)])
+        graph.insert_before(node, nodes)
+        for new in nodes:
+            self.analysis.visit(new)
+        verdicts = [replace(v, op_type=node.op_type) for v in self.visit(graph, nodes)]
+        if not all(verdict.fused for verdict in verdicts):
+            for new in reversed(nodes):
+                ops.discard(new)
+            return verdicts
+        for old, result in zip(node.outputs, results, strict=True):
+            if old.name:
+                ops.take_over(old, result)
+        ops.discard(node)
+        return verdicts
 
     def _cut(self, node: ir.Node) -> tuple[Extract, bytes]:
         if ops.has_plain_body(node) and (after := consumers.moving_in(node, self.analysis)):
-            with suppress(NotFusable, ops.Unknown):
+            with suppress(NotFusable):
                 return self._try(node, after)
         return self._try(node, {})
 
     def _try(self, node: ir.Node, after: dict[ir.Value, list[ir.Node]]) -> tuple[Extract, bytes]:
         opset = self.model.opset_imports[""]
         accept(node, opset)
-        unknown = unknown_operators(node)
-        try:
-            cut = extract(node, self.analysis, opset, self.model.ir_version, after)
-        except (NotFusable, ops.Unknown) as reason:
-            raise refusal([*unknown, str(reason)]) from None
+        cut = extract(node, self.analysis, opset, self.model.ir_version, after)
         data = ir.to_proto(cut.model).SerializeToString()
         lowered = loop.parse(data).declared
+        if isinstance(lowered, Undecided):
+            lowered = None
         if isinstance(lowered, NotFusable):
-            raise NotFusable(*lowered.args)
+            listed = [str(refusal(cut.problems)), *lowered.args]
+            raise NotFusable("; ".join(filter(None, listed)))
+        if reasons := cut.problems + unknown_operators(node, opset):
+            raise refusal(reasons)
         if after and not lowered:
             raise NotFusable("only lowering can tell whether the nodes after it fit")
-        if unknown:
-            raise refusal(unknown)
         if lowered and self.backend:
             _refuse_if_always_slower(self.backend, lowered, force=self.force)
         return cut, data
@@ -119,6 +164,8 @@ def _replace(
             # ORT infers nothing through this node, and a Scan further on needs the ranks.
             sizes = analysis[old].shape or ()
             sure = [size if isinstance(size, int) else None for size in sizes]
+            if rank is None and new.shape is not None:
+                rank, sure = len(new.shape), [None] * len(new.shape)
             new.shape = None if rank is None else ir.Shape(sure)
     read = [value for old in (node, *cut.moved) for value in ops.reads(old)]
     for old_node in *reversed(cut.moved), node:

@@ -1,16 +1,17 @@
 """From a stored model to a `Program`."""
 
 import json
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from ...graph import ops
 from ...symbolic import Shape
-from ..ir.expr import Buffer
-from ..ir.program import Axis, NotFusable, Program
+from ..ir.expr import DTYPES, Buffer
+from ..ir.program import Axis, Condition, NotFusable, Program
 from ..ir.shapes import STEP, Shapes, Signature
 from . import blockers
-from .builder import LazyTensor, ProgramBuilder, supported
+from .builder import LazyTensor, ProgramBuilder
 from .control import LengthError, Recurrence, Scope, lower_nodes, write
 from .growth import Growth
 from .placing import placed
@@ -34,9 +35,11 @@ def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
     """The program for these input shapes; without any, for the declared ones."""
     graph, opset = model.graph, model.opset_imports[""]
     blockers.accept(loop_of(graph), opset)
-    unknown = blockers.unknown_operators(loop_of(graph))
+    unknown = blockers.unknown_operators(loop_of(graph), opset)
     sizes = Sizes(graph.inputs, shapes)
-    growth = Growth(sizes)
+    growth = Growth(sizes, loop_of(graph))
+    names, refusal = json.loads(model.metadata_props.get(NAMES_KEY, "{}")), None
+    labels = {symbol: names.get(label, "?") for symbol, label in sizes.labels.items()}
     while True:
         sizes.start()
         builder = ProgramBuilder(sizes, opset)
@@ -44,7 +47,11 @@ def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
         try:
             whole = _program(builder, graph, growth)
             if not sizes.stale:
-                return whole, sizes.signature
+                conditions = (
+                    Condition(*span, blockers.relabelled(why, labels))
+                    for span, why in sizes.conditions.items()
+                )
+                return replace(whole, conditions=tuple(conditions)), sizes.signature
         except Restart:
             continue
         except RecursionError:
@@ -54,24 +61,28 @@ def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
                 continue
             if isinstance(error, LengthError):
                 raise
-            names = json.loads(model.metadata_props.get(NAMES_KEY, "{}"))
-            labels = {symbol: names.get(label, "?") for symbol, label in sizes.labels.items()}
-            raise blockers.refusal([*builder.blockers, str(error)], labels) from None
+            refusal = refusal or blockers.refusal([*builder.blockers, str(error)], labels)
+            if sizes.guessed and builder.blockers and blockers.are_misfits(builder.blockers):
+                raise blockers.Undecided(*refusal.args) from None
+            if unknown or not sizes.try_ones():
+                raise refusal from None
+            growth = Growth(sizes, loop_of(graph))
 
 
 def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Program:
     inputs = tuple(
-        Buffer(f"in{k}", "input", supported(value.dtype), builder.sizes.shapes[k])
+        Buffer(f"in{k}", "input", value.dtype or ir.DataType.UNDEFINED, builder.sizes.shapes[k])
         for k, value in enumerate(graph.inputs)
     )
-    scope: Scope = dict(zip(graph.inputs, map(LazyTensor.of, inputs), strict=True))
+    pairs = zip(graph.inputs, inputs, strict=True)
+    scope: Scope = {value: LazyTensor.of(x) for value, x in pairs if x.dtype in DTYPES}
+    if len(scope) < len(inputs):
+        builder.blockers.append("")  # `extract` says which, in the model's own names.
     node, nodes = loop_of(graph), list(graph)
     prelude, epilogue = nodes[: nodes.index(node)], nodes[nodes.index(node) + 1 :]
     builder.lazy = True
     lower_nodes(builder, prelude, scope)
     builder.lazy = False
-    if not all(value in scope for value in ops.reads(node)):
-        raise NotFusable
     wanted = {value: f"out{k}" for k, value in enumerate(graph.outputs)}
     made: dict[ir.Value, Buffer] = {}
 
@@ -82,8 +93,10 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
 
     lowering = Recurrence(builder, node, scope, output, growth)
     if lowering.count.symbolic is None:
-        raise NotFusable("its trip count does not follow from the sizes")
+        builder.blockers.append("its trip count does not follow from the sizes")
     results = lowering.run(Axis.named(STEP, lowering.steps()))
+    if builder.blockers:
+        raise blockers.Blocked
     stacked = tuple(made.values()) if node.op_type == "Loop" else ()
     for value, final in zip(node.outputs, results, strict=False):
         if value in wanted and value not in made:
@@ -111,5 +124,4 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
         tuple(builder.block[:at]),
         loop,
         tuple(builder.block[at + 1 :]),
-        tuple(builder.sizes.conditions),
     )

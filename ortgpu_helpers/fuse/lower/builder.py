@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 
 from ... import symbolic as sym
-from ...graph import facts, ops
+from ...graph import facts
 from ...graph.facts import Fact
 from ...symbolic import Shape
 from ..ir import expr
 from ..ir.expr import TRUE, Buffer, Expr, Index
 from ..ir.program import ARG_OPS, Assign, Axes, Axis, Fault, NotFusable, Statement, indices, space
-from .sizes import VARYING, Sizes, spreads
+from .sizes import Sizes, spreads
 
 Element = Callable[[Index], Expr]
 
@@ -29,10 +30,12 @@ class LazyTensor:
     at: Element
     inferred: Fact | None = None
     """What the symbolic evaluator knows of the elements."""
-    patch: tuple[LazyTensor, Callable[[Buffer], None]] | None = None
-    """Another tensor, and how to turn a buffer that holds that one into this one."""
+    patch: tuple[Element, Callable[[Buffer], None]] | None = None
+    """Another tensor's `at`, and how to turn a buffer that holds it into this one."""
     joined: tuple[int, Sequence[LazyTensor]] | None = None
     """An axis, and the tensors that were concatenated along it to make this one."""
+    room: Room | None = None
+    """For a growing state, and for what has been appended to one."""
 
     @classmethod
     def of(cls, buffer: Buffer, shape: Shape | None = None) -> LazyTensor:
@@ -51,7 +54,18 @@ class LazyTensor:
         fact = None if known is None else facts.of_formula(value.dtype, shape, lambda _: known)
         return cls(value.dtype, shape, lambda _: value, fact)
 
-    @property
+    @classmethod
+    def of_sizes(cls, sizes: Sequence[sym.Int]) -> LazyTensor:
+        def element(at: Index) -> Expr:
+            found = expr.index(sizes[-1] if sizes else 0)
+            for k in range(len(sizes) - 1):
+                found = expr.where(at[0].equals(k), expr.index(sizes[k]), found)
+            return found
+
+        fact = facts.of_values(expr.INT64, (len(sizes),), sizes)
+        return cls(expr.INT64, (len(sizes),), element).knowing(fact)
+
+    @cached_property
     def fact(self) -> Fact:
         return self.inferred or Fact(self.dtype, self.shape)
 
@@ -70,6 +84,11 @@ class LazyTensor:
             raise NotFusable(f"a tensor of shape {list(self.shape)} stands where one value must")
         return self.at((expr.ZERO,) * self.rank)
 
+    @cached_property
+    def element(self) -> Expr:
+        """At the index that `space` gives for its shape."""
+        return self.at(space(self.shape)[1])
+
     def broadcast(self, at: Index) -> Expr:
         """The element that an index into a wider shape meets."""
         own = zip(at[len(at) - self.rank :], self.shape, strict=True)
@@ -83,6 +102,10 @@ class LazyTensor:
     def part(self, axis: int, start: sym.Int, length: sym.Int) -> LazyTensor:
         shape = put(self.shape, axis, length)
         return self.view(shape, lambda at: put(at, axis, at[axis] + expr.index(start)))
+
+    def transposed(self, perm: Sequence[int]) -> LazyTensor:
+        back = [perm.index(k) for k in range(self.rank)]
+        return self.view([self.shape[k] for k in perm], lambda at: [at[k] for k in back])
 
     def without(self, axes: Sequence[int]) -> LazyTensor:
         """The tensor less some axes of size 1."""
@@ -109,10 +132,27 @@ class LazyTensor:
         )
 
 
+@dataclass
+class Room:
+    """The unused part of a growing state's buffer, which no reader of the state looks at."""
+
+    buffer: Buffer
+    state: Element
+    holds: Callable[[int, sym.Int], bool]
+    """Whether there is room for this length on that axis."""
+    taken: Shape
+
+
 def _stretched(i: Expr, size: sym.Int) -> Expr:
     if spreads(size):
         return i * expr.index(sym.minimum(size - 1, 1))
     return expr.ZERO if size == 1 else i
+
+
+def moved(element: Expr, shape: Shape, to: Index) -> Expr:
+    """A tensor's `element` at another index, which sizes and counters must give."""
+    axes, places = space(shape)[0], (i.symbolic or 0 for i in without_ones(to, shape))
+    return expr.substitute(element, dict(zip((a.symbol for a in axes), places, strict=True)))
 
 
 def facts_of(tensors: Sequence[LazyTensor | None]) -> list[Fact | None]:
@@ -142,8 +182,12 @@ class ProgramBuilder:
         """Those of the loops round the present block."""
         self.lazy = False
         """Leave elementwise results as expressions, as they will be read a step at a time."""
-        self.appends: dict[ir.Node, tuple[LazyTensor, Buffer]] = {}
-        """Each Concat that extends a state, with that state and its buffer."""
+        self.depth = 0
+        """How many loops and branches are round the present block."""
+        self.caller: ir.Node | None = None
+        """The model's node, while the operators that define it are lowered."""
+        self.results: dict[Hashable, list[LazyTensor]] = {}
+        """Those of the nodes that need not be lowered again."""
         self.blockers: list[str] = []
 
     def name(self, prefix: str) -> str:
@@ -152,13 +196,24 @@ class ProgramBuilder:
     @contextmanager
     def nested(self, *counter: Axis) -> Iterator[list[Statement]]:
         """Collects the statements of a branch, or of the body of a loop with this counter."""
-        outer = self.block, self._stored, self._checked, self.counters
-        self._checked = set()
-        self.block, self._stored, self.counters = [], {}, [*self.counters, *counter]
+        outer = self.block, self._stored, self._checked, self.results, self.counters
+        self.block, self._stored, self._checked, self.results = [], {}, set(), {}
+        self.counters, self.depth = [*self.counters, *counter], self.depth + 1
         try:
             yield self.block
         finally:
-            self.block, self._stored, self._checked, self.counters = outer
+            self.block, self._stored, self._checked, self.results, self.counters = outer
+            self.depth -= 1
+
+    @contextmanager
+    def defining(self, node: ir.Node, opset: int) -> Iterator[None]:
+        """For lowering a node by way of other operators."""
+        outer = self.caller, self.opset
+        self.caller, self.opset = self.caller or node, opset
+        try:
+            yield
+        finally:
+            self.caller, self.opset = outer
 
     def local(self, dtype: ir.DataType, shape: Shape, prefix: str = "v") -> Buffer:
         return Buffer(self.name(prefix), "local", dtype, tuple(n for n in shape if n != 1))
@@ -196,23 +251,18 @@ class ProgramBuilder:
         """`x` in a form that is cheap to build on."""
         if x.size == 0:
             return LazyTensor.filled(x.shape, expr.const(0, x.dtype))
-        axes, at = space(x.shape)
-        element = x.at(at)
+        element = x.element
         if element.weight > expr.LONGEST_EXPRESSION:
             return self.store(x)
+        # A small table is read afresh, since a constant index then gives a constant.
+        if x.inferred or any(b.table for b, _ in element.loads()):
+            return x
 
         def remembered(place: Index) -> Expr:
-            if any(i.symbolic is None for i in place):
-                return x.at(place)
-            known = [i.symbolic or 0 for i in without_ones(place, x.shape)]
-            return expr.substitute(element, dict(zip((a.symbol for a in axes), known, strict=True)))
+            plain = all(i.symbolic is not None for i in place)
+            return moved(element, x.shape, place) if plain else x.at(place)
 
-        # A small table is read afresh, since a constant index then gives a constant.
-        return (
-            x
-            if x.inferred or any(b.table for b, _ in element.loads())
-            else replace(x, at=remembered)
-        )
+        return replace(x, at=remembered)
 
     def reduce(
         self, fold: str, shape: Shape, along: Shape, element: Callable[[Index, Index], Expr]
@@ -242,64 +292,15 @@ class ProgramBuilder:
             self.block.append(Assign(axes, flag, (), expr.cast(value(at), expr.INT64), ~test))
 
 
+def wrong_type(name: str | None, dtype: ir.DataType | None) -> str:
+    return f"tensors of type {dtype} are not fused" + (f", such as {name!r}" if name else "")
+
+
 def supported(dtype: ir.DataType | None) -> ir.DataType:
     if dtype is None or dtype not in expr.DTYPES:
-        raise NotFusable(f"tensors of type {dtype} are not fused")
+        raise NotFusable(wrong_type(None, dtype))
     return dtype
-
-
-@dataclass(frozen=True)
-class LowerContext:
-    """One node with its lowered inputs: what an operator is given."""
-
-    builder: ProgramBuilder
-    node: ir.Node
-    inputs: Sequence[LazyTensor | None]
-    inferred: Sequence[Fact]
-
-    def __getitem__(self, k: int) -> LazyTensor:
-        found = self.optional(k)
-        if found is None:
-            raise NotFusable(f"input {k} is missing")
-        return found
-
-    def optional(self, k: int) -> LazyTensor | None:
-        return self.inputs[k] if k < len(self.inputs) else None
-
-    @property
-    def operands(self) -> list[LazyTensor]:
-        return [self[k] for k in range(len(self.inputs))]
-
-    @property
-    def facts(self) -> list[Fact | None]:
-        return facts_of(self.inputs)
-
-    @property
-    def sizes(self) -> Sizes:
-        return self.builder.sizes
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        return ops.attribute(self.node, name, default)
-
-    def axis(self, default: int = 0) -> int:
-        return ops.axis(self.attribute("axis", default), self[0].rank)
-
-    def shape(self, k: int = 0) -> Shape:
-        """The evaluator's shape for an output."""
-        shape = self.inferred[k].shape
-        if shape is None or not all(map(self.sizes.bounded, shape)):
-            raise NotFusable(VARYING)
-        for size in shape:
-            self.sizes.require(size, 0, 2**63, "a size is negative")
-        return shape
-
-    def fault(self, error: type[Exception], message: str, limit: sym.Int = 0) -> Fault:
-        place = describe(self.node).replace("{", "{{").replace("}", "}}")
-        return Fault(error, f"{place}: {message}", limit)
 
 
 def describe(node: ir.Node) -> str:
     return f"{node.op_type} {node.name!r}" if node.name else node.op_type
-
-
-Operator = Callable[[LowerContext], LazyTensor | list[LazyTensor]]

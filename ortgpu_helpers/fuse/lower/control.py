@@ -3,37 +3,33 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
-import onnx
 import onnx_ir as ir
 
 from ... import symbolic as sym
 from ...graph import ops
-from ...graph.analysis.infer import infer
-from ...graph.facts import Fact
 from ...symbolic import Shape
 from ..ir import expr
 from ..ir.expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from ..ir.program import ENDLESS, Assign, Axis, If, Loop, NotFusable, space
 from ..ir.shapes import upper, varies
-from .blockers import MALFORMED, Blocked, operator_of, placeholders
+from . import functions
+from .blockers import MALFORMED, UNKNOWN, Blocked, placeholders
 from .builder import (
     LazyTensor,
-    LowerContext,
     ProgramBuilder,
+    Room,
     describe,
     facts_of,
     put,
     without_ones,
 )
-from .growth import Growth, changes
+from .call import lower_operator, operator_of
+from .growth import Growth, Tallies, changes
 from .operators import OPERATORS
-from .sizes import VARYING, Sizes
 
 _MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError)
-# These cannot fail once the evaluator knows every element of the result.
-_ON_SIZES = frozenset(["Gather", "Shape", "Unsqueeze"])
 
 Scope = MutableMapping[ir.Value, LazyTensor]
 
@@ -53,86 +49,42 @@ def write(
 def lower_nodes(builder: ProgramBuilder, nodes: Iterable[ir.Node], scope: Scope) -> None:
     """A node that does not fuse is noted among the blockers, and the rest go on without it."""
     for node in nodes:
-        results: Sequence[LazyTensor] = ()
+        if any(value is not None and value not in scope for value in node.inputs):
+            continue
+        inputs = [None if value is None else scope[value] for value in node.inputs]
         try:
-            control = _CONTROL.get(ops.op(node))
-            known = control or operator_of(node) in OPERATORS
-            if known and all(value in scope for value in ops.reads(node)):
-                results = (control or _operator)(builder, node, scope)
+            if control := _CONTROL.get(ops.op(node)):
+                results = control(builder, node, scope)
+            elif operator_of(node) in OPERATORS:
+                results = lower_operator(builder, node, inputs, OPERATORS)
+            else:
+                results = _function(builder, node, inputs)
         except Blocked:
-            pass
+            results = placeholders(builder, node, inputs)
         except (NotFusable, ops.Unknown, LengthError) as error:  # An inner Scan may never run.
-            builder.blockers.append(f"{describe(node)}: {error}")
-            results = () if control else placeholders(builder, node, scope)
+            builder.blockers.append(f"{describe(builder.caller or node)}: {error}")
+            results = placeholders(builder, node, inputs)
         except _MALFORMED as error:
             # ORT has not checked the body, and will say so if the fault is really the model's.
-            builder.blockers.append(f"{describe(node)} is {MALFORMED} ({error!r})")
+            builder.blockers.append(
+                f"{describe(builder.caller or node)} is {MALFORMED} ({error!r})"
+            )
+            continue
         scope.update(zip(node.outputs, results, strict=False))
 
 
-def _operator(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor]:
-    inputs = [None if value is None else scope[value] for value in node.inputs]
-    if not node.domain:
-        _check_types(node.op_type, builder.opset, *(x and x.dtype for x in inputs))
-    inferred = _infer(builder.sizes, node, facts_of(inputs))
-    if node.op_type in _ON_SIZES and (known := _sizes_in(inferred[0], builder.sizes)):
-        return [known]
-    made = OPERATORS[operator_of(node)](LowerContext(builder, node, inputs, inferred))
-    results = [made] if isinstance(made, LazyTensor) else made
-    if not all(builder.sizes.bounded(size) for x in results for size in x.shape):
-        raise NotFusable(VARYING)
-    return [
-        x if any(x is given for given in inputs) else builder.settle(x.knowing(fact))
-        for x, fact in zip(results, inferred, strict=False)
-    ]
-
-
-def _sizes_in(fact: Fact, sizes: Sizes) -> LazyTensor | None:
-    """A short list of sizes, straight from the evaluator. Exports are mostly such nodes."""
-    values = fact.values if fact.dtype == INT64 and fact.rank in (0, 1) else None
-    if not values or len(values) > 8 or not all(map(sizes.bounded, values)):
-        return None
-
-    def element(at: Index) -> Expr:
-        found = index(values[-1])
-        for k in range(len(values) - 1):
-            found = expr.where(at[0].equals(k), index(values[k]), found)
-        return found
-
-    return LazyTensor(INT64, fact.shape or (), element).knowing(fact)
-
-
-@cache
-def _check_types(op_type: str, opset: int, *dtypes: ir.DataType | None) -> None:
-    """ORT never sees a fused body, so a node that it would refuse has to be left to it."""
-    try:
-        schema = onnx.defs.get_schema(op_type, opset)
-    except onnx.defs.SchemaError:
-        raise NotFusable(f"opset {opset} has no such operator") from None
-    formals, chosen = schema.inputs, dict[str, ir.DataType]()
-    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
-    for k, dtype in enumerate(dtypes):
-        kind = formals[min(k, len(formals) - 1)].type_str
-        if dtype and (
-            f"tensor({dtype.name.lower()})" not in allowed.get(kind, [kind])
-            or chosen.setdefault(kind, dtype) != dtype
-        ):
-            raise NotFusable(f"input {k} cannot be of type {dtype}")
-
-
-def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
-    """TensorFlow's exports pass sizes through int32. The program then depends on their fitting."""
-    assumed: list[tuple[sym.Int, int, int]] = []
-    found = infer(node, inputs, assume=lambda *span: assumed.append(span))
-    if not assumed:
-        return found
-    if found[0].dtype != ir.DataType.INT32 or found[0].values is None:
-        return infer(node, inputs) if found[0].formula else found
-    if not all(sizes.bounded(x) for x, _, _ in assumed):
-        return infer(node, inputs)
-    for span in assumed:
-        sizes.require(*span, "a size does not fit int32")
-    return found
+def _function(
+    builder: ProgramBuilder, node: ir.Node, inputs: Sequence[LazyTensor | None]
+) -> list[LazyTensor]:
+    if not functions.is_function(node, builder.opset):
+        if builder.caller:
+            raise NotFusable(f"it is defined by {node.op_type}, which {UNKNOWN}")
+        builder.blockers.append(f"{describe(node)} {UNKNOWN}")
+        raise Blocked
+    data, opset = functions.proto_of(node, facts_of(inputs), builder.opset)
+    graph = functions.parse(data)
+    with builder.defining(node, opset):
+        return _graph(builder, graph, dict(zip(graph.inputs, filter(None, inputs), strict=True)))
 
 
 def _graph(builder: ProgramBuilder, graph: ir.Graph, scope: Scope) -> list[LazyTensor]:
@@ -166,7 +118,8 @@ def _if(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor
 
 def _inner_loop(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor]:
     def output(_: ir.Value, dtype: ir.DataType, shape: Shape) -> Buffer:
-        if lowering.stops or lowering.count.symbolic is None or not builder.sizes.fixed(shape[0]):
+        count = lowering.count.symbolic
+        if lowering.stops or count is None or not builder.sizes.bounded(count):
             raise NotFusable("the length of an inner loop's scan output must follow from the sizes")
         return builder.local(dtype, shape)
 
@@ -189,18 +142,6 @@ class _ScanPort:
         return put(at, self.axis, step, drop=0)
 
 
-def _extension(state: ir.Value, returned: ir.Value) -> ir.Node | None:
-    """The Concat that makes a state's next value from it, perhaps before beams reorder that."""
-    node = ops.source(returned).producer()
-    if node and ops.op(node) == "Gather" and node.inputs[0]:
-        joined = ops.source(node.inputs[0]).producer()
-        rank = len(state.shape or ())
-        axes = {ops.attribute(n, "axis", 0) % rank for n in (node, joined) if n and rank}
-        node = joined if len(axes) == 2 else None
-    first = node.inputs[0] if node and ops.op(node) == "Concat" else None
-    return node if first and ops.source(first) is state else None
-
-
 class Recurrence:
     """One Loop or Scan. A Scan is a counted loop with indexed loads."""
 
@@ -221,12 +162,19 @@ class Recurrence:
         self.buffers: dict[ir.Value, Buffer] = {}
         self.count, self.go, self.stops = index(ENDLESS), TRUE, False
         self.scanned: list[tuple[LazyTensor, _ScanPort]] = []
-        given = [None if value is None else outer[value] for value in node.inputs]
+        # A value of a type that does not fuse is left out, with all that follows from it.
+        missing = LazyTensor.filled((), expr.FALSE)
+        given = [None if value is None else outer.get(value, missing) for value in node.inputs]
+        self._missing = [
+            formal for formal, x in zip(self.body.inputs, given, strict=False) if x is missing
+        ]
         self.is_scan = node.op_type == "Scan"
         if self.is_scan:
             layout = ops.ScanLayout.of(node)
             self.initial = [x for x in given[: layout.states] if x]
             self.strips = list(map(_ScanPort, layout.output_axes, layout.output_directions))
+            if any(x is missing for x in given[layout.states :]):
+                raise Blocked
             self._read_scan_inputs([x for x in given[layout.states :] if x], layout)
         else:
             count, go = (*given, None, None)[:2]
@@ -256,16 +204,22 @@ class Recurrence:
     def run(self, counter: Axis) -> list[LazyTensor]:
         """The final states, then the scan outputs."""
         builder = self.builder
+        carried = list(zip(self.states, self.initial, self.returned, strict=False))
+        tallies = self.growth.tallies(carried, self.scope) if self.growth else {}
         if self.growth:
-            self.initial = self.growth.bind(counter, self.initial)
+            self.initial, tallies = self.growth.bind(counter, self.initial, tallies)
         finals = self._bind_states(counter)
         self._bind_steps(counter)
+        for k, now in tallies.items():
+            self.scope[self.states[k]] = LazyTensor.filled(self.initial[k].shape, index(now))
+        for value in self._missing:
+            self.scope.pop(value, None)
         go = builder.local(expr.BOOL, (), "go")
         with builder.nested(counter) as block:
             _graph(builder, self.body, self.scope)
             more = TRUE if self.is_scan else self.scope[self.body.outputs[0]].item
             self.stops = more != TRUE or self.go != TRUE
-            self._compare_shapes(counter)
+            self._compare_shapes(tallies)
             stacks = self._stack(counter)
             if self.stops:
                 builder.fill(go, LazyTensor.filled((), more))
@@ -294,38 +248,39 @@ class Recurrence:
         self.scope.update((state, x) for state, x, out in carried if ops.source(out) is state)
         strides = {state: self._stride(state, x, out) for state, x, out in carried}
         finals = []
-        for state, x, out in carried:
+        for state, x, _ in carried:
             if state in self.scope:
                 finals.append(x)
                 continue
-            room = tuple(map(upper, x.shape))
-            self.buffers[state] = buffer = self.builder.local(x.dtype, room, "state")
+            largest = tuple(map(upper, x.shape)) if self.growth else x.shape
+            self.buffers[state] = buffer = self.builder.local(x.dtype, largest, "state")
             self.builder.fill(buffer, x)
-            self.scope[state] = LazyTensor.of(buffer, x.shape)
-            finals.append(self.scope[state])
-            if room != x.shape and (concat := _extension(state, out)):
-                self.builder.appends[concat] = finals[-1], buffer
+            held = LazyTensor.of(buffer, x.shape)
+            if self.growth and largest != x.shape:
+                room = Room(buffer, held.at, partial(self.growth.holds, x.shape), x.shape)
+                held = replace(held, room=room)
+            self.scope[state] = held
+            finals.append(held)
             if (stride := strides[state]) is not None:
                 terms = cast(x.item, INT64), counter.index, cast(stride, INT64)
                 now = expr.wrapping(lambda first, t, step: first + t * step, *terms)
                 self.scope[state] = LazyTensor.filled(x.shape, cast(now, x.dtype))
         return finals
 
-    def _compare_shapes(self, counter: Axis) -> None:
+    def _compare_shapes(self, tallies: Tallies) -> None:
         """A step must leave each state in the shape that the next one expects."""
         new = [self.scope[out] for out in self.returned[: len(self.states)]]
         names = [repr(state.doc_string or state.name) for state in self.states]
-        sizes, old = self.builder.sizes, [x.shape for x in self.initial]
-        for name, before, after in zip(names, self.initial, new, strict=True):
-            if (before.dtype, before.rank) != (after.dtype, after.rank):
-                self.builder.blockers.append(f"the state {name} changes its type or its rank")
-        if self.builder.blockers:
-            raise Blocked
+        rows = list(zip(names, self.initial, new, strict=True))
+        if unsteady := [name for name, a, b in rows if (a.dtype, a.rank) != (b.dtype, b.rank)]:
+            raise NotFusable(
+                "; ".join(f"the state {name} changes its type or its rank" for name in unsteady)
+            )
         if self.growth:
-            self.growth.check(counter, names, old, [x.shape for x in new])
+            self.growth.check(rows, tallies)
             return
-        for name, shape, x in zip(names, old, new, strict=True):
-            sizes.same_shape(shape, x.shape, changes(name, shape, x.shape))
+        for name, a, b in rows:
+            self.builder.sizes.same_shape(a.shape, b.shape, changes(name, a.shape, b.shape))
 
     def _stride(self, state: ir.Value, initial: LazyTensor, returned: ir.Value) -> Expr | None:
         node = ops.source(returned).producer()
@@ -376,10 +331,13 @@ class Recurrence:
             if state not in self.buffers:
                 continue
             buffer, new = self.buffers[state], self.scope[out]
-            if new.patch is not None and new.patch[0] is old:
+            if new.patch is not None and new.patch[0] is old.at:
                 updates.append(partial(new.patch[1], buffer))
             else:
-                shape = [n if varies(m) else m for m, n in zip(old.shape, new.shape, strict=True)]
+                shape = [
+                    n if self.growth and varies(m) else m
+                    for m, n in zip(old.shape, new.shape, strict=True)
+                ]
                 whole = replace(builder.store(new), shape=tuple(shape))
                 place = partial(without_ones, shape=old.shape)
                 updates.append(partial(write, builder, buffer, whole, place))

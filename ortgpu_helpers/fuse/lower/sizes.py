@@ -6,13 +6,14 @@ batch of 1, give the same kernel as any other.
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import onnx_ir as ir
 
 from ... import symbolic as sym
 from ...graph.analysis.site import agreed
 from ...symbolic import Int, Shape
-from ..ir.program import Condition, NotFusable
+from ..ir.program import NotFusable
 from ..ir.shapes import TYPICAL, Shapes, Signature, value
 
 _NO_CAP = 10**9
@@ -36,6 +37,11 @@ class Sizes:
         self.actual = actual is not None
         self._values: dict[str, int] = {}
         self._learnt: dict[sym.Symbol, Int] = {}
+        self.ones: set[Int] = set()
+        """Formulas that have turned out to be 1, and that broadcast."""
+        self.guessed = False
+        """A size was taken to be something that it need not be."""
+        self._decided: set[sym.Symbol] = set()
         self.labels: dict[str, str] = {}
         """The name under which each symbol was declared."""
         self.start()
@@ -53,11 +59,20 @@ class Sizes:
     def start(self) -> None:
         """Begin a pass over the model."""
         self._ranges: list[tuple[Int, int, int]] = []
-        self.conditions: dict[Condition, None] = {}
+        self.conditions: dict[tuple[Int, int, int], str] = {}
         self.stale = False
         """Something was learnt in this pass, which goes on only to learn more."""
         self.steady: dict[sym.Symbol, Int] = {}
-        """The symbols that change from step to step, and what each is in the second."""
+        """The symbols that change from step to step, and what each is in a usual one."""
+        self.aliases: dict[Int, Int] = {}
+        """The symbol of each growing size, by its formula in the counter."""
+        self.trial = False
+        """This pass is to guess how the states grow."""
+
+    @property
+    def guessing(self) -> bool:
+        """Whether this pass's program will be thrown away."""
+        return self.stale or self.trial
 
     def _size(self, declared: str, actual: int | None) -> Int:
         number = declared.removeprefix(EXPECTED)
@@ -76,11 +91,13 @@ class Sizes:
 
     def fixed(self, x: Int) -> bool:
         """Whether `x` follows from the input sizes alone."""
-        return all(found.name in self._values for found in sym.symbols(x))
+        return isinstance(x, int) or all(found.name in self._values for found in x.symbols)
 
     def bounded(self, x: Int) -> bool:
         """Whether `x` follows from the input sizes and the step."""
-        return all(s.name in self._values or s in self.steady for s in sym.symbols(x))
+        return isinstance(x, int) or all(
+            found.name in self._values or found in self.steady for found in x.symbols
+        )
 
     def now(self, x: Int) -> int:
         """What `x` is in this run."""
@@ -88,7 +105,7 @@ class Sizes:
 
     def current(self, x: Int) -> Int:
         """`x` in the light of all that has been learnt."""
-        return sym.substitute(x, self._learnt)
+        return x if isinstance(x, int) else sym.substitute(x, self._learnt)
 
     def _learn(self, symbol: sym.Symbol, size: Int) -> None:
         new = {symbol: size}
@@ -109,19 +126,34 @@ class Sizes:
         if sym.lt(x, lo) or sym.lt(hi, x) or not self.bounded(x):
             raise NotFusable(otherwise)
         if not self.fixed(x):
-            self.conditions[Condition(x, lo, hi, otherwise)] = None
+            self.conditions.setdefault((x, lo, hi), otherwise)
+            if lo == hi and not self.actual and self.now(x) == lo:
+                # Other inputs may broadcast here, and they get a program of their own.
+                self.require(sym.substitute(x, self.steady), lo, hi, otherwise)
         elif self.actual and not lo <= self.now(x) <= hi:
             raise NotFusable(otherwise)
         else:
             self._ranges.append((x, lo, hi))
+
+    def may_hold(self, x: Int) -> bool:
+        """Whether the program can depend on `0 <= x` at no cost to this run."""
+        return self.fixed(x) and (self.now(x) >= 0 if self.actual else not sym.lt(x, 0))
 
     def decide(self, x: Int) -> bool:
         """A truth value that follows from the sizes. The program is specialised on it."""
         if not self.fixed(x):
             raise NotFusable("its rank differs between iterations")
         found = self.now(x)
+        self._decided |= sym.symbols(x)
         self._ranges.append((x, found, found))
         return bool(found)
+
+    def try_ones(self) -> bool:
+        """A model that branches on a size may be meant only for 1, as is a scripted squeeze."""
+        doubted = [] if self.actual else [s for s in self._decided if s not in self._learnt]
+        for symbol in doubted:
+            self._learn(symbol, 1)
+        return bool(doubted)
 
     def same(self, a: Int, b: Int, otherwise: str) -> Int:
         """The one size that both must be."""
@@ -141,6 +173,25 @@ class Sizes:
             if lone and not (self.actual and self.now(factor) != 1):
                 self.same(factor, 1, otherwise)
         return agreed((a, b))
+
+    def unit(self, size: Int) -> Int:
+        """A plain 1 for one of the `ones`."""
+        if size not in self.ones:
+            return size
+        self.require(size, 1, 1, "two shapes do not broadcast")
+        return 1
+
+    def alias(self, x: Int) -> Int:
+        """A size in terms of a growing one, where the model works that out from the counter."""
+        if self.fixed(x):
+            return x
+        forms = [x]
+        for formula, symbol in self.aliases.items():
+            forms.append(symbol + (x - formula))
+            for counter in sym.symbols(formula) & self.steady.keys():
+                if self.fixed(start := formula - sym.of(counter)) and start != 0:
+                    forms.append(sym.substitute(x, {counter: symbol - start}))
+        return min(map(tidy, forms), key=_length)
 
     def uncapped(self, size: Int) -> Int:
         """TensorFlow's exports slice up to a billion, to mean the whole axis."""
@@ -168,23 +219,43 @@ class Sizes:
         result: list[Int] = [1] * rank
         for shape in shapes:
             for k, given in enumerate(shape, rank - len(shape)):
-                size, wide = self.current(given), self.current(result[k])
+                size, wide = self.unit(self.current(given)), self.current(result[k])
                 if 1 in (size, wide) or size == wide:
                     result[k] = wide if size == 1 else size
                     continue
                 why = f"the shapes {', '.join(str(list(each)) for each in shapes)} do not broadcast"
                 size, wide = (self._spread(n) for n in (size, wide))
-                if self.actual and self.now(size) != self.now(wide):
+                if (self.now(size) == 1) != (self.now(wide) == 1):
                     size, wide = (size, wide) if self.now(size) == 1 else (wide, size)
                     self.same(size, 1, why)
+                    if self.current(size) != 1 and size not in self.ones:
+                        self.ones.add(size)
+                        self.stale = True
                     result[k] = wide
                 else:
+                    self.guessed |= not self.actual and not (
+                        isinstance(wide, int) and isinstance(size, int)
+                    )
                     result[k] = self.same(wide, size, why)
         return tuple(result)
 
     def _spread(self, size: Int) -> Int:
         atom = sym.as_atom(size)
         return self.steady[atom] if isinstance(atom, sym.Symbol) and spreads(size) else size
+
+
+def _length(x: Int) -> int:
+    return len(str(x))
+
+
+def tidy(x: Int) -> Int:
+    """The last n elements of an axis are `size - max(size - n, 0)`, which is `min(size, n)`."""
+    forms = [x]
+    for (cut, *others), scale in filter(itemgetter(0), () if isinstance(x, int) else x.terms):
+        if scale == -1 and not others and isinstance(cut, sym.Call) and cut.op == "max":
+            rest = x + sym.of(cut)
+            forms.append(sym.minimum(rest - cut.a, rest - cut.b))
+    return min(forms, key=_length)
 
 
 def spreads(size: Int) -> bool:

@@ -1,14 +1,44 @@
-"""The one table that both accepts and translates operators. If, Loop and Scan are in `control`."""
+"""The one table that both accepts and translates operators. If, Loop and Scan are in `control`.
 
-from ..builder import Operator
-from . import elementwise, indexing, layers, layout, products, reductions, top_k
+An operator of another domain than ONNX's own has that before its name.
+"""
+
+from ..call import Operator
+from . import (
+    attention,
+    cumulative,
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    ort_fused,
+    ort_quantised,
+    products,
+    quantised,
+    random,
+    reductions,
+    top_k,
+)
+
+_ONNX = (
+    attention,
+    cumulative,
+    elementwise,
+    indexing,
+    layers,
+    layout,
+    products,
+    quantised,
+    random,
+    reductions,
+    top_k,
+)
 
 OPERATORS: dict[str, Operator] = {
-    **elementwise.OPERATORS,
-    **reductions.OPERATORS,
-    **products.OPERATORS,
-    **top_k.OPERATORS,
-    **layout.OPERATORS,
-    **indexing.OPERATORS,
-    **layers.OPERATORS,
+    **{name: lower for module in _ONNX for name, lower in module.OPERATORS.items()},
+    **{
+        f"com.microsoft.{name}": lower
+        for module in (ort_fused, ort_quantised)
+        for name, lower in module.OPERATORS.items()
+    },
 }

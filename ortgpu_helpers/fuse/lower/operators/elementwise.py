@@ -9,32 +9,54 @@ import onnx_ir as ir
 
 from ...ir import expr
 from ...ir.expr import BOOL, DOUBLE, Expr, Index, apply, cast, clamp, const, where, widen
-from ...ir.program import NotFusable
-from ..builder import LazyTensor, LowerContext, Operator, supported
+from ..builder import LazyTensor, supported
+from ..call import LowerContext, Operator
 
 Formula = Callable[..., Expr]
 
 
-def _pointwise(
-    call: LowerContext, formula: Formula, operands: list[LazyTensor] | None = None
+def pointwise(
+    call: LowerContext,
+    formula: Formula,
+    operands: list[LazyTensor] | None = None,
+    dtype: ir.DataType | None = None,
+    *,
+    lazy: bool = False,
 ) -> LazyTensor:
     """Half-precision operands are widened, and the result is rounded once."""
     operands = operands or call.operands
-    dtype = supported(call.inferred[0].dtype or operands[0].dtype)
+    dtype = supported(dtype or call.inferred[0].dtype or operands[0].dtype)
 
     def element(at: Index) -> Expr:
         return cast(expr.wrapping(formula, *(widen(x.broadcast(at)) for x in operands)), dtype)
 
-    return call.builder.compute(call.sizes.broadcast(*(x.shape for x in operands)), element)
+    shape = call.sizes.broadcast(*(x.shape for x in operands))
+    return LazyTensor(dtype, shape, element) if lazy else call.builder.compute(shape, element)
+
+
+def _for_products(value: ir.Value) -> bool:
+    """Whether only matrix products read it, which take it as it is stored."""
+    return not value.is_graph_output() and all(
+        user.op_type in ("FusedMatMul", "Gemm", "MatMul")
+        or (user.op_type == "Transpose" and _for_products(user.outputs[0]))
+        for user in value.consumers()
+    )
+
+
+def _multiply(call: LowerContext) -> LazyTensor:
+    """Exports of attention scale the whole cache of keys, which must not copy it."""
+    factor, x = sorted(call.operands, key=lambda x: x.size != 1)
+    lazy = factor.size == 1 != x.size and x.rank > 2 and _for_products(call.node.outputs[0])
+    return pointwise(call, operator.mul, lazy=lazy and x.element.buffer is not None)
 
 
 def _plain(formula: Formula) -> Operator:
-    return lambda call: _pointwise(call, formula)
+    return lambda call: pointwise(call, formula)
 
 
 def _tuned(formula: Formula, **defaults: float | str) -> Operator:
     """An operator whose attributes follow its operands as arguments."""
-    return lambda call: _pointwise(
+    return lambda call: pointwise(
         call, lambda *xs: formula(*xs, *(call.attribute(*item) for item in defaults.items()))
     )
 
@@ -122,18 +144,16 @@ def _clip(call: LowerContext) -> LazyTensor:
                 x = apply(op, x, call.attribute(name))
         return x
 
-    return _pointwise(call, formula, [call[0]])
+    return pointwise(call, formula, [call[0]])
 
 
 def _cast(call: LowerContext) -> LazyTensor:
     dtype = call[1].dtype if call.node.op_type == "CastLike" else ir.DataType(call.attribute("to"))
-    return call[0] if dtype == call[0].dtype else _pointwise(call, lambda x: x, [call[0]])
-
-
-def _dropout(call: LowerContext) -> list[LazyTensor]:
-    if (training := call.optional(2)) is not None and training.item != expr.FALSE:
-        raise NotFusable("it is random in training mode")
-    return [call[0], LazyTensor.filled(call[0].shape, expr.TRUE)]
+    if dtype == call[0].dtype:
+        return call[0]
+    weights = call[0].element.buffer
+    lazy = weights is not None and weights.kind == "input" and _for_products(call.node.outputs[0])
+    return pointwise(call, lambda x: x, [call[0]], lazy=lazy)
 
 
 _LIBRARY = """Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sigmoid
@@ -158,7 +178,6 @@ _FORMULAS: dict[str, Formula] = {
     "Mean": lambda *xs: _variadic("add")(*xs) / len(xs),
     "Min": _variadic("min"),
     "Mish": lambda x: x * apply("tanh", _softplus(x)),
-    "Mul": operator.mul,
     "Neg": operator.neg,
     "Pow": _pow,
     "PRelu": lambda x, slope: where(x < 0, x * slope, x),
@@ -183,13 +202,13 @@ OPERATORS: dict[str, Operator] = {
     "Celu": _tuned(lambda x, a: where(x < 0, apply("expm1", x / a) * a, x), alpha=1.0),
     "Clip": _clip,
     "Div": _dividing(lambda a, b, _: a / b),
-    "Dropout": _dropout,
     "Elu": _tuned(_elu, alpha=1.0),
     "Gelu": _tuned(_gelu, approximate="none"),
     "HardSigmoid": _tuned(lambda x, a, b: clamp(x * a + b, 0, 1), alpha=0.2, beta=0.5),
     "IsInf": _tuned(_is_inf, detect_negative=1, detect_positive=1),
     "LeakyRelu": _tuned(lambda x, a: where(x < 0, x * a, x), alpha=0.01),
     "Mod": _dividing(_mod),
+    "Mul": _multiply,
     "Selu": _tuned(lambda x, a, g: _elu(x, a) * g, alpha=1.67326319217, gamma=1.05070102214),
     "Shrink": _tuned(_shrink, lambd=0.5, bias=0.0),
     "Swish": _tuned(lambda x, a: x * apply("sigmoid", x * a), alpha=1.0),

@@ -12,8 +12,9 @@ from ....symbolic import Int, Shape
 from ...ir import expr
 from ...ir.expr import INT64, Buffer, Expr, Index, cast, guard, index, where
 from ...ir.program import Assign, Axis, Loop, NotFusable, space
-from ..builder import Element, LazyTensor, LowerContext, Operator, put, without_ones
-from ..sizes import VARYING
+from ..builder import Element, LazyTensor, put, without_ones
+from ..call import LowerContext, Operator
+from ..sizes import VARYING, tidy
 
 Placed = tuple[Index, Expr]
 """An index, and whether it is in range."""
@@ -56,7 +57,9 @@ def _tuples(call: LowerContext, batch: int) -> tuple[Shape, Callable[[Index], Pl
     data, lead, depth = call[0], call[1].shape[:-1], call[1].shape[-1]
     if not isinstance(depth, int):
         depth = call.sizes.now(depth) if call.sizes.actual else 1
+        call.sizes.guessed |= not call.sizes.actual
         call.sizes.same(call[1].shape[-1], depth, "its indices have no fixed length")
+    call.sizes.require(data.rank - batch - depth, 0, 2**63, "its indices are too long")
     call.sizes.same_shape(lead[:batch], data.shape[:batch], "its batch sizes differ")
 
     def entry(k: int) -> Callable[[Index], Placed]:
@@ -92,10 +95,14 @@ def _gather(call: LowerContext) -> LazyTensor:
 
 
 def _scatter(
-    call: LowerContext, shape: Shape, place: Callable[[Index], Placed], serial: range
+    call: LowerContext,
+    updates: LazyTensor,
+    shape: Shape,
+    place: Callable[[Index], Placed],
+    serial: range,
 ) -> LazyTensor:
     """With a reduction, updates that may meet go one after another, along the `serial` axes."""
-    builder, data, updates = call.builder, call[0], call[2]
+    builder, data = call.builder, call[0]
     call.sizes.same_shape(shape, updates.shape, "its updates and indices differ in shape")
     fold = call.attribute("reduction", "none")
     if fold not in ("none", "add", "mul", "min", "max"):
@@ -127,25 +134,51 @@ def _scatter(
         ops.op(user) == "Identity" and not user.outputs[0].uses()
         for user in call.node.outputs[0].consumers()
     )
-    return replace(LazyTensor.of(result, data.shape), patch=(data, write) if unread else None)
+    return replace(LazyTensor.of(result, data.shape), patch=(data.at, write) if unread else None)
 
 
 def _scattering(lower: Callable[[LowerContext], LazyTensor]) -> Operator:
     """Stores the indices and updates first, since the write may go straight to the loop's state."""
 
-    def stored(call: LowerContext, k: int) -> LazyTensor:
-        read = call[k].at(space(call[k].shape)[1]).loads()
-        return call.builder.store(call[k]) if any(b.kind == "local" for b, _ in read) else call[k]
+    def stored(call: LowerContext, x: LazyTensor | None) -> LazyTensor | None:
+        local = x and any(buffer.kind == "local" for buffer, _ in x.element.loads())
+        return call.builder.store(x) if x and local else x
 
-    return lambda call: lower(replace(call, inputs=[call[0], stored(call, 1), stored(call, 2)]))
+    return lambda call: lower(
+        replace(call, inputs=[call[0], *(stored(call, x) for x in call.inputs[1:])])
+    )
 
 
 def _scatter_nd(call: LowerContext) -> LazyTensor:
-    return _scatter(call, *_tuples(call, 0), range(call[1].rank - 1))
+    return _scatter(call, call[2], *_tuples(call, 0), range(call[1].rank - 1))
 
 
 def _scatter_elements(call: LowerContext) -> LazyTensor:
-    return _scatter(call, call[1].shape, _elements(call), range(call.axis(), call.axis() + 1))
+    axis = call.axis()
+    return _scatter(call, call[2], call[1].shape, _elements(call), range(axis, axis + 1))
+
+
+def _tensor_scatter(call: LowerContext) -> LazyTensor:
+    cache, update, axis = call[0], call[1], call.axis(-2)
+    starts = call.optional(2) or LazyTensor.filled(cache.shape[:1], expr.ZERO)
+    mode, size, length = call.attribute("mode", "linear"), cache.shape[axis], update.shape[axis]
+    if mode not in ("linear", "circular") or not axis:
+        raise NotFusable("its mode or its axis is not valid")
+    call.sizes.same_shape(starts.shape, cache.shape[:1], "its indices do not fit its batch")
+    call.sizes.require(size - length, 0, 2**63, "its update is longer than its cache")
+
+    def valid(at: Index) -> Expr:
+        start = starts.at(at[:1])
+        return (start >= 0) & (expr.TRUE if mode == "circular" else start <= index(size - length))
+
+    def place(at: Index) -> Placed:
+        start = starts.at(at[:1])
+        i = start + at[axis] if mode == "linear" else (start % index(size) + at[axis]) % index(size)
+        return put(at, axis, i), valid(at)
+
+    message = "an update at index {value} does not fit an axis of size {limit}"
+    call.builder.check(starts.shape, valid, starts.at, call.fault(IndexError, message, size))
+    return _scatter(call, update, put(cache.shape, axis, length), place, range(0))
 
 
 def _squeezed(value: ir.Value, axis: int, rank: int) -> bool:
@@ -160,7 +193,7 @@ def _squeezed(value: ir.Value, axis: int, rank: int) -> bool:
     return False
 
 
-def _distance(start: Expr, end: Expr) -> Int | None:
+def distance(start: Expr, end: Expr) -> Int | None:
     """`end - start`, where the form of the two shows it."""
 
     def split(x: Expr) -> tuple[Expr | None, Int]:
@@ -180,11 +213,13 @@ def _distance(start: Expr, end: Expr) -> Int | None:
 
 def _moving_window(call: LowerContext, k: int, axis: int) -> tuple[Expr, int, Int, Expr] | None:
     """The start, step, length and validity of a Slice whose bounds change from step to step."""
+    if call.optional(1) is None:  # They are attributes.
+        return None
     size, steps = call[0].shape[axis], call.optional(4)
     bounds = [cast(call[side].at((index(k),)), INT64) for side in (1, 2)]
     start, end = (expr.clamp(_from_front(i, size), 0, index(size)) for i in bounds)
     step = 1 if steps is None else int(steps.at((index(k),)).number or 0)
-    length = _distance(*bounds)
+    length = distance(*bounds)
     if any(i.number is not None for i in bounds):  # With one end at rest, no window moves.
         length = None
     if step > 0 and _squeezed(call.node.outputs[0], axis, call[0].rank):
@@ -213,7 +248,7 @@ def _slice(call: LowerContext) -> LazyTensor:
             valid &= inside
         elif taken is not None and call.sizes.bounded(taken.length):
             start, step = index(taken.start), taken.step
-            shape[axis] = call.sizes.uncapped(taken.length)
+            shape[axis] = call.sizes.uncapped(tidy(taken.length))
         else:
             raise NotFusable(VARYING)
         moves[axis] = start, 0 if shape[axis] == 1 else step
@@ -245,7 +280,9 @@ OPERATORS: dict[str, Operator] = {
     "GatherElements": lambda call: _picking(call[0], call[1].shape, _elements(call)),
     "GatherND": lambda call: _picking(call[0], *_tuples(call, call.attribute("batch_dims", 0))),
     "OneHot": _one_hot,
+    "Scatter": _scattering(_scatter_elements),
     "ScatterElements": _scattering(_scatter_elements),
     "ScatterND": _scattering(_scatter_nd),
     "Slice": _slice,
+    "TensorScatter": _scattering(_tensor_scatter),
 }

@@ -8,7 +8,8 @@ from ....symbolic import Int
 from ...ir import expr
 from ...ir.expr import Expr, Index, apply, cast, guard, index, widen
 from ...ir.program import NotFusable
-from ..builder import Element, LazyTensor, LowerContext, Operator
+from ..builder import Element, LazyTensor
+from ..call import LowerContext, Operator
 from .layout import chain
 from .products import contract
 
@@ -35,7 +36,7 @@ def _stack(parts: list[LazyTensor], axis: int) -> LazyTensor:
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
     """One direction of an RNN, a GRU or an LSTM. States are [batch, hidden]."""
 
     call: LowerContext
@@ -70,12 +71,12 @@ class _Cell:
         return self.call.builder.compute(self.shape, lambda at: cast(element(at), dtype))
 
 
-def _rnn(cell: _Cell, x: LazyTensor, h: LazyTensor) -> list[LazyTensor]:
+def _rnn(cell: Cell, x: LazyTensor, h: LazyTensor) -> list[LazyTensor]:
     (a,), (b,) = cell.product(x, 0, 0, 1), cell.product(h, 1, 0, 1)
     return [cell.state(lambda at: cell.squash(0, a(at) + b(at)))]
 
 
-def _gru(cell: _Cell, x: LazyTensor, h: LazyTensor) -> list[LazyTensor]:
+def _gru(cell: Cell, x: LazyTensor, h: LazyTensor) -> list[LazyTensor]:
     linear_first = cell.call.attribute("linear_before_reset", 0)
     given, held = cell.product(x, 0, 0, 3), cell.product(h, 1, 0, 3 if linear_first else 2)
 
@@ -93,7 +94,7 @@ def _gru(cell: _Cell, x: LazyTensor, h: LazyTensor) -> list[LazyTensor]:
     return [cell.state(element)]
 
 
-def _lstm(cell: _Cell, x: LazyTensor, h: LazyTensor, c: LazyTensor) -> list[LazyTensor]:
+def lstm(cell: Cell, x: LazyTensor, h: LazyTensor, c: LazyTensor) -> list[LazyTensor]:
     given, held = cell.product(x, 0, 0, 4), cell.product(h, 1, 0, 4)
     peepholes = cell.call.optional(7)
 
@@ -116,7 +117,7 @@ def _lstm(cell: _Cell, x: LazyTensor, h: LazyTensor, c: LazyTensor) -> list[Lazy
     ]
 
 
-def _recurrent(step: Callable[..., list[LazyTensor]], gates: int, *usual: str) -> Operator:
+def recurrent(step: Callable[..., list[LazyTensor]], gates: int, *usual: str) -> Operator:
     states = 2 if gates == 4 else 1
 
     def lower(call: LowerContext) -> list[LazyTensor]:
@@ -144,7 +145,7 @@ def _recurrent(step: Callable[..., list[LazyTensor]], gates: int, *usual: str) -
         zeros = LazyTensor.filled(start, expr.const(0, call[0].dtype))
         sequences, finals = [], []
         for way, reverse in enumerate(backwards):
-            cell = _Cell(call, way, activations[way * len(usual) :], (batch, hidden))
+            cell = Cell(call, way, activations[way * len(usual) :], (batch, hidden))
             state = [_pick(call.optional(5 + k) or zeros, time, way) for k in range(states)]
             outputs = {}
             for t in sorted(range(length), reverse=bool(reverse)):
@@ -219,7 +220,7 @@ def _batch_normalization(call: LowerContext) -> LazyTensor:
 OPERATORS: dict[str, Operator] = {
     "BatchNormalization": _batch_normalization,
     "Conv": _convolution,
-    "GRU": _recurrent(_gru, 3, "Sigmoid", "Tanh"),
-    "LSTM": _recurrent(_lstm, 4, "Sigmoid", "Tanh", "Tanh"),
-    "RNN": _recurrent(_rnn, 1, "Tanh"),
+    "GRU": recurrent(_gru, 3, "Sigmoid", "Tanh"),
+    "LSTM": recurrent(lstm, 4, "Sigmoid", "Tanh", "Tanh"),
+    "RNN": recurrent(_rnn, 1, "Tanh"),
 }

@@ -5,15 +5,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from onnx_ir import DataType
+
 from .... import symbolic as sym
 from ....graph import ops
 from ....symbolic import Int, Shape
 from ...ir import expr
-from ...ir.expr import Buffer, Expr, Index, cast, guard, index, where, widen
+from ...ir.expr import Expr, Index, cast, guard, index, where, widen
 from ...ir.program import Assign, NotFusable, space
 from ...ir.shapes import varies
-from ..builder import LazyTensor, LowerContext, Operator, ProgramBuilder, put, without_ones
+from ..builder import LazyTensor, ProgramBuilder, put, supported, without_ones
+from ..call import LowerContext, Operator
 from ..sizes import VARYING
+from .indexing import distance
 
 
 def _constant(call: LowerContext) -> LazyTensor:
@@ -49,42 +53,57 @@ def chain(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     return LazyTensor(a.dtype, put(a.shape, axis, a.shape[axis] + b.shape[axis]), element)
 
 
-def _append(
-    builder: ProgramBuilder, buffer: Buffer, state: LazyTensor, piece: LazyTensor, axis: int
-) -> LazyTensor:
-    """The piece goes into the room behind the state, which no reader of the state looks at."""
-    piece = (
-        builder.store(piece) if buffer in dict(piece.at(space(piece.shape)[1]).loads()) else piece
-    )
-    (axes, at), length = space(piece.shape), state.shape[axis]
-    shape = put(state.shape, axis, length + piece.shape[axis])
+def _append(builder: ProgramBuilder, x: LazyTensor, piece: LazyTensor, axis: int) -> LazyTensor:
+    assert x.room is not None
+    buffer = x.room.buffer
+    piece = builder.store(piece) if buffer in dict(piece.element.loads()) else piece
+    (axes, at), length = space(piece.shape), x.shape[axis]
+    x.room.taken = shape = put(x.shape, axis, length + piece.shape[axis])
     place = without_ones(put(at, axis, at[axis] + index(length)), shape)
     builder.block.append(Assign(axes, buffer, place, piece.at(at)))
-    return replace(LazyTensor.of(buffer, shape), patch=(state, lambda _: None))
+    return replace(LazyTensor.of(buffer, shape), patch=(x.room.state, lambda _: None), room=x.room)
 
 
 def _concat(call: LowerContext) -> LazyTensor:
-    axis = call.axis()
+    """A growing state is appended to in place."""
+    axis, builder, first = call.axis(), call.builder, call[0]
     for x in call.operands:
-        rest = put(call[0].shape, axis), put(x.shape, axis)
+        rest = put(first.shape, axis), put(x.shape, axis)
         call.sizes.same_shape(*rest, "its inputs differ on another axis than the joined one")
-    parts = [x for x in call.operands if x.shape[axis] != 0] or [call[0]]
-    state, buffer = call.builder.appends.get(call.node, (None, None))
-    if buffer is not None and state is call[0] and len(parts) > 1 and varies(state.shape[axis]):
-        return _append(call.builder, buffer, state, chain(parts[1:], axis), axis)
-    return replace(chain(parts, axis), joined=(axis, parts))
+    parts = [x for x in call.operands if x.shape[axis] != 0] or [first]
+    whole = chain(parts, axis)
+    if len(parts) == 1:
+        return whole
+    if varies(first.shape[axis]):
+        free = first.room and first.room.taken == first.shape and builder.depth == 1
+        if free and first.room and first.room.holds(axis, whole.shape[axis]):
+            return _append(builder, first, chain(parts[1:], axis), axis)
+        if whole.rank > 2:  # A cache that products read too.
+            return builder.store(whole)
+    return replace(whole, joined=(axis, parts))
 
 
 def _shape(call: LowerContext) -> LazyTensor:
-    sizes = call[0].shape[call.attribute("start", 0) : call.attribute("end")]
-    parts = [LazyTensor.filled((1,), index(size)) for size in sizes]
-    return chain(parts or [LazyTensor.filled((0,), expr.ZERO)], 0)
+    return LazyTensor.of_sizes(call[0].shape[call.attribute("start", 0) : call.attribute("end")])
+
+
+def _moving_range(call: LowerContext, start: Expr, limit: Expr) -> Shape:
+    """Its ends may come from the data, if the way between them does not."""
+    known, length = call.inferred[0].shape, distance(start, limit)
+    if (known and call.sizes.bounded(known[0])) or not start.dtype.is_integer():
+        return call.shape()
+    if length is None or not sym.le(0, length):
+        raise NotFusable(VARYING)
+    a, b = cast(start, expr.INT64), cast(limit, expr.INT64)
+    fault = call.fault(NotFusable, "the range from {value} wraps round")
+    call.builder.check((), lambda _: (a <= b) & (b - a).equals(index(length)), lambda _: a, fault)
+    return (length,)
 
 
 def _range(call: LowerContext) -> LazyTensor:
     start, limit, step = (widen(x.item) for x in call.operands)
     if start.number is None or limit.number is None or not step.number:
-        shape = call.shape()
+        shape = _moving_range(call, start, limit) if step.number == 1 else call.shape()
     else:
         span = limit.number - start.number
         if isinstance(span, float):  # ONNX rounds both the difference and the quotient.
@@ -112,8 +131,26 @@ def _runs(old: Shape, new: Shape) -> list[tuple[int, int]]:
     return [*cuts, (len(old), len(new))]
 
 
+def _in_its_own_sizes(call: LowerContext) -> LazyTensor | None:
+    """A Reshape's shape, if that repeats a changing size of the input by another formula."""
+    wanted, old, sizes = call[1].fact.values or (), call[0].shape, call.sizes
+    mine, theirs = (
+        [n for n in a if not isinstance(n, int) and n not in b]
+        for a, b in ((old, wanted), (wanted, old))
+    )
+    if -1 not in wanted or len(mine) != 1 or len(theirs) != 1 or not sizes.bounded(theirs[0]):
+        return None
+    (a,), (b,) = mine, theirs
+    if sizes.fixed(a - b) or sizes.now(a) != sizes.now(b):
+        return None
+    sizes.same(a, b, "it changes the number of elements")
+    return LazyTensor.of_sizes([a if n == b else n for n in wanted])
+
+
 def _reshape(call: LowerContext) -> LazyTensor:
     """An axis that keeps its size keeps its index, which lets it be found to hold rows."""
+    if call.node.op_type == "Reshape" and (plainer := _in_its_own_sizes(call)):
+        return call.op("Reshape", call[0], plainer, **call.attributes("allowzero"))
     if call.node.op_type == "Reshape" and not call.attribute("allowzero"):
         # A size of 0 would stand for the old one, which gives every size a second case.
         for wanted, size in zip(call[1].fact.values or (), call.shape(), strict=False):
@@ -150,7 +187,7 @@ def _transpose(call: LowerContext) -> LazyTensor:
     perm = list(call.attribute("perm") or range(x.rank)[::-1])
     if sorted(perm) != list(range(x.rank)):
         raise NotFusable(f"{perm} is no permutation of {x.rank} axes")
-    return x.view([x.shape[k] for k in perm], lambda at: [at[perm.index(k)] for k in range(x.rank)])
+    return x.transposed(perm)
 
 
 def _sizes(call: LowerContext, k: int) -> Shape:
@@ -235,12 +272,23 @@ def _trilu(call: LowerContext) -> LazyTensor:
     return LazyTensor(x.dtype, x.shape, element)
 
 
+def _eye_like(call: LowerContext) -> LazyTensor:
+    dtype, shift = (
+        supported(DataType(call.attribute("dtype", call[0].dtype))),
+        call.attribute("k", 0),
+    )
+    if call[0].rank != 2:
+        raise NotFusable("its input is not a matrix")
+    return LazyTensor(dtype, call[0].shape, lambda at: cast((at[1] - at[0]).equals(shift), dtype))
+
+
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(("Flatten", "Reshape", "Unsqueeze"), _reshape),
     "Concat": _concat,
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
+    "EyeLike": _eye_like,
     "Identity": lambda call: call[0],
     "Pad": _pad,
     "Range": _range,

@@ -1,15 +1,24 @@
-"""Matrix products. Half precision accumulates in float32."""
+"""Matrix products. Half precision accumulates in float32.
 
-from collections.abc import Sequence
-from functools import reduce
+A large operand is read where it lies, once: a scale or a zero point is taken out of the sum, and
+heads that share their keys get an axis of their own.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from itertools import accumulate
 from operator import add, mul
+from typing import NamedTuple
 
+from .... import symbolic as sym
 from ....graph import ops
 from ....symbolic import Int
-from ...ir.expr import Expr, Index, cast, widen
+from ...ir import expr
+from ...ir.expr import HALVES, Expr, Index, cast, widen
 from ...ir.program import NotFusable, is_affine, space
-from ..builder import LazyTensor, LowerContext, Operator, ProgramBuilder
+from ...ir.shapes import typical
+from ..builder import LazyTensor, moved, put
+from ..call import LowerContext, Operator
 
 _COSTLY = frozenset(["exp", "log", "sigmoid", "tanh", "div", "sqrt", "pow"])
 
@@ -34,29 +43,93 @@ def _pieces(operands: Sequence[Labelled], summed: Sequence[str]) -> list[list[La
     ]
 
 
-def _plain(builder: ProgramBuilder, x: LazyTensor) -> LazyTensor:
-    """A product reads each element many times, so one that has to be looked for is stored first."""
-    axes, at = space(x.shape)
-    element = x.at(at)
-    own = {axis.symbol for axis in axes}
+def _is_plain(x: LazyTensor) -> bool:
+    """A product reads each element many times, so one that has to be looked for is stored first.
+
+    Quantised weights are not, as their copy would be several times their size.
+    """
+    axes, element = space(x.shape)[0], x.element
+    own, read = {axis.symbol for axis in axes}, [buffer for buffer, _ in element.loads()]
+    if all(b.kind != "local" for b in read) and any(b.dtype.bitwidth == 8 for b in read):
+        return True
     tested = element.args[0].symbols if element.op == "guard" else frozenset()
     costly = any(found.op in _COSTLY and found.symbols & own for found in element.nodes())
-    plain = not costly and not tested & own and is_affine(element, axes)
-    return x if plain else builder.store(x)
+    return not costly and not tested & own and is_affine(element, axes)
 
 
-def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[str]) -> LazyTensor:
-    """The product of the operands, summed over each label that the result lacks."""
-    sizes: dict[str, Int] = {}
+def _grouped(x: LazyTensor, labels: Sequence[str], label: str, group: int) -> Labelled:
+    """With that axis cut into groups of this length."""
+    if label not in labels:
+        return x, labels
+    k = labels.index(label)
+    sizes = (1, 1) if x.shape[k] == 1 else (x.shape[k] // group, group)
+    return (
+        x.view(put(x.shape, k, *sizes), lambda at: put(at, k, at[k] * group + at[k + 1], drop=2)),
+        put(labels, k, label, f"{label}'"),
+    )
+
+
+def _groups(operands: Sequence[Labelled], result: Sequence[str]) -> tuple[str, int] | None:
+    """A label of the batch along which an operand repeats, and the length of its groups."""
     for x, labels in operands:
-        for label, size in zip(labels, x.shape, strict=True):
-            (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
+        indices = [i.symbolic for _, at in x.element.loads() for i in at if i.symbolic]
+        terms = [term for i in indices if not isinstance(i, int) for term, _ in i.terms]
+        for atom in (atom for term in terms for atom in term if isinstance(atom, sym.Call)):
+            for label, i, size in zip(labels, space(x.shape)[1], x.shape, strict=True):
+                if (
+                    atom.a == i.symbolic != 0
+                    and isinstance(atom.b, int)
+                    and atom.b > 1
+                    and size % atom.b == 0
+                    and all(
+                        list(each).count(label) == 1 for each in (result, *(b for _, b in operands))
+                    )
+                    and not _is_plain(x)
+                    and _is_plain(_grouped(x, labels, label, atom.b)[0])
+                ):
+                    return label, atom.b
+    return None
+
+
+class _Parts(NamedTuple):
+    """An operand as `(stored - zero) * scale`, where the last two are constant in each sum."""
+
+    stored: LazyTensor
+    zero: LazyTensor | None
+    scale: LazyTensor | None
+
+
+def _parts(x: LazyTensor, labels: Sequence[str], summed: Sequence[str], *, centre: bool) -> _Parts:
+    inner, at = x.element, space(x.shape)[1]
+    along = {s for i, label in zip(at, labels, strict=True) if label in summed for s in i.symbols}
+    zero = scale = None
+    product = inner.args[0] if inner.op == "cast" and inner.dtype in HALVES else inner
+    if product.op == "mul" and along:
+        for varying, steady in product.args, product.args[::-1]:
+            if steady.symbols.isdisjoint(along) and not varying.symbols.isdisjoint(along):
+                inner, scale = varying, steady
+    if centre and inner.op == "sub" and inner.args[1].symbols.isdisjoint(along):
+        whole = inner.args[0]
+        if whole.op == "cast" and whole.args[0].dtype.bitwidth <= 16:
+            inner, zero = inner.args if whole.args[0].dtype.is_integer() else (inner, None)
+
+    def tensor(element: Expr) -> LazyTensor:
+        return LazyTensor(element.dtype, x.shape, partial(moved, element, x.shape))
+
+    return _Parts(
+        tensor(inner) if zero or scale else x,
+        tensor(zero) if zero else None,
+        tensor(scale) if scale else None,
+    )
+
+
+def _sum(
+    call: LowerContext,
+    operands: Sequence[Labelled],
+    sizes: Mapping[str, Int],
+    result: Sequence[str],
+) -> LazyTensor:
     summed = [label for label in sizes if label not in result]
-    if len(pieces := _pieces(operands, summed)) > 1:
-        sums = [contract(call, piece, result) for piece in pieces]
-        return call.builder.compute(sums[0].shape, lambda at: reduce(add, (x.at(at) for x in sums)))
-    if summed:
-        operands = [(_plain(call.builder, x), labels) for x, labels in operands]
 
     def term(outer: Index, inner: Index) -> Expr:
         at = dict(zip([*result, *summed], outer + inner, strict=True))
@@ -67,6 +140,66 @@ def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[
     if not summed:
         return call.builder.compute(shape, lambda at: term(at, ()))
     return call.builder.reduce("add", shape, along, term)
+
+
+def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[str]) -> LazyTensor:
+    """The product of the operands, summed over each label that the result lacks."""
+    builder, sizes = call.builder, dict[str, Int]()
+    for x, labels in operands:
+        for label, size in zip(labels, x.shape, strict=True):
+            (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
+    summed = [label for label in sizes if label not in result]
+    if not summed:
+        return _sum(call, operands, sizes, result)
+    if len(pieces := _pieces(operands, summed)) > 1:
+        sums = [contract(call, piece, result) for piece in pieces]
+        return builder.compute(sums[0].shape, lambda at: reduce(add, (x.at(at) for x in sums)))
+    if found := _groups(operands, result):
+        (label, group), k = found, result.index(found[0])
+        cut = [_grouped(*operand, label, group) for operand in operands]
+        return contract(call, cut, put(result, k, label, f"{label}'")).view(
+            [sizes[label] for label in result], lambda at: put(at, k, at[k] / group, at[k] % group)
+        )
+    return _factored(call, operands, sizes, result)
+
+
+def _factored(
+    call: LowerContext,
+    operands: Sequence[Labelled],
+    sizes: Mapping[str, Int],
+    result: Sequence[str],
+) -> LazyTensor:
+    """The sum of `a * (b - zero) * scale` is `(sum(a * b) - zero * sum(a)) * scale`."""
+    summed = [label for label in sizes if label not in result]
+    # Of operands that are alike in size, the later is more likely to be the weights.
+    largest = max(reversed(range(len(operands))), key=lambda k: _bulk(operands[k][0]))
+    parts, factors = [], []
+    for k, (x, labels) in enumerate(operands):
+        parts.append(_parts(x, labels, summed, centre=k == largest and len(operands) == 2))
+        stored = parts[-1].stored
+        plain = _is_plain(stored) and (k == largest or stored.element.op != "sub")
+        factors.append((stored if plain else call.builder.store(stored), labels))
+    total, rest = _sum(call, factors, sizes, result), None
+    if not any(zero or scale for _, zero, scale in parts):
+        return total
+    if parts[largest].zero:
+        other = factors[1 - largest]
+        rest = _sum(call, [other], {**sizes, **{n: 1 for n in result if n not in other[1]}}, result)
+
+    def element(at: Index) -> Expr:
+        y, known = total.at(at), dict(zip(result, at, strict=True))
+        places = [tuple(known.get(label, expr.ZERO) for label in labels) for _, labels in operands]
+        if rest and (zero := parts[largest].zero):
+            y -= zero.broadcast(places[largest]) * rest.broadcast(at)
+        scales = (p.scale.broadcast(i) for p, i in zip(parts, places, strict=True) if p.scale)
+        return reduce(mul, scales, y)
+
+    return call.builder.store(LazyTensor(total.dtype, total.shape, element))
+
+
+def _bulk(x: LazyTensor) -> tuple[bool, int]:
+    """Weights come first, whatever the batch."""
+    return all(b.kind != "local" for b, _ in x.element.loads()), typical(x.size, 2)
 
 
 def _rounded(call: LowerContext, x: LazyTensor) -> LazyTensor:

@@ -11,7 +11,8 @@ from ....graph import ops
 from ....symbolic import Int, Shape
 from ...ir import expr
 from ...ir.expr import Expr, Index, apply, cast, const, index, where, widen
-from ..builder import Element, LazyTensor, LowerContext, Operator, ProgramBuilder, put, supported
+from ..builder import Element, LazyTensor, ProgramBuilder, put, supported
+from ..call import LowerContext, Operator
 from .elementwise import real
 
 
@@ -46,7 +47,9 @@ class _Along:
         return self.fold("add", lambda at: of(self(at)))
 
     def mean(self, element: Element) -> Element:
-        return _then(self.fold("add", element), lambda x: x / cast(index(self.count), x.dtype))
+        """Of nothing it is 0, as in ORT."""
+        count = index(sym.maximum(self.count, 1))
+        return _then(self.fold("add", element), lambda x: x / cast(count, x.dtype))
 
     def result(
         self, shape: Shape, element: Element, dtype: ir.DataType | None = None
@@ -114,12 +117,13 @@ def _normalization(call: LowerContext) -> list[LazyTensor]:
     call.sizes.same_shape(shape, wide, "its scale or bias is larger than its input")
     centred = call.node.op_type == "LayerNormalization"
     mean = x.mean(x) if centred else lambda at: const(0, x(at).dtype)
-    variance = x.mean(lambda at: _square(x(at) - mean(at)))
+    deviation: Element = (lambda at: x(at) - mean(at)) if centred else x
+    variance = x.mean(_then(deviation, _square))
     epsilon = call.attribute("epsilon", 1e-5)
     inverse = call.builder.compute(x.kept, lambda at: 1 / apply("sqrt", variance(at) + epsilon))
 
     def element(at: Index) -> Expr:
-        normal = (x(at) - mean(at)) * inverse.broadcast(at)
+        normal = deviation(at) * inverse.broadcast(at)
         y = normal * cast(scale.broadcast(at), normal.dtype)
         return y if bias is None else y + widen(bias.broadcast(at))
 
@@ -128,21 +132,44 @@ def _normalization(call: LowerContext) -> list[LazyTensor]:
     return [x.result(shape, element, scale.dtype), *moments]
 
 
-def _cumulative_sum(call: LowerContext) -> LazyTensor:
-    x, given = call[0], call[1].item.number
-    if given is None:
-        raise ops.Unknown("its axis is not constant")
-    axis, strict = ops.axis(int(given), x.rank), call.attribute("exclusive", 0)
-    # Each element sums its own prefix, which is quadratic.
-    call.sizes.require(x.shape[axis], 0, 256, "its axis is longer than 256")
+def _simplified_normalization(call: LowerContext) -> list[LazyTensor]:
+    y, _, inverse = _normalization(call)
+    return [y, inverse]
 
-    def term(at: Index, inner: Index) -> Expr:
-        a, b = (at[axis], inner[0]) if call.attribute("reverse", 0) else (inner[0], at[axis])
-        value = widen(x.at(put(at, axis, inner[0])))
-        return where(a < b if strict else a <= b, value, const(0, value.dtype))
 
-    total = call.builder.reduce("add", x.shape, (x.shape[axis],), term)
-    return call.builder.compute(x.shape, lambda at: cast(total.at(at), x.dtype))
+def _hardmax(call: LowerContext) -> LazyTensor:
+    x = call[0]
+    if call.builder.opset < 13:
+        rows = call.op("Flatten", x, axis=call.axis(1))
+        flat, cut = call.op("Hardmax", rows), call.axis(1)
+        return flat.view(
+            x.shape,
+            lambda at: [
+                expr.flatten(at[part], x.shape[part]) for part in (slice(cut), slice(cut, None))
+            ],
+        )
+    along = _Along(call.builder, x, [axis := call.axis(-1)])
+    best = along.fold("argmax", along)
+    return along.result(x.shape, lambda at: best(at).equals(at[axis]))
+
+
+def _lp_normalization(call: LowerContext) -> LazyTensor:
+    x = _Along(call.builder, call[0], [call.axis(-1)])
+    norm = _REDUCTIONS[{1: "ReduceL1", 2: "ReduceL2"}[call.attribute("p", 2)]](x)
+    return x.result(x.x.shape, lambda at: where(norm(at).equals(0), 0, x(at) / norm(at)))
+
+
+def _instance_normalization(call: LowerContext) -> LazyTensor:
+    x, *parameters = call.operands
+    for given in parameters:
+        call.sizes.same_shape(given.shape, (x.shape[1],), "its parameters do not fit its channels")
+    scale, bias = (p.view((*p.shape, *[1] * (x.rank - 2)), lambda at: at[:1]) for p in parameters)
+    return call.op("LayerNormalization", x, scale, bias, axis=2, **call.attributes("epsilon"))
+
+
+def _global_pool(name: str, call: LowerContext) -> LazyTensor:
+    x = _Along(call.builder, call[0], range(2, call[0].rank))
+    return x.result(x.kept, _REDUCTIONS[name](x))
 
 
 _REDUCTIONS: dict[str, Callable[[_Along], Element]] = {
@@ -162,9 +189,14 @@ OPERATORS: dict[str, Operator] = {
     **{name: partial(_reduction, build) for name, build in _REDUCTIONS.items()},
     "ArgMax": partial(_arg, "argmax"),
     "ArgMin": partial(_arg, "argmin"),
-    "CumSum": _cumulative_sum,
+    "GlobalAveragePool": partial(_global_pool, "ReduceMean"),
+    "GlobalMaxPool": partial(_global_pool, "ReduceMax"),
+    "Hardmax": _hardmax,
+    "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _normalization,
     "LogSoftmax": _softmax,
+    "LpNormalization": _lp_normalization,
     "RMSNormalization": _normalization,
+    "SimplifiedLayerNormalization": _simplified_normalization,
     "Softmax": _softmax,
 }

@@ -1,8 +1,11 @@
-"""TopK of any size, in a fixed number of parallel steps.
+"""TopK of any size.
 
 An element's rank is the number of those that come before it. Counting that is quadratic, so a long
 axis is first cut into chunks: the best k elements lie in the k chunks with the best maxima.
+Where that leaves many, they go through a bitonic sorting network instead.
 """
+
+from functools import partial
 
 import onnx_ir as ir
 
@@ -10,21 +13,59 @@ from .... import symbolic as sym
 from ....graph import ops
 from ....symbolic import Int
 from ...ir import expr
-from ...ir.expr import INT64, Expr, Index, cast, guard, index, where
-from ...ir.program import Assign, NotFusable, space
-from ..builder import LazyTensor, LowerContext, Operator, ProgramBuilder, put, without_ones
+from ...ir.expr import INT64, Buffer, Expr, Index, cast, guard, index, where
+from ...ir.program import Assign, Axis, Loop, NotFusable, space
+from ..builder import LazyTensor, ProgramBuilder, put, without_ones
+from ..call import LowerContext, Operator
 
 _CHUNK = 16
+_MOST_RANKED = 2048
 _INT32 = ir.DataType.INT32
 
 
+def _precedes(keys: LazyTensor, places: LazyTensor, a: Index, b: Index) -> Expr:
+    """Of equal keys, the one with the lower place comes first."""
+    return where(places.at(a) < places.at(b), keys.at(a) >= keys.at(b), keys.at(a) > keys.at(b))
+
+
+def _sorted(builder: ProgramBuilder, keys: LazyTensor, places: LazyTensor) -> LazyTensor:
+    """All the places, in order. In each round, element i meets element `i ^ mask`."""
+    shape, length = keys.shape, keys.shape[-1]
+    stages = (builder.sizes.now(length) - 1).bit_length()
+    builder.sizes.require(length, 0, 2**stages, "its axis is too long")
+    masks = [m for s in range(stages) for m in (2 ** (s + 1) - 1, *(2**j for j in range(s)[::-1]))]
+    masks += [0] * (len(masks) % 2)
+    table = Buffer(builder.name("table"), "table", _INT32, (len(masks),), tuple(masks))
+    turn = Axis.named(builder.name("t"), len(masks) // 2)
+    first, second = builder.local(_INT32, shape), builder.local(_INT32, shape)
+
+    def follow(order: Buffer, at: Index) -> Index:
+        return (*at[:-1], cast(order[without_ones(at, shape)], INT64))
+
+    def kept(order: Buffer, mask: Expr, at: Index) -> Expr:
+        other = at[-1] ^ cast(mask, INT64)
+        other = where(other < index(length), other, at[-1])
+        mine, theirs = follow(order, at), follow(order, (*at[:-1], other))
+        swap = _precedes(keys, places, theirs, mine).equals(at[-1] < other)
+        return cast(where(swap, theirs[-1], mine[-1]), _INT32)
+
+    builder.fill(first, LazyTensor(_INT32, shape, lambda at: cast(at[-1], _INT32)))
+    with builder.nested(turn) as block:
+        for k, (old, new) in enumerate([(first, second), (second, first)]):
+            mask = table[(turn.index * 2 + k,)]
+            builder.fill(new, LazyTensor(_INT32, shape, partial(kept, old, mask)))
+    builder.block.append(Loop(turn, index(turn.extent), expr.TRUE, tuple(block)))
+    return LazyTensor(INT64, shape, lambda at: cast(places.at(follow(first, at)), INT64))
+
+
 def _best(builder: ProgramBuilder, keys: LazyTensor, places: LazyTensor, k: Int) -> LazyTensor:
-    """Along the last axis, the places of the k largest keys. Of equals, the lowest place wins."""
+    """Along the last axis, the places of the k largest keys."""
+    many = sym.less(_MOST_RANKED, keys.shape[-1])
+    if builder.sizes.fixed(many) and builder.sizes.decide(many):
+        return builder.store(_sorted(builder, keys, places).part(keys.rank - 1, 0, k))
 
     def precedes(at: Index, inner: Index) -> Expr:
-        other = (*at[:-1], *inner)
-        theirs, mine = keys.at(other), keys.at(at)
-        return cast(where(places.at(other) < places.at(at), theirs >= mine, theirs > mine), _INT32)
+        return cast(_precedes(keys, places, (*at[:-1], *inner), at), _INT32)
 
     ranks = builder.reduce("add", keys.shape, keys.shape[-1:], precedes)
     (axes, at), shape = space(keys.shape), (*keys.shape[:-1], k)

@@ -182,3 +182,12 @@ def test_an_inner_loop_may_stack_more_in_each_step():
         sum = ReduceSum <keepdims=0> (all) }> }"""
     t = np.arange(6)
     assert_same(Fused(parse(text))(6), [t * t * (t - 1) // 2])
+
+
+@pytest.mark.parametrize("kind", ["float", "double"])
+def test_a_log_softmax_beside_an_infinity_is_ort_s(kind):
+    model, x = (
+        each_row("w = LogSoftmax(v)", kind, f"{kind}[?]"),
+        np.array([[np.inf, 1, 2]], kind[0]),
+    )
+    assert_same(Fused(model)(x), stock(model, x))

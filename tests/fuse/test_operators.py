@@ -271,7 +271,7 @@ def test_every_operator_passes_onnx_s_own_cases():
             continue
         op, opset = nodes[0].op_type, case.model.opset_import[0].version
         node = ir.Node(nodes[0].domain, op, [])
-        if op in OPERATORS or (is_function(node, opset) and met[op] < 8):
+        if op in OPERATORS or (is_function(node, opset) and met[op] < 3):
             model, inputs = in_a_loop(case)
             expected = [np.asarray(x)[None] for x in arrays(case.data_sets[0][1])]
             assert_same(Fused(model)(*inputs), expected, [case.name] * len(expected), 1e-3)

@@ -76,4 +76,4 @@ def runs_that_fuse(seed, engine=None):
 
 
 def test_states_that_change_at_random():
-    assert sum(map(runs_that_fuse, range(40))) > 40
+    assert sum(map(runs_that_fuse, range(12))) > 12

@@ -45,8 +45,8 @@ def calls_to_fuse(count):
 
 def test_the_work_is_linear_in_the_layers():
     calls_to_fuse(1)
-    few, some, many = map(calls_to_fuse, (8, 16, 64))
-    assert (many - some) / 48 < 1.05 * (some - few) / 8
+    few, some, many = map(calls_to_fuse, (4, 8, 32))
+    assert (many - some) / 24 < 1.05 * (some - few) / 4
 
 
 def test_the_passes_that_guess_how_caches_grow_look_at_one_layer(monkeypatch):

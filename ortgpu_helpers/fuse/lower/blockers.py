@@ -118,7 +118,7 @@ def _advice(reason: str) -> str:
 
 def are_misfits(reasons: Iterable[str]) -> bool:
     """Whether each says that a node's inputs do not fit it, and none names a limit of ours."""
-    return all(_advice(reason) == _INVALID and MALFORMED not in reason for reason in reasons)
+    return all(_advice(reason) == _INVALID for reason in reasons)
 
 
 def relabelled(reason: str, labels: Mapping[str, str]) -> str:

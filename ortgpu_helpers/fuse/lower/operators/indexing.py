@@ -46,6 +46,7 @@ def _along(call: LowerContext, axis: int) -> Callable[[Index], Placed]:
 def _elements(call: LowerContext) -> Callable[[Index], Placed]:
     """Each element of input 1 replaces one entry of its own index."""
     axis = call.axis()
+    call.sizes.same(call[0].rank, call[1].rank, "its indices and its data differ in rank")
     for size, room in zip(put(call[1].shape, axis), put(call[0].shape, axis), strict=True):
         call.sizes.require(room - size, 0, 2**63, "its indices reach past its data")
     picked = _along(call, axis)

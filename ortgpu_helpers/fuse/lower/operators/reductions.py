@@ -1,5 +1,6 @@
 """Reductions and normalisations. Half precision accumulates in float32."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -106,7 +107,14 @@ def _softmax(call: LowerContext) -> LazyTensor:
     powers = call.builder.compute(x.x.shape, lambda at: apply("exp", x(at) - top(at)))
     total = x.fold("add", powers.at)
     if call.node.op_type == "LogSoftmax":
-        return x.result(x.x.shape, lambda at: x(at) - top(at) - apply("log", total(at)))
+
+        def element(at: Index) -> Expr:
+            shift = apply("log", total(at))
+            if shift.dtype == expr.DOUBLE:  # Beside an infinity ORT gives -inf, but in float32 NaN.
+                shift = where(top(at).equals(math.inf), 0, shift)
+            return x(at) - top(at) - shift
+
+        return x.result(x.x.shape, element)
     return x.result(x.x.shape, lambda at: powers.at(at) / total(at))
 
 

@@ -29,7 +29,7 @@ SELECTING = frozenset(
 GUARDED, EMPTY = "scan_not_empty", "scan_empty"
 """The names of the If branch that a repaired Scan runs in, and of the other."""
 
-ITERATING = ("Loop", "Scan", "SequenceMap")
+ITERATING = ("Loop", "Scan", "SequenceMap", "LinearAttention")
 
 ORT_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 

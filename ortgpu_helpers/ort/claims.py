@@ -16,7 +16,7 @@ def judge(node: int, op_type: str, owner: str, target: Target, state: State) -> 
     unfused = f"not fused: {state.unfused[name]}" if name in state.unfused else ""
     if problem := _problem(node, op_type, owner, target, state):
         return Outcome(name, op_type, "declined", "; ".join(filter(None, [problem, unfused])))
-    return Outcome(name, op_type, "helpers", unfused or "fusion was not asked for")
+    return Outcome(name, op_type, "helpers", unfused or "fusion was not tried on it")
 
 
 def _problem(node: int, op_type: str, owner: str, target: Target, state: State) -> str:

@@ -112,12 +112,13 @@ def test_states_that_are_broadcast_give_the_first_pieces_shape():
     assert run(optimized(proto)[0], a=data(1, 3), b=data(4, 3), n=0)[0].shape == (0, 4, 3)
 
 
-def test_outputs_have_the_sizes_that_ort_would_infer():
+@pytest.mark.parametrize("loops", ["helpers", "auto"])
+def test_outputs_have_the_sizes_that_ort_would_infer(loops):
     proto = parse("""g (float[T,2,W] x) => (float[T,B,?] y, z) {
         y, z = Scan(x) <num_scan_inputs = 1, body = b (float[2,W] v) => (float[] p, float[] q)
             { p = Neg(v) q = Abs(v) }> }""")
     shapes = [
-        out.shape for out in oh.InferenceSession(proto, device="cpu", loops="helpers").get_outputs()
+        out.shape for out in oh.InferenceSession(proto, device="cpu", loops=loops).get_outputs()
     ]
     assert shapes == [out.shape for out in session(proto).get_outputs()] == [["T", 2, "W"]] * 2
 

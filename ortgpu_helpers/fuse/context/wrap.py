@@ -1,6 +1,6 @@
 """Replaces each fusable Loop and Scan by one node that holds its ONNX. This needs no device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -135,18 +135,21 @@ class _Wrapper:
         if after and not lowered:
             raise NotFusable("only lowering can tell whether the nodes after it fit")
         if lowered and self.backend:
-            _refuse_if_always_slower(self.backend, lowered, force=self.force)
+            weights = {k for k, x in enumerate(cut.inputs) if ops.is_constant(x)}
+            _refuse_if_always_slower(self.backend, lowered, weights, force=self.force)
         return cut, data
 
 
-def _refuse_if_always_slower(backend: Backend, lowered: Lowered, *, force: bool) -> None:
+def _refuse_if_always_slower(
+    backend: Backend, lowered: Lowered, weights: Set[int], *, force: bool
+) -> None:
     *larger, smallest = lowered.samples()
     try:
-        choose(backend, lowered, smallest, force=force)
+        choose(backend, lowered, smallest, weights, force=force)
     except NotFusable:
         for sizes in larger:
             with suppress(NotFusable):
-                choose(backend, lowered, sizes, force=force)
+                choose(backend, lowered, sizes, weights, force=force)
                 return
         raise
 
@@ -157,20 +160,29 @@ def _replace(
     fused = stored.make_node(node.name or "", cut.inputs, len(cut.outputs), context)
     graph.insert_before(node, [*cut.nodes, fused])
     for old, new, inside in zip(cut.outputs, fused.outputs, cut.model.graph.outputs, strict=True):
-        name, rank = old.name or new.name, analysis[old].rank
+        name = old.name or new.name
         ops.take_over(old, new)
         new.name, new.type, analysis.facts[new] = name, inside.type, analysis[old]
-        if not new.is_graph_output() or new.shape is None:
-            # ORT infers nothing through this node, and a Scan further on needs the ranks.
-            sizes = analysis[old].shape or ()
-            sure = [size if isinstance(size, int) else None for size in sizes]
-            if rank is None and new.shape is not None:
-                rank, sure = len(new.shape), [None] * len(new.shape)
-            new.shape = None if rank is None else ir.Shape(sure)
+        new.shape = _shape_to_declare(new, analysis)
     read = [value for old in (node, *cut.moved) for value in ops.reads(old)]
     for old_node in *reversed(cut.moved), node:
         ops.discard(old_node)
     _sweep(read)
+
+
+def _shape_to_declare(value: ir.Value, analysis: Analysis) -> ir.Shape | None:
+    """ORT infers nothing through our node. A Scan further on needs ranks, and a caller names."""
+    proved, old, public = analysis[value].shape, value.shape, value.is_graph_output()
+    if proved is None:
+        return old if public or old is None else ir.Shape([None] * len(old))
+    declared = old if public and old is not None and len(old) == len(proved) else None
+    sizes: list[int | str | ir.SymbolicDim | None] = []
+    for k, size in enumerate(proved):
+        given = declared[k] if declared is not None else ir.SymbolicDim(None)
+        said = isinstance(given, int) or given.value is not None
+        name = given if said else analysis.label(size) if public else None
+        sizes.append(size if isinstance(size, int) else name)
+    return ir.Shape(sizes)
 
 
 def _sweep(waiting: list[ir.Value]) -> None:

@@ -76,11 +76,10 @@ def infer(
     fresh: Callable[[], Int],
 ) -> list[Fact]:
     """A fact for each output, or none at all if ONNX cannot tell."""
-    if ops.subgraphs(node) or node.op_type == "EPContext":
+    if ops.subgraphs(node):
         return []
-    if not onnx.defs.has(
-        node.op_type, opsets.get(node.domain, 0), node.domain
-    ):  # The declared rank is all there is to go by.
+    if not onnx.defs.has(node.op_type, opsets.get(node.domain, 0), node.domain):
+        # The declared rank is all there is to go by.
         return [
             Fact(value.dtype, tuple(fresh() for _ in value.shape))
             if isinstance(value.type, ir.TensorType) and value.shape is not None

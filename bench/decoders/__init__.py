@@ -1,0 +1,1 @@
+"""Transformer decoders at real sizes, beside stock ORT: python -m bench.decoders"""

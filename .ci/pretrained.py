@@ -18,8 +18,7 @@ STEPS = 24
 CAUSAL = [
     "The best way to learn a language is",
     "What is the capital of France?",
-    "Copyright 2016 The Associated Press. All rights reserved. This material may not be published,"
-    " broadcast, rewritten or",
+    "Like us on Facebook and follow us on",
     "Hello",
 ]
 TRANSLATED = [

@@ -50,6 +50,7 @@ def main():
     parser.add_argument("name", help="of a Hugging Face model")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
+    torch.set_num_threads(1)  # Its threads spin, which is very slow on a busy machine.
     net, tokenizer = generate.load(args.name)
     prompts = TRANSLATED if net.config.is_encoder_decoder else CAUSAL
     lengths = set()

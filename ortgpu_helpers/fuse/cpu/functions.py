@@ -43,10 +43,10 @@ def _streams(sweep: Sweep) -> Iterator[Expr]:
 
 
 class Function(Writer):
-    """A call passes `threads`, the `buffers`, the `symbols`, and then a range if it is `shared`."""
+    """A call passes `threads`, the `buffers` and the `symbols`."""
 
     def __init__(self, stage: Sweep | MatrixProduct, vector_bytes: int, shared: bool) -> None:
-        """If it is `shared`, a sweep takes only a range of its first axis."""
+        """If it is `shared`, a sweep also takes a range of its first axis. See `sharing`."""
         super().__init__()
         block, self.shared = statements(stage), shared
         values = stage.values if isinstance(stage, Sweep) else set()
@@ -70,8 +70,17 @@ class Function(Writer):
             formals.append(
                 f"Status* status, u64 {name}" if buffer.kind == "fault" else f"{kind} {name}"
             )
-        formals += (f"const i64 {name}" for name in [*self.symbols, *["low", "high"] * shared])
-        self.text = f"({', '.join(formals)}) " + "\n".join(self.lines)
+        formals += (f"const i64 {name}" for name in self.symbols)
+        self._formals = ", ".join(formals)
+        self.text = f"({self._formals}{', i64 low, i64 high' * shared}) " + "\n".join(self.lines)
+
+    def sharing(self, sweep: Sweep, name: str) -> str:
+        """A function that shares the range among threads, given the name of this one."""
+        first = sweep.axes[0]
+        sizes = integer(first.extent), "16" if first == sweep.along else "1", integer(sweep.cycles)
+        passed = ", ".join(formal.split()[-1] for formal in self._formals.split(","))
+        part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({passed}, low, high); }}"
+        return f"({self._formals}) {{\n  threads.share({', '.join(sizes)}, {part});\n}}"
 
     def _load(self, x: Expr) -> str:
         assert x.buffer is not None

@@ -23,7 +23,7 @@ template <class T, class B> struct Operands {
 };
 
 // MR rows of c, by NV vectors of columns. For each k, it prefetches so many LINES.
-template <int MR, int NV, int LINES, class T, class B> __attribute__((noinline)) void tile(const Operands<T, B>& p, i64 row, i64 column) {
+template <int MR, int NV, int LINES, class T, class B> OUT_OF_LINE void tile(const Operands<T, B>& p, i64 row, i64 column) {
   using V = Wide<T>;
   const T* a = p.a + row * p.am;
   const B* b = p.b + column;
@@ -115,7 +115,7 @@ template <int NV, bool ONE, bool MANY, class T, class B> void in_place(const Ope
 
 // Both operands run along k. MR rows by NC columns of dot products. The columns are `gap` apart, so
 // that each reads a long run of its own.
-template <int MR, int NC, class T, class B> __attribute__((noinline)) void dots_tile(const Operands<T, B>& p, i64 row, i64 column, i64 gap, i64 end) {
+template <int MR, int NC, class T, class B> OUT_OF_LINE void dots_tile(const Operands<T, B>& p, i64 row, i64 column, i64 gap, i64 end) {
   using V = Wide<T>;
   const T* const a = p.a + row * p.am;
   const B* b[NC];

@@ -92,7 +92,7 @@ class _Steps(Writer):
             for s, _ in sweeps.leaves(part)
         )
         inlined = sum(1 for _ in sweeps.leaves(self._schedule.body)) <= _MOST_INLINED
-        kind = "static FUNCTION" if inlined else "static __attribute__((noinline))"
+        kind = "static FUNCTION" if inlined else "static OUT_OF_LINE"
         count = len(self.parameters)
         lines = [
             *prelude(self._block, "\n".join(headers)),
@@ -185,6 +185,12 @@ class _Steps(Writer):
         self._stages(schedule.after)
 
     def _stages(self, stages: Sequence[Stage]) -> None:
+        if len(stages) > _MOST_INLINED:  # A compiler's time grows as the square of a function.
+            for at in range(0, len(stages), _MOST_INLINED):
+                with self.braces("[&]() OUT_OF_LINE"):
+                    self._stages(stages[at : at + _MOST_INLINED])
+                self.lines[-1] += "();"
+            return
         for stage in stages:
             if pair := self._schedule.swapped(stage):
                 a, b = (f"slot[{self._schedule.slots[0][buffer]}]" for buffer in pair)
@@ -207,17 +213,16 @@ class _Steps(Writer):
     def _call(self, stage: Sweep | MatrixProduct) -> None:
         shared = isinstance(stage, Sweep) and not self._schedule.cuts and _is_worth_sharing(stage)
         function = Function(stage, self._schedule.processor.vector_bytes, shared)
-        name = self._functions.setdefault(function.text, f"stage{len(self._functions)}")
-        arguments = ", ".join(["threads", *map(self._pointer, function.buffers), *function.symbols])
+        name = self._named_function(function.text)
         if isinstance(stage, Sweep) and shared:
-            first = stage.axes[0]
-            sizes = f"{integer(first.extent)}, {16 if first == stage.along else 1}"
-            head = "[&](i64 low, i64 high) __attribute__((noinline))"
-            call = f"{head} {{ {name}({arguments}, low, high); }}"
-            self.line(f"threads.share({sizes}, {integer(stage.cycles)}, {call});")
-        else:  # Once the fuel is spent, values mean nothing.
-            checks = self._metered and any(b.kind == "fault" for b in function.buffers)
-            self.line(f"{'if (left >= 0) ' * checks}{name}({arguments});")
+            name = self._named_function(function.sharing(stage, name))
+        arguments = ", ".join(["threads", *map(self._pointer, function.buffers), *function.symbols])
+        # Once the fuel is spent, values mean nothing.
+        checks = self._metered and any(b.kind == "fault" for b in function.buffers)
+        self.line(f"{'if (left >= 0) ' * checks}{name}({arguments});")
+
+    def _named_function(self, text: str) -> str:
+        return self._functions.setdefault(text, f"stage{len(self._functions)}")
 
 
 def _is_worth_sharing(sweep: Sweep) -> bool:

@@ -5,6 +5,7 @@
 #define FUNCTION inline __attribute__((always_inline))
 #define VECTOR template <class V> FUNCTION
 #define LAMBDA __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline))
 
 struct f16;
 struct bf16;

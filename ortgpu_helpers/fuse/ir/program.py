@@ -66,6 +66,7 @@ def indices(axes: Iterable[Axis]) -> Index:
     return tuple(axis.index for axis in axes)
 
 
+@lru_cache(1024)
 def stride(load: Expr, along: sym.Symbol) -> Int | None:
     """In elements, from one value of a symbol to the next, if that is always the same."""
     assert load.buffer is not None

@@ -17,6 +17,8 @@ _POOL, _OUT = 1 << 44, 1 << 45  # never touched
 
 
 class _IdleKernel:
+    handle = 0
+
     def launch(self, *arguments: Any, **keywords: Any) -> None:
         """Where CuPy would be called."""
 

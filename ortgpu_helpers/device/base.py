@@ -10,12 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import counters
+from .native import DriverTable
 
 Array = NDArray[Any]
 Argument = np.generic  # A NumPy scalar or a `numpy.void` struct. Pointers are `numpy.uint64`.
@@ -56,6 +58,8 @@ class Event(Protocol):
 class Kernel(Protocol):
     """One loaded entry point."""
 
+    handle: int  # what the device's `table` launches
+
     def launch(
         self,
         grid: tuple[int, ...],
@@ -86,6 +90,11 @@ class Device(ABC):
     def __init__(self) -> None:
         self._kernels: dict[tuple[str, tuple[str, ...], str], Kernel] = {}
         self._binaries: dict[str, bytes] = {}
+
+    @cached_property
+    def table(self) -> DriverTable:
+        """Through this the shim launches, copies and waits."""
+        return DriverTable(self.name.encode(), **self._driver())
 
     def trace(self, name: str) -> AbstractContextManager[object]:
         """Name the work inside the block for a profiler, where the device has one."""
@@ -148,6 +157,10 @@ class Device(ABC):
     def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None: ...
 
     @abstractmethod
+    def _driver(self) -> dict[str, int]:
+        """The rest of `table`."""
+
+    @abstractmethod
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel: ...
@@ -167,6 +180,11 @@ class Gpu(Device):
         """Copy from a host array, which the caller may reuse at once."""
         source = np.ascontiguousarray(source)
         self.copy(to, source.ctypes.data, source.nbytes, stream)
+
+    def _zeros(self) -> int:
+        self.fill(address := self.malloc(256), 0, 256, 0)
+        self._synchronize(0)
+        return address
 
     def release_pooled(self, stream: int) -> None:
         """Give back what `allocate` keeps for a stream that is going away."""

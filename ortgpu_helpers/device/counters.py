@@ -1,15 +1,26 @@
 """Counts device work for whoever asked for it, such as the session whose callback is running."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 Counts = dict[str, int]
 current: ContextVar[Counts | None] = ContextVar("counts", default=None)
+_NATIVE = "concat_output", "transpose", "launches", "syncs"  # as in run.h
+
+
+class NativeCounts(ctypes.Structure):
+    """What the shim does by itself."""
+
+    _fields_ = tuple((name, ctypes.c_uint64) for name in _NATIVE)
+
+    def plus(self, counts: Counts) -> Counts:
+        return {name: count + getattr(self, name, 0) for name, count in counts.items()}
 
 
 def new() -> Counts:
-    return dict.fromkeys(("concat_output", "transpose", "launches", "syncs", "compiles"), 0)
+    return dict.fromkeys((*_NATIVE, "compiles"), 0)
 
 
 def add(name: str) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from . import compiler, host
+from . import compiler, host, native
 from .base import Argument, Device, Kernel, Memory
 
 _ALIGNMENT = 256
+_ZEROS = ctypes.create_string_buffer(256)
 
 
 class _HostMemory:
@@ -22,7 +23,7 @@ class _Function:
     """Like a GPU's kernel, it takes pointers to its arguments. Its `stream` is a `struct Host*`."""
 
     def __init__(self, function: Any) -> None:
-        self._function = function
+        self._function, self.handle = function, ctypes.cast(function, ctypes.c_void_p).value or 0
         function.restype, function.argtypes = None, [ctypes.c_void_p] * 2
 
     def launch(
@@ -62,6 +63,13 @@ class Cpu(Device):
         """There is nothing to wait for, and so nothing to count."""
 
     _synchronize = synchronize
+
+    def _driver(self) -> dict[str, int]:
+        launch, copy = "ortgpu_host_launch", "ortgpu_host_copy"
+        found = native.addresses(
+            host.library(), launch=launch, launch_cooperative=launch, copy=copy
+        )
+        return {**found, "zeros": ctypes.addressof(_ZEROS)}
 
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None

@@ -13,9 +13,9 @@ from cupy.cuda import driver, nvtx, runtime
 from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.libs import nvrtc
 
-from . import counters
+from . import counters, native
 from .base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
-from .driver import current
+from .driver import current, library, primary_context
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -114,7 +114,7 @@ class _CompileCounter:
 class _CudaKernel:
     def __init__(self, gpu: "Cuda", raw: Any) -> None:
         self.index, self.raw, self._function = gpu.index, raw, raw.kernel
-        self._multiprocessors = gpu.limits.multiprocessors
+        self.handle, self._multiprocessors = int(self._function.ptr), gpu.limits.multiprocessors
         raw.max_dynamic_shared_size_bytes = gpu.limits.shared_bytes - raw.shared_size_bytes
 
     @_on_device
@@ -254,6 +254,19 @@ class Cuda(Gpu):
 
     def _wrap(self, stream: int) -> Any:
         return cupy.cuda.Stream.from_external(_Stream(stream))
+
+    def _driver(self) -> dict[str, int]:
+        functions = native.addresses(
+            library(),
+            launch="cuLaunchKernel",
+            launch_cooperative="cuLaunchCooperativeKernel",
+            copy="cuMemcpyAsync",
+            wait="cuStreamSynchronize",
+            explain="cuGetErrorString",
+            push="cuCtxPushCurrent_v2",
+            pop="cuCtxPopCurrent_v2",
+        )
+        return {**functions, "context": primary_context(self.index), "zeros": self._zeros()}
 
     @_on_device
     def _load(

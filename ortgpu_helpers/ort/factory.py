@@ -103,11 +103,11 @@ class Factory(Struct):
 
     @slot("CreateDataTransfer")
     def create_transfer(self, out: int) -> None:
-        api.put(out, Transfer(self._standalone).address if self._standalone else 0)
+        api.put(out, Transfer(own.gpu, own.link).address if (own := self._standalone) else 0)
 
     @slot("CreateSyncStreamForDevice")
     def create_stream(self, _place: int, _options: int, out: int) -> None:
-        api.put(out, Stream(self._standalone, None).address if self._standalone else 0)
+        api.put(out, Stream(own.gpu, own.link, None).address if (own := self._standalone) else 0)
 
     @slot("GetNumCustomOpDomains")
     def count_domains(self, out: int) -> None:

@@ -1,4 +1,7 @@
-"""`OrtLoopKernelHelper` and `OrtScanKernelHelper`, bound to our kernels."""
+"""`OrtLoopKernelHelper` and `OrtScanKernelHelper`, bound to our kernels.
+
+The shim serves ordinary calls. Python plans those for a GPU, and gets all others to explain.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,15 +11,18 @@ from typing import ClassVar
 import numpy as np
 
 from ..device import Device, Gpu, counters
-from ..moves import dispatch
+from ..device.native import DeviceLink, link
+from ..device.plans import PlanCache
+from ..moves import dispatch, replay
 from .capi import api, native, values
-from .capi.native import Struct, slot
+from .capi.native import Struct, hook, slot
 
 Working = Callable[[int], AbstractContextManager[object]]  # told of each use of a stream
 
 
 class _Helper(Struct):
-    on_host: ClassVar[tuple[str, str]]  # the slot, and the shim's function for it
+    ordinary: ClassVar[tuple[str, str]]  # the slot, and the shim's function for it
+    planner: ClassVar[Callable[..., list[int]]]  # given the device, and then a key
 
     def __init__(
         self,
@@ -24,22 +30,30 @@ class _Helper(Struct):
         where: str,
         counts: counters.Counts | None = None,
         working: Working = nullcontext,
-        host_calls: c_uint64 | None = None,
+        way: DeviceLink | None = None,
         threads: int = 0,
     ) -> None:
-        """On the host, the shim serves ordinary calls alone, and counts them in `host_calls`.
-
-        It uses at most `threads` threads, unless that is 0.
-        """
+        """On the host it uses at most `threads` threads, unless that is 0."""
         super().__init__()
         self.device, self.counts = device, counts
         self._where, self._working = where, working
-        if not isinstance(device, Gpu):
-            self._host_calls = c_uint64() if host_calls is None else host_calls
-            name, symbol = self.on_host
-            general = self.fill(name, native.symbol(symbol))
-            types = sum(1 << number for number in values.PLAIN_TYPES)
-            self.set_tail(general, addressof(self._host_calls), types, max(threads, 0))
+        self._plans = PlanCache[None]()
+        name, function = self.ordinary
+        self.set_own(
+            way or link(device.table, None),
+            self._plans.address if isinstance(device, Gpu) else 0,
+            self.plan,
+            self.fill(name, native.symbol(f"ortgpu_{function}")),
+            sum(1 << number for number in values.PLAIN_TYPES),
+            max(threads, 0),
+            device.is_cuda,
+        )
+
+    @hook()
+    def plan(self, words: int, count: int) -> None:
+        key = tuple(api.words_at(words, count))
+        with self._call("Planning", 0):
+            self._plans.add(key, type(self).planner(self.device, *key), None)
 
     @slot("Release", native.PLAIN)
     def release(self) -> None:
@@ -68,7 +82,7 @@ class _Helper(Struct):
 
 class LoopHelper(_Helper):
     layout = "OrtLoopKernelHelper"
-    on_host = "ConcatOutput", "ortgpu_concat_on_host"
+    ordinary, planner = ("ConcatOutput", "concat_output"), replay.for_stack
 
     @slot("ConcatOutput")
     def concat_output(self, stream: int, pieces: int, count: int, output: int, room: int) -> None:
@@ -99,7 +113,7 @@ class LoopHelper(_Helper):
 
 class ScanHelper(_Helper):
     layout = "OrtScanKernelHelper"
-    on_host = "Transpose", "ortgpu_transpose_on_host"
+    ordinary, planner = ("Transpose", "transpose"), replay.for_swap
 
     @slot("Transpose")
     def transpose(self, permutation: int, count: int, source: int, stream: int, out: int) -> None:

@@ -96,6 +96,10 @@ def user_code() -> Iterator[None]:
 
 def poll() -> None:
     """Let the caller's own handler of Ctrl-C have its say."""
+    if (flag := runs.any_abandoned()).value:
+        flag.value = False
+        if any(run.abandoned for run in list(_under_way)):
+            flag.value = True
     run = runs.current.get() if get_ident() == main_thread().ident else None
     if run and _keyboard().presses.value and not run.interrupted:
         with user_code():

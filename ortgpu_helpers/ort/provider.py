@@ -93,11 +93,11 @@ class Provider(ProviderBase):
     @slot("CreateAllocator")
     def create_allocator(self, _info: int, out: int) -> None:
         if self.streams:
-            api.put(out, Allocator(self.streams, self._memory_info, self.counts).address)
+            api.put(out, Allocator(self.streams.gpu, self.link, self._memory_info).address)
         else:
             api.put(out, Decoy(self._memory_info).address)
 
     @slot("CreateSyncStreamForDevice")
     def create_stream(self, _place: int, out: int) -> None:
         assert self.streams is not None  # Only then is the factory aware of streams.
-        api.put(out, Stream(self.streams, self.counts).address)
+        api.put(out, Stream(self.streams.gpu, self.link, self.counts).address)

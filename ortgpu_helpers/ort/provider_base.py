@@ -1,7 +1,9 @@
 """The part of a session's provider that its kernels see."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar
 
+from ..device.native import link
 from ..fuse.context.stored import SOURCE
 from . import interrupts
 from .capi import api, native, runs
@@ -12,6 +14,7 @@ from .state import State, Target
 
 class ProviderBase(Struct):
     layout = "OrtEp"
+    in_shim: ClassVar = {"OnRunStart": "on_run_start", "OnRunEnd": "on_run_end"}
     scratch_place: int  # the OrtMemoryInfo of the memory that its kernels work on
 
     def __init__(
@@ -20,6 +23,9 @@ class ProviderBase(Struct):
         """`streams` is None unless the mode is standalone."""
         super().__init__(GetName=SOURCE, **constants)
         self.target, self.state, self.streams, self.counts = target, state, streams, state.counts
+        self.link = link(
+            target.device.table, state.native_counts, streams.address if streams else 0
+        )
         # The types of the attributes that custom nodes have, by operator and attribute name.
         self.attribute_kinds: dict[tuple[str, str], set[tuple[str, int]]] = {}
         self.streams_used: set[int] = set()

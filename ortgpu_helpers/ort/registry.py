@@ -20,9 +20,9 @@ class UncopyableError(RuntimeError):
 def _control_flow(provider: ProviderBase, op_type: str, info: int) -> int:
     where = f"{op_type} {api.get_bytes('KernelInfo_GetNodeName', info).decode(errors='replace')!r}"
     state = provider.state
-    kind, count = (LoopHelper, "concat_output") if op_type == "Loop" else (ScanHelper, "transpose")
-    device, host_calls = provider.target.device, state.host_calls[count]
-    helper = kind(device, where, state.counts, provider.working, host_calls, state.threads)
+    kind = LoopHelper if op_type == "Loop" else ScanHelper
+    device, way = provider.target.device, provider.link
+    helper = kind(device, where, state.counts, provider.working, way, state.threads)
     try:
         return api.get(f"Create{op_type}Kernel", info, helper.address)
     except api.OrtError:
@@ -39,12 +39,8 @@ def _copy(provider: ProviderBase, op_type: str, info: int) -> int:
             f"a copy between host and GPU carries {kind}, which only the CUDA provider can copy: "
             "put CUDAExecutionProvider first"
         )
-    streams, gpu = provider.streams, provider.target.gpu
-    assert gpu is not None
-    if streams is None:
-        return copies.GuestCopy(gpu).address
-    to_host = op_type == "MemcpyToHost"
-    return copies.StandaloneCopy(streams, provider.state.counts, to_host=to_host).address
+    assert provider.target.gpu is not None
+    return copies.CopyNode(provider.target.gpu, provider.link).address
 
 
 _Maker = Callable[[ProviderBase, str, int], int]

@@ -1,10 +1,8 @@
 """What one session tells its provider, and what the provider tells it back."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from ctypes import c_uint64
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -61,10 +59,16 @@ class State:
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     counts: counters.Counts = field(default_factory=counters.new)
-    # The shim's own counts, under the same names.
-    host_calls: dict[str, c_uint64] = field(default_factory=lambda: defaultdict(c_uint64))
+    native_counts: counters.NativeCounts = field(default_factory=counters.NativeCounts)
     config: dict[str, str] = field(default_factory=dict)  # the session's entries
     runs: set[OrtCall] = field(default_factory=set)  # under way
+    # Each brings some outcomes up to date with the last run.
+    reporters: list[Callable[[], None]] = field(default_factory=list)
+
+    def current_outcomes(self) -> list[Outcome]:
+        for report in self.reporters:
+            report()
+        return [replace(outcome) for outcome in self.outcomes.values()]
 
 
 # Set while one of our sessions is made: ORT creates the provider on the same thread.

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,19 +88,16 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         """Which device and path each Loop and Scan takes, why, and the counts so far."""
         opened = self._opened
         state, target, plan = opened.state, opened.target, opened.plan
-        counts = dict(state.counts)
-        for name, calls in state.host_calls.items():
-            counts[name] += calls.value
         return Report(
             target.device.name,
             target.mode,
             f"{target.device.description}; {opened.why}",
             list(self.get_providers()),
-            [replace(outcome) for outcome in state.outcomes.values()],
+            state.current_outcomes(),
             [rewrite for rewrite in plan.rewrites if rewrite.made],
             [rewrite for rewrite in plan.rewrites + plan.repairs if not rewrite.made],
             [repair for repair in plan.repairs if repair.made],
-            counts,
+            state.native_counts.plus(state.counts),
             opened.untouched,
         )
 

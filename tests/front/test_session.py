@@ -114,10 +114,10 @@ def test_a_prepared_model_runs_on_every_path(place):
 def test_a_loop_found_unfit_in_the_run_is_still_right(place, monkeypatch):
     from ortgpu_helpers.fuse import runtime
 
-    def refuse(*args):
+    def refuse(*_, **__):
         raise runtime.NotFusable("too odd")
 
-    monkeypatch.setattr(runtime.FusedLoop, "run", refuse)
+    monkeypatch.setattr(runtime, "choose", refuse)
     session = oh.InferenceSession(running_sum(), **place)
     check_running_sum(session)
     check_running_sum(session, length=0)

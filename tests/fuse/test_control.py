@@ -260,7 +260,8 @@ def test_the_first_launch_is_short_where_a_step_is_long():
         }
         sizes[str(lowered.signature.shapes[0][1])] = 0
         unloaded = SimpleNamespace(
-            is_emulated=False, load=lambda *_: SimpleNamespace(resident_blocks=lambda *_: 132)
+            is_emulated=False,
+            load=lambda *_: SimpleNamespace(handle=0, resident_blocks=lambda *_: 132),
         )
         loaded = Loaded(unloaded, backend, lowered, choose(backend, lowered, sizes, force=True))
         return Job(loaded, sizes).first_plan.last

@@ -12,10 +12,10 @@ from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.lower import blockers
-from ortgpu_helpers.fuse.runtime import DeviceArray, FusedLoop, NotFusable
+from ortgpu_helpers.fuse.runtime import FusedLoop, NotFusable
 from ortgpu_helpers.graph import io
 from tests.fuse import models
-from tests.fuse.support import Fused, assert_same, launch, normal, parse, stock, wrapped
+from tests.fuse.support import Fused, assert_same, launch, normal, parse, replay, stock, wrapped
 
 STEP = """g (int64 n, {kind}[B, {width}] x) => ({kind}[?, ?] y) {{
   y = Loop(n, "", x) <body=b (int64 t, bool go, {kind}[?, ?] v) => (bool go, {kind}[?, ?] w) {{
@@ -62,9 +62,10 @@ def test_large_products_are_refused_at_run_time_unless_forced():
     model = step("w = MatMul(v, W)", width=256, W=np.zeros((256, 256), "f4"))
     _, (verdict,), (loop,) = wrapped(model, force=False)
     assert verdict.fused
-    inputs = [DeviceArray(0, (3, 0, 0)), DeviceArray(0, (10**5, 256)), DeviceArray(0, (256, 256))]
+    inputs = [(0, (3, 0, 0)), (0, (10**5, 256)), (0, (256, 256))]
     with pytest.raises(NotFusable, match="6,553,600,000 multiply-adds a step"):
-        FusedLoop(loop, gpu := device.get("emulator"), backend_for(gpu)).run(inputs, None)
+        fused = FusedLoop(loop, gpu := device.get("emulator"), backend_for(gpu))
+        replay(fused, gpu, 0, inputs, 1, None, None)
     assert wrapped(step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")))[1][0].fused
 
 

@@ -12,7 +12,6 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import driver
 from ortgpu_helpers.fuse import runtime
-from ortgpu_helpers.moves import dispatch
 from ortgpu_helpers.ort.capi import native
 from tests.support import (
     assert_same,
@@ -45,8 +44,10 @@ def providers(request):
 
 @pytest.mark.guest
 def test_a_guest_keeps_the_cuda_provider_s_options_and_stream(cupy, monkeypatch):
-    stream, used, real = cupy.cuda.Stream(non_blocking=True), [], dispatch.stack
-    monkeypatch.setattr(dispatch, "stack", lambda *args: used.append(args[-1]) or real(*args))
+    stream, used, table = cupy.cuda.Stream(non_blocking=True), [], devices.get("cuda").table
+    real = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 11)(table.launch)
+    spy = native.c_function(lambda *args: used.append(args[8]) or real(*args), 11)
+    monkeypatch.setattr(table, "launch", spy)
     providers = [("CUDAExecutionProvider", {"user_compute_stream": str(stream.ptr)})]
     session = oh.InferenceSession(
         repeat_loop(), providers=providers, loops="helpers", optimize=False
@@ -253,11 +254,11 @@ def test_shared_allocators_give_gpu_memory():
 
 @pytest.mark.guest
 def test_a_guest_runs_an_unfit_loop_on_the_cuda_provider(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise runtime.NotFusable("it was refused")
 
     session, x = oh.InferenceSession(repeat_loop(), device="cuda"), whole_numbers((2, 3))
-    monkeypatch.setattr(runtime.FusedLoop, "run", refuse)
+    monkeypatch.setattr(runtime, "choose", refuse)
     for count in 3, 0:
         last, kept = session.run(None, {"n": np.array(count), "x": x})
         assert_same(last, x)

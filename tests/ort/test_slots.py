@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ortgpu_helpers as oh
+from ortgpu_helpers import device as devices
 from tests.support import (
     assert_same,
     check_running_sum,
@@ -171,16 +172,15 @@ def test_scan_8_is_declined_and_still_runs(place):
 
 
 def test_the_plugin_alone_fills_the_slots(monkeypatch):
-    from ortgpu_helpers.moves import dispatch
-
-    calls, real = [], dispatch.transpose
-    monkeypatch.setattr(dispatch, "transpose", lambda *args: calls.append(args[0]) or real(*args))
+    emulator, loaded = devices.get("emulator"), []
+    real = emulator.load
+    monkeypatch.setattr(emulator, "load", lambda *args: loaded.append(args[2]) or real(*args))
     name = oh.register("emulator")
     assert oh.register("emulator") == name
     session = ort.InferenceSession(running_sum().SerializeToString(), providers=[name])
     check_running_sum(session)
     assert session.get_providers()[0] == oh.get_ep_name()
-    assert [device.name for device in calls] == ["emulator"] * 2
+    assert loaded == ["rows_1"] * 2
 
 
 @pytest.fixture(scope="module")

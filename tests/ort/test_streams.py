@@ -8,9 +8,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.ort.capi import api
-from ortgpu_helpers.ort.standalone.allocator import Allocator
-from ortgpu_helpers.ort.standalone.streams import Stamp
+from ortgpu_helpers.ort.capi import api, native
 from tests import support
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
@@ -46,22 +44,11 @@ def two_streams(tmp_path, late_input, device="emulator", parallel=False):
 
 
 @pytest.fixture
-def handed_over(monkeypatch):
-    """The addresses that one stream got while another's work on them was unfinished."""
-    moved, real = [], Allocator._reuse
-
-    def spy(self, size, stream):
-        pending = {
-            block.address
-            for block in self._free[size]
-            if any(not s.over and s.stream is not stream for s in block.stamps)
-        }
-        address = real(self, size, stream)
-        moved.extend({address} & pending)
-        return address
-
-    monkeypatch.setattr(Allocator, "_reuse", spy)
-    return moved
+def grown(gpu, monkeypatch):
+    """The sizes of the blocks that allocators ask the device for."""
+    sizes, real, _ = [], gpu.malloc, gpu.table
+    monkeypatch.setattr(gpu, "malloc", lambda nbytes: sizes.append(nbytes) or real(nbytes))
+    return sizes
 
 
 def is_right(session, late_input):
@@ -71,27 +58,22 @@ def is_right(session, late_input):
 
 
 @pytest.mark.parametrize("late_input", ["y", "a1"])
-def test_a_block_stays_with_a_stream_that_was_not_awaited(gpu, tmp_path, handed_over, late_input):
-    session = two_streams(tmp_path, late_input, gpu.name)
+def test_a_block_stays_with_a_stream_that_was_not_awaited(gpu, tmp_path, late_input):
     # After a1, the first stream went on to use more blocks, which that wait does not cover.
-    assert is_right(session, late_input)
-    assert len(handed_over) <= (late_input == "a1")  # x's block, if it was freed before the wait
+    assert is_right(two_streams(tmp_path, late_input, gpu.name), late_input)
 
 
-def test_without_the_rule_the_result_is_wrong(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stamp, "precedes", lambda self, consumer: True)
-    assert not is_right(two_streams(tmp_path, "y"), "y")
-
-
-def test_a_block_passes_on_once_the_sync_id_proves_a_wait(gpu, tmp_path, handed_over, monkeypatch):
+def test_a_block_passes_on_once_the_sync_id_proves_a_wait(gpu, tmp_path, grown):
     assert is_right(two_streams(tmp_path, "a3", gpu.name), "a3")
-    assert handed_over
-    handed_over.clear()
-    real = api.value
-    never = "GetSyncIdForLastWaitOnSyncStream"
-    monkeypatch.setattr(api, "value", lambda name, *args: 0 if name == never else real(name, *args))
-    assert is_right(two_streams(tmp_path, "a3", gpu.name), "a3")
-    assert not handed_over
+    proved, name = len(grown), "GetSyncIdForLastWaitOnSyncStream"
+    session = two_streams(tmp_path, "a3", gpu.name)
+    entry = native.symbol("ortgpu_api") + 8 * native._SHIM_API.index(name)
+    api.put(entry, native.c_function(lambda producer, consumer: 0, 2))
+    try:
+        assert is_right(session, "a3")
+    finally:
+        api.put(entry, api.address_of(name))
+    assert len(grown) - proved > proved
 
 
 @pytest.mark.parametrize("late_input", ["y", "a1", "a3"])
@@ -101,14 +83,14 @@ def test_streams_on_ort_s_own_threads(tmp_path, late_input):
 
 
 @pytest.mark.parametrize("loops", ["helpers", "fused"])
-def test_steady_state_allocates_nothing(gpu, monkeypatch, loops):
+def test_steady_state_allocates_nothing(gpu, grown, loops):
     session = oh.InferenceSession(
         running_sum(), providers=["CPUExecutionProvider"], device=gpu.name, loops=loops
     )
     for _ in range(3):
         check_running_sum(session)
-    grown, real = [], Allocator._grow
-    monkeypatch.setattr(Allocator, "_grow", lambda self, n: grown.append(n) or real(self, n))
+    assert grown
+    grown.clear()
     for seed in range(10):
         check_running_sum(session, seed=seed)
     assert not grown

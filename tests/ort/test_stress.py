@@ -1,5 +1,6 @@
 """Threads, injected failures, Ctrl-C and exit."""
 
+import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -8,6 +9,8 @@ import signal
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -16,7 +19,7 @@ import pytest
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import DeviceError
-from ortgpu_helpers.ort.capi import native
+from ortgpu_helpers.ort.capi import api, native
 from tests.support import (
     assert_same,
     check_running_sum,
@@ -83,35 +86,55 @@ def test_sessions_leave_nothing_behind(loops):
     assert holdings() == before
 
 
+@contextmanager
+def failing(seam, fails):
+    """One of the emulator's methods, or of the functions that the shim calls."""
+    emulator, text = devices.get("emulator"), ctypes.create_string_buffer(b"injected")
+    if not (count := {"launch": 11, "copy": 4, "wait": 1}.get(seam)):
+
+        def method(*args, real=getattr(emulator, seam)):  # noqa: B008
+            if fails():
+                raise MemoryError("injected") if seam == "malloc" else DeviceError("injected")
+            return real(*args)
+
+        with mock.patch.object(emulator, seam, method):
+            yield
+        return
+    table = emulator.table
+    before = {name: getattr(table, name) for name in (seam, "explain")}
+    real = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * count)(before[seam])
+
+    def function(*args):
+        failure = fails()
+        # A wait that reports a fault has still ended the work.
+        return (real(*args) if seam == "wait" or not failure else 0) or int(failure)
+
+    setattr(table, seam, native.c_function(function, count))
+    table.explain = native.c_function(lambda _, out: api.put(out, ctypes.addressof(text)) or 0, 2)
+    try:
+        yield
+    finally:
+        for name, address in before.items():
+            setattr(table, name, address)
+
+
 def check_repeat(session):
     x = whole_numbers((2, 3))
     assert_same(session.run(None, {"n": np.array(2), "x": x})[1], np.stack([x, -x]))
 
 
-@pytest.mark.parametrize("seam", ["malloc", "launch", "copy", "create_stream", "_synchronize"])
+@pytest.mark.parametrize("seam", ["malloc", "launch", "copy", "create_stream", "wait"])
 @pytest.mark.parametrize(
     ("made", "check"), [(running_sum(), check_running_sum), (repeat_loop(op="Neg"), check_repeat)]
 )
 @LOOPS
-def test_a_failure_at_any_point_is_an_error_and_leaks_nothing(
-    monkeypatch, made, check, loops, seam
-):
-    emulator = devices.get("emulator")
+def test_a_failure_at_any_point_is_an_error_and_leaks_nothing(made, check, loops, seam):
     check(oh.InferenceSession(made, device="emulator", loops=loops))
-    before, real = holdings(), getattr(emulator, seam)
+    before = holdings()
     for point in itertools.count():
         calls = itertools.count()
-
-        def failing(*args, point=point, calls=calls, **keywords):
-            if next(calls) < point:
-                return real(*args, **keywords)
-            if seam == "_synchronize":
-                real(*args)  # A wait that reports a fault has still ended the work.
-            raise MemoryError("injected") if seam == "malloc" else DeviceError("injected")
-
         session = oh.InferenceSession(made, device="emulator", loops=loops)
-        with monkeypatch.context() as patch:
-            patch.setattr(emulator, seam, failing)
+        with failing(seam, lambda point=point, calls=calls: next(calls) >= point):
             try:
                 check(session)
                 failed = False

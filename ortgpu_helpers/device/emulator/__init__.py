@@ -6,37 +6,65 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import prod
-from typing import Any
+from ctypes import byref, c_char_p, c_size_t
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import native
 from ..base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
 from ..views import host_view
-from . import build, streams
-from .memory import EmulatedMemory
+from . import build
 
-_GRID_LIMIT, _BLOCK_LIMIT = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _PARAMETER_BYTES = 32764
 _STATIC_SHARED_BYTES = 48 * 1024 + 16  # The module's anchor lies in the same block.
+_SPAN, _NO_MEMORY = 1 << 38, 2  # as in device.cpp
 
 
-class _EmulatedKernel:
-    def __init__(self, gpu: "Emulator", library: ctypes.CDLL, entry: str) -> None:
-        self._gpu, self._library, self._entry = gpu, library, entry
-        library.emu_sizes.restype = ctypes.POINTER(ctypes.c_size_t)
-        self._sizes = list(itertools.takewhile(bool, library.emu_sizes()))
-        with streams.lock:
-            self._static = build.scheduler().emu_static_shared(library.emu_anchor)
-        if self._static > _STATIC_SHARED_BYTES:
-            raise DeviceError(f"{entry}: {self._static:,} bytes of static shared memory")
+def _call(name: str, *args: Any) -> None:
+    library = build.scheduler()
+    words = (c_size_t(arg) if hasattr(arg, "__index__") else arg for arg in args)
+    if failure := getattr(library, f"emu_{name}")(*words):
+        library.emu_explain(failure, byref(text := c_char_p()))
+        kind = MemoryError if failure == _NO_MEMORY else DeviceError
+        raise kind(f"emulator: {(text.value or b'').decode()}")
+
+
+def _get(name: str, *args: Any) -> int:
+    _call(name, *args, byref(result := c_size_t()))
+    return result.value
+
+
+class _EmulatedKernel(ctypes.Structure):
+    """The `Kernel` of device.cpp."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        *((name, c_size_t) for name in ("entry", "anchor")),
+        ("sizes", ctypes.POINTER(c_size_t)),
+        *((name, c_size_t) for name in ("static_bytes", "shared_limit", "multiprocessors")),
+    )
+
+    def __init__(self, limits: Limits, library: ctypes.CDLL, name: str) -> None:
+        library.emu_sizes.restype = ctypes.POINTER(c_size_t)
+        super().__init__(
+            name.encode(),
+            **native.addresses(library, entry="emu_entry", anchor="emu_anchor"),
+            sizes=library.emu_sizes(),
+            shared_limit=limits.shared_bytes,
+            multiprocessors=limits.multiprocessors,
+        )
+        self.handle, self._name = ctypes.addressof(self), name
+        self._sizes = list(itertools.takewhile(bool, self.sizes))
+        _call("measure", self.handle)
+        if self.static_bytes > _STATIC_SHARED_BYTES:
+            raise DeviceError(f"{name}: {self.static_bytes:,} bytes of static shared memory")
         if sum(self._sizes) > _PARAMETER_BYTES:
-            raise DeviceError(f"{entry}: {sum(self._sizes):,} bytes of parameters")
+            raise DeviceError(f"{name}: {sum(self._sizes):,} bytes of parameters")
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Plans and streams point to it.
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
-        limits = self._gpu.limits
-        two_fit = 2 * (self._static + shared_bytes) <= limits.shared_bytes
-        return limits.multiprocessors * (2 if two_fit and threads <= 512 else 1)
+        return _get("resident_blocks", self.handle, threads, shared_bytes)
 
     def launch(
         self,
@@ -47,28 +75,42 @@ class _EmulatedKernel:
         stream: int,
         cooperative: bool,
     ) -> None:
-        grid, block = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
-        sizes = zip(grid + block, _GRID_LIMIT + _BLOCK_LIMIT, strict=True)
-        if not all(1 <= size <= limit for size, limit in sizes) or prod(block) > 1024:
-            raise DeviceError(f"{self._entry}: grid {grid} or block {block} is out of range")
-        if self._static // 16 * 16 + shared_bytes > self._gpu.limits.shared_bytes:
-            raise DeviceError(f"{self._entry}: {shared_bytes:,} bytes of shared memory is too much")
-        if cooperative and prod(grid) > self.resident_blocks(prod(block), shared_bytes):
-            raise DeviceError(f"{self._entry}: cooperative grid {grid} cannot be resident at once")
-        copies = [ctypes.create_string_buffer(arg.tobytes(), arg.nbytes + 16) for arg in args]
         if (given := [arg.nbytes for arg in args]) != self._sizes:
-            raise DeviceError(f"{self._entry} takes arguments of {self._sizes} bytes, not {given}")
-        numbers = (ctypes.c_uint * 7)(*grid, *block, shared_bytes)
+            raise DeviceError(f"{self._name} takes arguments of {self._sizes} bytes, not {given}")
+        sizes = (min(n, 2**32 - 1) for n in (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes))
+        pointers = (c_char_p * len(args))(*(arg.tobytes() for arg in args))
+        kind = "cooperative" if cooperative else "plain"
+        _call(f"launch_{kind}", self.handle, *sizes, stream, pointers)
 
-        def run() -> None:
-            pointers = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
-            entry, anchor = self._library.emu_entry, self._library.emu_anchor
-            with self._gpu.memory.exposed():
-                fault = build.scheduler().emu_launch(entry, anchor, pointers, numbers, cooperative)
-            if fault:
-                raise DeviceError(f"{self._entry}: {fault.decode()}")
 
-        self._gpu.stream(stream).submit(run)
+class _Position(NamedTuple):
+    stream: int
+    position: int
+
+    @property
+    def done(self) -> bool:
+        return bool(_get("reached", *self))
+
+    def synchronize(self) -> None:
+        _call("wait_for_event", *self)
+
+
+class EmulatedMemory:
+    """The host cannot touch it, but through an alias."""
+
+    def __init__(self) -> None:
+        _call("open", byref(view := c_size_t()), byref(alias := c_size_t()))
+        self._view, self._alias = view.value, alias.value
+
+    @property
+    def used(self) -> int:
+        return _get("used")
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self._view < _SPAN
+
+    def writable(self, address: int) -> int:
+        return address - self._view + self._alias if self.holds(address) else address
 
 
 class _Buffer:
@@ -89,58 +131,36 @@ class Emulator(Gpu):
             raise DeviceError("the emulator needs Linux. Use device='cpu'.")
         super().__init__()
         self.memory = EmulatedMemory()
-        self._streams = {0: streams.Queue(deferred=False)}
-        self._handles = itertools.count(0x1000, 0x10)
-
-    def stream(self, handle: int) -> streams.Queue:
-        try:
-            return self._streams[handle]
-        except KeyError:
-            raise DeviceError(f"emulator: {handle:#x} is not one of its streams") from None
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
-        queue = self.stream(stream)
+        self.record(stream)  # It must be one.
         buffer = _Buffer(address := self.malloc(nbytes))
-        weakref.finalize(buffer, queue.after, lambda: self.free(address)).atexit = False
+        weakref.finalize(buffer, _call, "free_after", address, stream).atexit = False
         return buffer
 
     def malloc(self, nbytes: int) -> int:
-        with streams.lock:
-            return self.memory.allocate(nbytes)
+        return _get("malloc", min(nbytes, 2**63))
 
     def free(self, address: int) -> None:
-        with streams.lock:
-            self.memory.free(address)
+        _call("free", address)
 
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
-        queue, memory = self.stream(stream), self.memory
-        if not nbytes:
-            return
-        origin: Any = memory.writable(source)
-        if not memory.holds(source) and stream:
-            origin = bytes((ctypes.c_char * nbytes).from_address(source))
-        queue.submit(lambda: ctypes.memmove(memory.writable(to), origin, nbytes))
-        if not memory.holds(to):
-            queue.synchronize(queue.queued)
+        _call("copy", to, source, nbytes, stream)
 
     def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None:
-        self.stream(stream).submit(lambda: ctypes.memset(self.memory.writable(to), byte, nbytes))
+        _call("fill", to, byte, nbytes, stream)
 
     def create_stream(self) -> int:
-        handle = next(self._handles)
-        self._streams[handle] = streams.Queue(deferred=True)
-        return handle
+        return _get("create_stream")
 
     def destroy_stream(self, stream: int) -> None:
-        queue = self._streams.pop(stream)
-        queue.advance(queue.queued)
+        _call("destroy_stream", stream)
 
     def record(self, stream: int) -> Event:
-        queue = self.stream(stream)
-        return streams.QueuePosition(queue, queue.queued)
+        return _Position(stream, _get("record", stream))
 
     def wait(self, stream: int, event: Any) -> None:
-        self.stream(stream).submit(lambda: event.stream.advance(event.position))
+        _call("follow", stream, *event)
 
     def view(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: object) -> Any:
         return host_view(self.memory.writable(address), shape, dtype, owner)
@@ -151,11 +171,20 @@ class Emulator(Gpu):
         self._synchronize(stream)
         yield
 
+    def _driver(self) -> dict[str, int]:
+        return {"zeros": self._zeros()} | native.addresses(
+            build.scheduler(),
+            launch="emu_launch_plain",
+            launch_cooperative="emu_launch_cooperative",
+            copy="emu_copy",
+            wait="emu_wait",
+            explain="emu_explain",
+        )
+
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _EmulatedKernel(self, build.kernel(source, options, entry), entry)
+        return _EmulatedKernel(self.limits, build.kernel(source, options, entry), entry)
 
     def _synchronize(self, stream: int | None) -> None:
-        for queue in list(self._streams.values()) if stream is None else [self.stream(stream)]:
-            queue.synchronize(queue.queued)
+        _call("wait_for_all") if stream is None else _call("wait", stream)

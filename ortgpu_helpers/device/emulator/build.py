@@ -32,9 +32,9 @@ def _text(name: str) -> str:
 
 @cache
 def scheduler() -> ctypes.CDLL:
-    library = compiler.library(_text("scheduler.cpp"), ["-O2"], ctypes.RTLD_GLOBAL)
-    library.emu_launch.restype = ctypes.c_char_p
-    return library
+    """With the device round it."""
+    source = _text("scheduler.cpp") + _text("device.cpp")
+    return compiler.library(source, ["-O2", "-pthread"], ctypes.RTLD_GLOBAL)
 
 
 def kernel(source: str, options: Sequence[str], entry: str) -> ctypes.CDLL:

@@ -1,79 +1,140 @@
-"""Runs a stored loop: finds the kernels for the input shapes, and launches them."""
+"""Runs a stored loop: it plans for each new set of input shapes, and the shim replays that."""
 
 import threading
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Set
+from ctypes import addressof, c_size_t
 from dataclasses import replace
-from functools import lru_cache
+from typing import NamedTuple
 
-from ...device.base import Device
+from ...device.base import Device, DeviceError
+from ...device.plans import PlanCache
 from .. import loop
 from ..backend import Backend, Candidate, choose
 from ..ir.program import NotFusable
 from ..ir.shapes import Shapes
 from .driver import drive
-from .executor import DeviceArray, Executor, Host
+from .executor import Executor
 from .job import Job, Loaded
-from .plan import Area
+from .plan import REFUSED, Area, LaunchPlan
 
-__all__ = ["DeviceArray", "FusedLoop", "Host", "NotFusable"]
+__all__ = ["Executor", "FusedLoop", "NotFusable"]
+
+Key = tuple[int, ...]  # each input's rank, and then its sizes
+
+
+class Planned(NamedTuple):
+    key: Key
+    job: Job
+    first: LaunchPlan
+
+
+def shapes_in(key: Key) -> Shapes:
+    shapes, at = [], 0
+    while at < len(key):
+        shapes.append(key[at + 1 : (at := at + 1 + key[at])])
+    return shapes
 
 
 class FusedLoop:
     """One fused node. With `force`, it runs even where going step by step should be faster.
 
-    `constants` numbers the inputs that are the same in every run.
+    `constants` numbers the inputs that are the same in every run. A reason stands for `backend`
+    where there is none.
     """
 
     def __init__(
         self,
         data: bytes,
         device: Device,
-        backend: Backend,
+        backend: Backend | str,
         force: bool = False,
         constants: Set[int] = frozenset(),
     ) -> None:
-        self.scope: str | None = None
+        self.plans = PlanCache[Planned | NotFusable]()
         self._stored, self._device, self._backend = loop.parse(data), device, backend
-        self._force, self._constants = force, constants
-        self._loaded: dict[Candidate, Loaded] = {}
+        self._force, self._constants = force, frozenset(constants)
+        self._loaded: dict[Candidate, Loaded | str] = {}
+        self._refusal = backend if isinstance(backend, str) else None
         self._lock = threading.Lock()
-        self._job = lru_cache(256)(self._prepare)
 
-    def run(self, inputs: Sequence[DeviceArray], host: Host) -> None:
-        """Queues the loop on the host's stream, and waits only if it must learn how that went.
+    @property
+    def scope(self) -> str | None:
+        """That of the last run, if it was fused."""
+        latest = self.plans.latest
+        return latest.job.loaded.candidate.scope if isinstance(latest, Planned) else None
 
-        `NotFusable` is raised before any output is allocated, and `InterruptedError` once the host
-        says to stop.
-        """
-        job = self._job(tuple(tuple(tensor.shape) for tensor in inputs))
-        if isinstance(job, NotFusable):
-            raise type(job)(*job.args)
-        loaded, addresses = job.loaded, [tensor.address for tensor in inputs]
-        self.scope = loaded.candidate.scope
-        if loaded.packed is None:
-            self._pack(job, addresses, host)
-        executor = Executor(self._device, job.first_plan, addresses, loaded.packed_address, host)
-        drive(job, executor, host.should_stop)
+    @property
+    def refusal(self) -> str | None:
+        """Why the last run was not fused."""
+        latest = self.plans.latest
+        if latest is None:
+            return self._refusal
+        return None if isinstance(latest, Planned) else str(latest)
 
-    def _prepare(self, shapes: Shapes) -> Job | NotFusable:
+    def plan(self, key: Key) -> None:
+        """Give the shim a plan for these shapes, or a refusal."""
         with self._lock:
             try:
-                lowered, sizes = self._stored.for_shapes(shapes)
-                chosen = choose(self._backend, lowered, sizes, self._constants, force=self._force)
-                if chosen not in self._loaded:
-                    self._loaded[chosen] = Loaded(self._device, self._backend, lowered, chosen)
-                return Job(self._loaded[chosen], sizes)
+                if key not in self.plans:
+                    self._offer(key, self._job(shapes_in(key)))
             except NotFusable as reason:
-                return type(reason)(*reason.args)
+                self._refuse(key, reason)
 
-    def _pack(self, job: Job, inputs: Sequence[int], host: Host) -> None:
+    def _job(self, shapes: Shapes) -> Job:
+        if isinstance(backend := self._backend, str):
+            raise NotFusable(backend)
+        lowered, sizes = self._stored.for_shapes(shapes)
+        chosen = choose(backend, lowered, sizes, self._constants, force=self._force)
+        if chosen not in self._loaded:
+            try:
+                self._loaded[chosen] = Loaded(self._device, backend, lowered, chosen)
+            except DeviceError as error:
+                self._loaded[chosen] = str(error)
+        if isinstance(loaded := self._loaded[chosen], str):
+            raise NotFusable(loaded)
+        return Job(loaded, sizes)
+
+    def _offer(self, key: Key, job: Job) -> None:
+        try:
+            self.plans.add(key, job.first_plan.words(), Planned(key, job, job.first_plan))
+        except OverflowError:
+            raise NotFusable("its sizes do not fit in 64 bits") from None
+
+    def _refuse(self, key: Key, reason: NotFusable) -> None:
+        self.plans.add(key, REFUSED, type(reason)(*reason.args))
+
+    def take_over(self, run: Executor, should_stop: Callable[[], bool]) -> None:
+        """Finish a run that the shim could not, or say what is wrong with it.
+
+        `NotFusable` is raised before any output is allocated, and `InterruptedError` once
+        `should_stop` says so.
+        """
+        planned = self.plans.note(run.entry)
+        if isinstance(planned, NotFusable):
+            raise type(planned)(*planned.args)
+        key, job, first = planned
+        if not run.spans:
+            run.begin()
+            self._pack(job, run)
+        try:
+            if drive(job, first, run, should_stop):
+                with self._lock:
+                    self._offer(key, job)
+        except NotFusable as reason:
+            if job.loaded.fit_follows_from_shapes:
+                with self._lock:
+                    self._refuse(key, reason)
+            self._refusal = str(reason)
+            self.plans.forget_latest()
+            raise
+
+    def _pack(self, job: Job, run: Executor) -> None:
+        loaded = job.loaded
         with self._lock:
-            loaded, launches = job.loaded, job.packing()
-            if loaded.packed is not None or not launches:
-                loaded.packed = loaded.packed or ()
-                return
-            memory = self._device.allocate(loaded.packed_areas.sizes[Area.PACKED], 0)
-            plan = replace(job.first_plan, outputs=())
-            Executor(self._device, plan, inputs, memory.ptr, host).launch(launches)
-            self._device.synchronize(host.stream)
-            loaded.packed_address, loaded.packed = memory.ptr, memory
+            if loaded.packs and not loaded.packed_address:
+                plan = job.packing()
+                memory = self._device.allocate(loaded.packed_areas.sizes.get(Area.PACKED, 1), 0)
+                address = c_size_t(memory.ptr)
+                run.span(replace(plan, packed=addressof(address)))
+                run.spans = run.nanoseconds = 0
+                loaded.packed, loaded.packed_address.value = memory, memory.ptr

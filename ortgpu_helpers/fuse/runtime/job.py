@@ -1,6 +1,8 @@
 """All about a run that follows from its input shapes: the plan for any span of its steps."""
 
 from collections.abc import Sequence
+from ctypes import addressof, c_size_t
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,8 +10,9 @@ from ... import symbolic as sym
 from ...device.base import Device
 from .. import launch
 from ..backend import Backend, Candidate, Lowered
+from ..ir import program
 from ..ir.expr import TRUE, Buffer
-from ..ir.program import NotFusable
+from ..ir.program import Assign, Block, If, NotFusable, Program
 from ..ir.shapes import FUEL, INNER, STEP, Values, over, room, value, varies
 from ..kernel import ENTRY, STATUS, KernelSource, Parameter, Role
 from ..passes import work
@@ -55,10 +58,43 @@ class Loaded:
         self.may_be_unfit = bool(whole.conditions) or any(
             f.error is NotFusable for f in self.faults
         )
+        self.fit_follows_from_shapes = not self.stops and _fit_ignores_data(whole)
+        self.foresees = not self.stops or all(_is_linear(n) for x in whole.outputs for n in x.shape)
+        roles = {p.role for source in self.kernels if not source.once for p in source.parameters}
+        self.watched, self.seeded = Role.STATUS in roles, Role.SEED in roles
+        self.packs = any(source.once for source in self.kernels)
         self.packed_areas = Areas()
         self.packed: object = None
         """What holds the PACKED area, once the `once` kernels have filled it."""
-        self.packed_address = 0
+        self.packed_address = c_size_t()
+
+
+def _is_linear(size: sym.Int) -> bool:
+    """In the number of steps, as each growing size is."""
+    for atoms, _ in () if isinstance(size, int) else size.terms:
+        moving = [atom for atom in atoms if varies(sym.of(atom))]
+        if len(moving) > 1 or not all(isinstance(atom, sym.Symbol) for atom in moving):
+            return False
+    return True
+
+
+def _fit_ignores_data(whole: Program) -> bool:
+    """Whether no value has a say in a fault that makes the loop unfit."""
+
+    def ignores(block: Block, always: bool) -> bool:
+        for found in block:
+            sure = always and not any(program.loads(found))
+            if isinstance(found, Assign):
+                fault = whole.faults.get(found.target)
+                if fault and fault.error is NotFusable and not sure:
+                    return False
+            elif not ignores(
+                found.then + found.otherwise if isinstance(found, If) else found.body, sure
+            ):
+                return False
+        return True
+
+    return ignores(whole.block, True)
 
 
 class Job:
@@ -66,7 +102,7 @@ class Job:
         self.loaded, self.sizes, self._program = loaded, sizes, loaded.lowered.program
         whole = self._program
         self.count = value(whole.loop.counter.extent, sizes)
-        self._input_bytes = tuple(value(buffer.nbytes, sizes) for buffer in whole.inputs)
+        self._input_bytes = [value(buffer.nbytes, sizes) for buffer in whole.inputs]
         step_bytes = {
             k: value(sym.product(x.shape[1:]), sizes) * int(x.dtype.itemsize)
             for k, x in enumerate(whole.outputs)
@@ -132,42 +168,51 @@ class Job:
         outputs = [self._output(k, x, values, areas) for k, x in enumerate(self._program.outputs)]
         sources = [source for source in loaded.kernels if not source.once]
         launches = self._launches(sources, values, areas, outputs)
-        watched = any(p.role is Role.STATUS for source in sources for p in source.parameters)
-        status = areas.place(Area.WORK, Role.STATUS, STATUS.itemsize) if watched else None
-        areas.sizes.pop(Area.RESUMED, None)
+        status = areas.place(Area.WORK, Role.STATUS, STATUS.itemsize) if loaded.watched else None
         return LaunchPlan(
-            first,
-            last,
-            last == self.count,
-            areas.sizes,
-            loaded.alignment,
-            self._input_bytes,
-            tuple(outputs),
-            launches,
-            status,
-            loaded.reports,
-            loaded.stops,
+            first=first,
+            last=last,
+            fuel=fuel,
+            complete=last == self.count,
+            reports=loaded.reports,
+            stops=loaded.stops,
+            foresees=loaded.foresees,
+            seeded=loaded.seeded,
+            alignment=loaded.alignment,
+            packed=addressof(loaded.packed_address) if loaded.packs else 0,
+            scratch=areas.sizes,
+            status=status,
+            input_bytes=self._input_bytes,
+            outputs=outputs,
+            launches=launches,
         )
 
-    def packing(self) -> tuple[PlannedLaunch, ...]:
-        """The launches that fill the PACKED area."""
+    def packing(self) -> LaunchPlan:
+        """It fills the PACKED area, and the host waits for that."""
         sources = [source for source in self.loaded.kernels if source.once]
-        return self._launches(sources, self._values(0, 0, 0), Areas(), ())
+        launches = self._launches(sources, self._values(0, 0, 0), Areas(), ())
+        held = {Area.HELD: self.first_plan.scratch.get(Area.HELD, 0)}
+        return replace(
+            self.first_plan, complete=False, scratch=held, status=None, launches=launches
+        )
 
-    def shape(self, k: int, steps: int) -> tuple[int, ...]:
-        """Of an output, after so many steps."""
-        buffer = self._program.outputs[k]
+    def shapes(self, steps: int) -> list[tuple[int, ...]]:
+        """Of the outputs, after so many steps."""
+        return [self._shape(k, steps) for k in range(len(self._program.outputs))]
+
+    def _shape(self, k: int, steps: int) -> tuple[int, ...]:
         values = self.loaded.lowered.for_span(self.sizes, 0, 0, steps)
-        shape = tuple(value(size, values) for size in buffer.shape)
+        shape = tuple(value(size, values) for size in self._program.outputs[k].shape)
         return (steps, *shape[1:]) if k in self.step_bytes else shape
 
     def _output(self, k: int, buffer: Buffer, values: Values, areas: Areas) -> PlannedOutput:
         grows, source = any(map(varies, buffer.shape)), None
-        if grows or k in self.step_bytes:
-            growth = tuple(b - a for a, b in zip(self.shape(k, 1), self.shape(k, 2), strict=True))
-            shape = tuple(a - b for a, b in zip(self.shape(k, 1), growth, strict=True))
+        if (grows or k in self.step_bytes) and self.loaded.stops:
+            at_first, one, two = (self._shape(k, steps) for steps in range(3))
+            growth = tuple(b - a for a, b in zip(one, two, strict=True))
+            shape = tuple(a - b for a, b in zip(one, growth, strict=True))
         else:
-            shape = tuple(value(size, values) for size in buffer.shape)
+            shape = at_first = self._shape(k, self.count)
             growth = (0,) * len(shape)
         if buffer.kind == "input":
             source = Place(len(Area) + self._program.inputs.index(buffer))
@@ -178,7 +223,8 @@ class Job:
             source = areas.place(Area.PIECE, k, value(room(buffer), values))
         elif self.loaded.may_be_unfit:  # ORT's own kernels might then give another shape.
             source = areas.place(Area.HELD, k, value(buffer.nbytes, values))
-        return PlannedOutput(shape, growth, int(buffer.dtype.itemsize), source)
+        own, itemsize = Place(len(Area) + len(self._input_bytes) + k), int(buffer.dtype.itemsize)
+        return PlannedOutput(source or own, not source, itemsize, shape, growth, at_first)
 
     def _launches(
         self,
@@ -186,16 +232,16 @@ class Job:
         values: Values,
         areas: Areas,
         outputs: Sequence[PlannedOutput],
-    ) -> tuple[PlannedLaunch, ...]:
+    ) -> list[PlannedLaunch]:
         found = []
         for source in sources:
             blocks, cooperative, more = source.geometry(values, self.loaded.resident[source])
             own = {**values, **more}
-            arguments = tuple(self._place(p, own, areas, outputs) for p in source.parameters)
+            arguments = [n for p in source.parameters for n in self._place(p, own, areas, outputs)]
             if blocks:
                 size = blocks, source.threads, source.shared_bytes, cooperative
-                found.append(PlannedLaunch(self.loaded.kernels[source], *size, arguments))
-        return tuple(found)
+                found.append(PlannedLaunch(self.loaded.kernels[source].handle, *size, arguments))
+        return found
 
     def _place(
         self, parameter: Parameter, values: Values, areas: Areas, outputs: Sequence[PlannedOutput]
@@ -209,7 +255,7 @@ class Job:
             case Role.INPUT:
                 return Place(len(Area) + k)
             case Role.OUTPUT:
-                base, offset = outputs[k].source or (len(Area) + len(self._input_bytes) + k, 0)
+                base, offset = outputs[k].source
                 return Place(base, offset - values["first"] * self.step_bytes.get(k, 0))
             case Role.RESUME if values["first"]:
                 return self._state(Area.RESUMED, areas, values["first"], k)

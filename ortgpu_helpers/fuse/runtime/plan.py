@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-from ...device.base import Kernel
+from ..kernel import STATUS
 
 
 class Area(IntEnum):
@@ -21,6 +21,8 @@ class Area(IntEnum):
 
 
 SCRATCH = (Area.WORK, Area.HELD, Area.PIECE, Area.SAVED)
+REFUSED = (True,)
+"""The words of a plan for shapes that are not fused."""
 
 
 class Place(NamedTuple):
@@ -29,39 +31,66 @@ class Place(NamedTuple):
 
 
 class PlannedLaunch(NamedTuple):
-    kernel: Kernel
+    kernel: int  # its handle
     blocks: int
     threads: int
     shared_bytes: int
     cooperative: bool
-    arguments: tuple[Place, ...]
+    arguments: list[int]
+    """The base and the offset of each one's place."""
 
 
 class PlannedOutput(NamedTuple):
+    source: Place
+    """Where the launches write it."""
+    in_place: bool
+    """ORT is asked for it before they do. Otherwise it is copied at the end."""
+    itemsize: int
     shape: tuple[int, ...]
     growth: tuple[int, ...]
     """After n steps, from 1 on, the shape is `shape + n * growth`."""
-    itemsize: int
-    source: Place | None
-    """From where it is copied at the end. With none, the launches write it in place."""
+    at_first: tuple[int, ...]
+    """The shape after no step."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LaunchPlan:
     first: int
     last: int
+    fuel: int
     complete: bool
     """The trip count ends at `last`."""
-    scratch: dict[Area, int]
-    """The bytes of each area that is not empty."""
-    alignment: int
-    """An input or output that has less goes through a copy."""
-    input_bytes: tuple[int, ...]
-    outputs: tuple[PlannedOutput, ...]
-    launches: tuple[PlannedLaunch, ...]
-    status: Place | None
-    """A `kernel.STATUS`, to be zeroed before the launches."""
     reports: bool
     """The host must read the status."""
     stops: bool
     """The loop may end before `last`, as the status then says."""
+    foresees: bool
+    """The outputs' formulas hold, wherever it ends."""
+    seeded: bool
+    alignment: int
+    """An input or output that has less goes through a copy."""
+    packed: int
+    """The address of a word that has PACKED's address, once that is filled. 0 if it has none."""
+    scratch: dict[Area, int]
+    """The bytes of each area that is not empty."""
+    status: Place | None
+    """A `kernel.STATUS`, to be zeroed before the launches."""
+    input_bytes: list[int]
+    outputs: list[PlannedOutput]
+    launches: list[PlannedLaunch]
+
+    def words(self) -> list[int]:
+        """As the `struct Plan` of ort/shim/run/run.h."""
+        outputs: list[int] = []
+        for source, in_place, itemsize, shape, growth, at_first in self.outputs:
+            outputs += *source, in_place, itemsize, len(shape), *shape, *growth, *at_first
+        launches: list[int] = []
+        for *size, arguments in self.launches:
+            launches += *size, len(arguments) // 2, *arguments
+        return [
+            *(False, self.last, self.complete, self.reports, self.stops, self.foresees),
+            *(self.seeded, self.alignment, self.packed),
+            *[self.scratch.get(area, 0) for area in SCRATCH],
+            *((*self.status, STATUS.itemsize) if self.status else (0, 0, 0)),
+            *(len(outputs), len(launches), *self.input_bytes, *outputs, *launches),
+        ]

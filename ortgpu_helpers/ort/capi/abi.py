@@ -156,6 +156,8 @@ STRUCTS = {
         "GetCapability": 2,
         "Compile": 3,
         "ReleaseNodeComputeInfos": 4,
+        "OnRunStart": 8,
+        "OnRunEnd": 9,
         "CreateAllocator": 10,
         "CreateSyncStreamForDevice": 11,
         "GetCompiledModelCompatibilityInfo": 12,

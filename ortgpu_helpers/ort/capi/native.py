@@ -17,11 +17,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 PLAIN, STATUS, MEMORY = range(3)  # what a callback returns, as in gate.c
 _SLOTS = 64  # as in shim.h
-_SHIM_API = (
-    *("CreateStatus", "ReleaseStatus", "GetTensorData", "GetTensorSizeInBytes"),
-    *("GetTensorElementTypeAndShapeDataReference", "KernelContext_GetInput"),
-    *("KernelContext_GetOutput", "KernelContext_GetGPUComputeStream"),
-)
+_SHIM_API = """CreateStatus ReleaseStatus GetErrorMessage GetTensorData GetTensorSizeInBytes
+    GetTensorElementTypeAndShapeDataReference KernelContext_GetInput KernelContext_GetOutput
+    KernelContext_GetGPUComputeStream KernelContext_GetScratchBuffer KernelContext_GetAllocator
+    KernelContext_ParallelFor AllocatorFree ReleaseAllocator SyncStream_GetHandle
+    SyncStream_GetSyncId GetSyncIdForLastWaitOnSyncStream Value_GetMemoryDevice
+    MemoryDevice_GetDeviceType MemoryDevice_GetMemoryType MemoryDevice_GetVendorId
+    MemoryDevice_GetDeviceId""".split()
 _libc = ctypes.CDLL(None)
 _libc.calloc.restype, _libc.calloc.argtypes = c_size_t, (c_size_t, c_size_t)
 _libc.free.restype, _libc.free.argtypes = None, (c_size_t,)
@@ -112,16 +114,22 @@ def slot(name: str, returns: int = STATUS) -> Callable[[F], F]:
     return mark
 
 
+def hook(returns: int = STATUS) -> Callable[[F], F]:
+    """Marks a method that the shim calls. `set_own` gives it the way."""
+    return slot("", returns)
+
+
 class Struct:
     """A C struct whose slots call this object's marked methods. It lives until `release`."""
 
     layout: ClassVar[str]
+    in_shim: ClassVar[dict[str, str]] = {}  # the slots that the shim's own functions fill
     released = False
     counts: counters.Counts | None = None  # where the device work of its calls is counted
 
     def __init__(self, **constants: int | str) -> None:
         """Each constant names a slot that always returns it."""
-        self.address: int = _libc.calloc(2 * _SLOTS, 8)
+        self.address: int = _libc.calloc(3 * _SLOTS, 8)
         if not self.address:
             raise MemoryError(f"no memory for an {self.layout}")
         self._texts: list[Any] = []
@@ -141,7 +149,8 @@ class Struct:
     @cache
     def _gates(cls) -> dict[str, int]:
         marked = [method for _, method in inspect.getmembers(cls) if hasattr(method, "slot")]
-        return {method.slot[0]: _method_gate(method) for method in marked}
+        gates = {method.slot[0]: _method_gate(method) for method in marked if method.slot[0]}
+        return gates | {name: symbol(f"ortgpu_{own}") for name, own in cls.in_shim.items()}
 
     def fill(self, name: str, function: int) -> int:
         """Put a C function into a slot, and return what was there."""
@@ -150,10 +159,14 @@ class Struct:
         api.put(self.address, function, index)
         return before
 
-    def set_tail(self, *words: int) -> None:
-        """Give the shim's functions their settings."""
-        for index, word in enumerate(words):
-            api.put(self.address, word, _SLOTS + index)
+    def set_own(self, *members: Any) -> None:
+        """Fill the struct that the shim's functions read: with numbers, hooks and C objects."""
+        self._members = [member for member in members if not inspect.ismethod(member)]
+        for index, member in enumerate(members):
+            if inspect.ismethod(member):
+                member = _method_gate(member.__func__)
+            word = member if isinstance(member, int) else ctypes.addressof(member)
+            api.put(self.address, word, 2 * _SLOTS + index)
 
     def release(self) -> None:
         self.released = True

@@ -1,8 +1,18 @@
 """What a callback knows of the call into ONNX Runtime that it serves."""
 
+import ctypes
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
+
+from ...device import host
+
+
+@cache
+def any_abandoned() -> ctypes.c_int:
+    """While it is set, the shim asks before each fused run."""
+    return ctypes.c_int.in_dll(host.library(), "ortgpu_abandoned")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +35,8 @@ class OrtCall:
         self.abandoned = True
         if self.owns_options:
             self.options.terminate = True
+        else:
+            any_abandoned().value = True
 
 
 # None on ORT's own threads, and in sessions that are not ours.

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.15)
 project(ortgpu_shim LANGUAGES C)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c moves/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
 add_library(ortgpu_shim MODULE ${sources})
 set_target_properties(ortgpu_shim PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_compile_options(ortgpu_shim PRIVATE -O3)  # The kernels need it in any type of build.

@@ -3,7 +3,6 @@
 // ORT releases sessions after the interpreter has gone, and may still be running on other threads
 // while it goes. A gate turns such calls away instead of entering Python.
 #include <pthread.h>
-#include <stdatomic.h>
 
 #include "shim.h"
 
@@ -42,7 +41,7 @@ static word pass(int gate, PARAMETERS) {
 #define ALL(X) EIGHT(X, 00) EIGHT(X, 01) EIGHT(X, 02) EIGHT(X, 03) EIGHT(X, 04) EIGHT(X, 05) EIGHT(X, 06) EIGHT(X, 07)
 #define GATE(n) static word gate##n(PARAMETERS) { return pass(n, a, b, c, d, e, f, g, h); }
 #define GATE_NAME(n) gate##n,
-#define GETTER(n) static word getter##n(const void* self) { return tail(self)[n]; }
+#define GETTER(n) static word getter##n(const void* self) { return constants(self)[n]; }
 #define GETTER_NAME(n) getter##n,
 ALL(GATE)
 ALL(GETTER)
@@ -57,7 +56,7 @@ EXPORT Callback ortgpu_gate(Callback target, enum Result result) {
   return all[next];
 }
 
-// A function that returns one word of a struct's tail. It needs no Python, so it works to the end.
+// A function that returns one of a struct's constants. It needs no Python, so it works to the end.
 EXPORT void* ortgpu_getter(size_t index) {
   static word (*const all[])(const void*) = {ALL(GETTER_NAME)};
   return all[index];

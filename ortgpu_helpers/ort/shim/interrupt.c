@@ -5,12 +5,11 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
-#include <stdatomic.h>
-#include <stdbool.h>
 
 #include "shim.h"
 
 EXPORT atomic_int ortgpu_presses;  // held back so far; Python clears it
+EXPORT atomic_int ortgpu_abandoned;  // Python sets it while it has given up a run
 EXPORT atomic_int ortgpu_holding;  // Python clears it while the user's own code runs
 EXPORT void (*ortgpu_on_press)(void);  // a gate
 static struct sigaction previous;

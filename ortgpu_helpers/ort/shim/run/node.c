@@ -1,0 +1,127 @@
+// A fused loop as a node of ONNX Runtime (ORT), and the node that says whether it takes a run's shapes.
+#include <stdlib.h>
+#include <string.h>
+
+#include "run.h"
+
+// ort/fused.py
+struct Node {
+  const struct Link* link;
+  struct Cache* cache;
+  const void* memory;  // the OrtMemoryInfo of its scratch
+  size_t inputs, outputs;
+  const int64_t* positions;  // in ORT's node, of each input and then each output; -1 if nothing reads it
+  void* (*plan)(void* self, const word* key, size_t words);
+  void* (*take_over)(void* self, struct Run* run, void* context);
+};
+
+enum { SMALL_BYTES = 16 << 10, ALIGNMENT = 256 };
+
+struct NodeRun {
+  struct Run run;
+  const struct Node* node;
+  struct {
+    void *parallel_for, *context;  // as a kernel on the host takes them
+  } ort;
+  void* allocator;
+  char* small;  // On the host, the first scratch lies on the stack.
+  size_t small_used;
+};
+
+static Error output(struct Run* run, size_t number, const int64_t* shape, size_t rank, word* address) {
+  const struct NodeRun* self = (void*)run;
+  const int64_t position = self->node->positions[run->inputs + number];
+  void* value = NULL;
+  const void* data = NULL;
+  if (position >= 0) TRY(error_of(ortgpu_api.KernelContext_GetOutput(self->ort.context, position, shape, rank, &value)));
+  if (value) TRY(error_of(ortgpu_api.GetTensorData(value, &data)));
+  *address = (word)data;
+  return NULL;
+}
+
+// The rest is the session's own memory, so that its limit holds and ORT can reuse it.
+static Error take(struct Run* run, size_t bytes, word* address) {
+  struct NodeRun* self = (void*)run;
+  if (self->small && bytes <= SMALL_BYTES - self->small_used) {
+    *address = (word)self->small + self->small_used;
+    self->small_used += (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    return NULL;
+  }
+  if (!self->allocator)
+    TRY(error_of(ortgpu_api.KernelContext_GetAllocator(self->ort.context, self->node->memory, &self->allocator)));
+  TRY(error_of(ortgpu_api.KernelContext_GetScratchBuffer(self->ort.context, self->node->memory, bytes, address)));
+  return *address ? NULL : fail("there is no memory for %zu bytes of scratch", bytes);
+}
+
+static void give(struct Run* run, word address) {
+  const struct NodeRun* self = (void*)run;
+  if (self->small && address - (word)self->small < SMALL_BYTES) return;
+  void* status = ortgpu_api.AllocatorFree(self->allocator, address);
+  if (status) ortgpu_api.ReleaseStatus(status);
+}
+
+// Holds the plan for the inputs' shapes. The key has each one's rank, and then its sizes.
+static void* look_up(void* self, void* context, const int64_t* positions, word* addresses, struct Entry** entry) {
+  const struct Node* node = own(self);
+  word few[256], *key = few;
+  size_t words = 0, room = sizeof few / sizeof *few;
+  void* status = NULL;
+  for (size_t k = 0; k < node->inputs; k++) {
+    const void* value;
+    struct Tensor input;
+    status = ortgpu_api.KernelContext_GetInput(context, positions ? (size_t)positions[k] : k, &value);
+    if (status || (status = read_tensor(value, &input))) break;
+    if (words + 1 + input.rank > room) {
+      word* larger = malloc((room = 2 * room + input.rank) * sizeof *key);
+      if (larger) memcpy(larger, key, words * sizeof *key);
+      if (key != few) free(key);
+      if (!(key = larger)) return status_of("out of memory");
+    }
+    key[words++] = input.rank;
+    for (size_t i = 0; i < input.rank; i++) key[words++] = input.shape[i];
+    if (addresses) addresses[k] = (word)input.data;
+  }
+  while (!status && !(*entry = ortgpu_hold_entry(node->cache, key, words))) status = node->plan(self, key, words);
+  if (key != few) free(key);
+  return status;
+}
+
+EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
+  const struct Node* node = own(self);
+  const size_t bases = AREAS + node->inputs + node->outputs;
+  word* tables = calloc(2 * bases + node->outputs, sizeof *tables);
+  if (!tables) return status_of("out of memory");
+  _Alignas(ALIGNMENT) char small[SMALL_BYTES];
+  struct NodeRun whole = {
+      {node->link, NULL, node->inputs, node->outputs, tables, tables + bases, tables + 2 * bases, output, take, give},
+      node,
+      {ortgpu_api.KernelContext_ParallelFor, context},
+  };
+  struct Run* run = &whole.run;
+  void* status = NULL;
+  if (node->link->driver->wait) status = ortgpu_api.KernelContext_GetGPUComputeStream(context, &run->stream);
+  else run->stream = &whole.ort, whole.small = small;
+  if (!status && !(status = look_up(self, context, node->positions, tables + AREAS, &run->entry))) {
+    bool done;
+    status = status_of(ortgpu_replay(run, &done));
+    if (!status && !done) status = node->take_over(self, run, context);
+    ortgpu_end(run);
+  }
+  if (whole.allocator) ortgpu_api.ReleaseAllocator(whole.allocator);
+  free(tables);
+  return status;
+}
+
+// It has the fused node's inputs, in the order of the stored loop, and gives a bool on the host.
+EXPORT void* ortgpu_switch_node(void* self, void* context) {
+  struct Entry* entry;
+  TRY(look_up(*(void**)own(self), context, NULL, NULL, &entry));
+  const bool fuses = !((const struct Plan*)plan_in(entry))->refused;
+  drop_entry(entry);
+  void* value;
+  const void* data;
+  TRY(ortgpu_api.KernelContext_GetOutput(context, 0, NULL, 0, &value));
+  TRY(ortgpu_api.GetTensorData(value, &data));
+  *(bool*)data = fuses;
+  return NULL;
+}

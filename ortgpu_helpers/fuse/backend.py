@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from .. import symbolic as sym
-from .ir.program import NotFusable, Program
+from .ir.program import Assign, Loop, NotFusable, Program, walk
 from .ir.shapes import INNER, STEP, TYPICAL, Signature, Values, value
 from .kernel import KernelSource
 
@@ -39,8 +40,26 @@ class Lowered:
         wide = [name for name in self.signature.symbols if name not in lengths]
         return [{**self.usual(size), **lengths} for size in _SAMPLES[: None if wide else 1]]
 
+    @cached_property
+    def _lengths(self) -> set[str]:
+        """The sizes that say how many steps there are, and nothing of a step's work."""
+        loop = self.program.loop
+        sizes = [n for size in loop.growing for n in (size.first, size.base, size.step)]
+        for found in walk(loop.body):
+            if isinstance(found, Assign | Loop):
+                sizes.append(found.work if isinstance(found, Assign) else found.counter.extent)
+        others = {symbol for size in sizes for symbol in sym.symbols(size)}
+        return {symbol.name for symbol in sym.symbols(loop.counter.extent) - others}
+
+    def rounded(self, sizes: Values) -> Values:
+        """Lengths go up to a power of two, so that most new ones need no new estimates."""
+        if len(lengths := [name for name in self._lengths if sizes[name] > 2]) != 1:
+            return sizes
+        return {**sizes, lengths[0]: 1 << (sizes[lengths[0]] - 1).bit_length()}
+
     def for_estimates(self, sizes: Values) -> Values:
         """A run's sizes, with the whole run as one span."""
+        sizes = self.rounded(sizes)
         count = value(self.program.loop.counter.extent, sizes)
         steps = max(count if count <= _LONGEST_ESTIMATED else TYPICAL, 1)
         return self.for_span(sizes, 0, steps, (steps + 1) // 2)

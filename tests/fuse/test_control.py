@@ -17,7 +17,8 @@ from ortgpu_helpers.fuse.backend import choose
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.runtime import NotFusable
-from ortgpu_helpers.fuse.runtime.job import Job, Loaded
+from ortgpu_helpers.fuse.runtime.job import Job, first_pace
+from ortgpu_helpers.fuse.runtime.loaded import Loaded
 from tests import support
 from tests.fuse import models
 from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
@@ -264,6 +265,6 @@ def test_the_first_launch_is_short_where_a_step_is_long():
             load=lambda *_: SimpleNamespace(handle=0, resident_blocks=lambda *_: 132),
         )
         loaded = Loaded(unloaded, backend, lowered, choose(backend, lowered, sizes, force=True))
-        return Job(loaded, sizes).first_plan.last
+        return Job(loaded, sizes, first_pace(loaded, sizes)).first_plan.last
 
     assert first_span(4) > 10_000 > 2000 > first_span(16384)

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from operator import lt
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ import numpy as np
 from ... import symbolic as sym
 from ...symbolic import Int, Shape
 from .expr import Buffer
+from .formulas import Formulas, compiled
 from .program import NotFusable
 
 TYPICAL = 64
@@ -43,20 +47,28 @@ class Signature:
         atoms = (sym.as_atom(size) for shape in self.shapes for size in shape)
         return list(dict.fromkeys(atom.name for atom in atoms if isinstance(atom, sym.Symbol)))
 
+    @cached_property
+    def _checks(self) -> tuple[list[int], list[tuple[str, int]], list[int], Formulas]:
+        """The ranks; where each symbol stands; each size's least; the sizes, then the ranges."""
+        sizes = [size for shape in self.shapes for size in shape]
+        places = [(str(size), k) for k, size in enumerate(sizes) if sym.as_atom(size) is not None]
+        formulas = compiled([*sizes, *(size for size, _, _ in self.ranges)])
+        return [*map(len, self.shapes)], places, [sym.bounds(n)[0] for n in sizes], formulas
+
     def match(self, shapes: Shapes) -> Values | None:
         """The value of each symbol, if the program is right for these shapes."""
-        if [*map(len, shapes)] != [*map(len, self.shapes)]:
+        ranks, places, least, formulas = self._checks
+        actual = tuple(chain.from_iterable(shapes))
+        if [*map(len, shapes)] != ranks or any(map(lt, actual, least)):
             return None
-        pairs = [
-            pair
-            for both in zip(self.shapes, shapes, strict=True)
-            for pair in zip(*both, strict=True)
-        ]
-        values = {str(size): actual for size, actual in pairs if sym.as_atom(size) is not None}
-        if any(actual < sym.bounds(size)[0] for size, actual in pairs):
+        values = {name: actual[k] for name, k in places}
+        try:
+            found = formulas(values)
+        except NotFusable:
             return None
-        ranges = (*((size, actual, actual) for size, actual in pairs), *self.ranges)
-        return values if all(lo <= value(x, values) <= hi for x, lo, hi in ranges) else None
+        ranges = zip(self.ranges, found[len(actual) :], strict=True)
+        fits = found[: len(actual)] == actual and all(lo <= n <= hi for (_, lo, hi), n in ranges)
+        return values if fits else None
 
 
 def value(x: Int, values: Values) -> int:

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...device.base import Device, DeviceError
-from ...device.plans import PlanCache
+from ...device.plans import MOST, PlanCache
 from .. import loop
-from ..backend import Backend, Candidate, choose
+from ..backend import Backend, Candidate, Lowered, choose
 from ..ir.program import NotFusable
-from ..ir.shapes import Shapes
+from ..ir.shapes import Shapes, Values
 from .driver import drive
 from .executor import Executor
-from .job import Job, Loaded
+from .job import Job, Pace, first_pace
+from .loaded import Loaded
 from .plan import REFUSED, Area, LaunchPlan
 
 __all__ = ["Executor", "FusedLoop", "NotFusable"]
@@ -54,6 +55,7 @@ class FusedLoop:
         self._stored, self._device, self._backend = loop.parse(data), device, backend
         self._force, self._constants = force, frozenset(constants)
         self._loaded: dict[Candidate, Loaded | str] = {}
+        self._verdicts: dict[object, tuple[Loaded, Pace] | NotFusable] = {}
         self._refusal = backend if isinstance(backend, str) else None
         self._lock = threading.Lock()
 
@@ -81,18 +83,33 @@ class FusedLoop:
                 self._refuse(key, reason)
 
     def _job(self, shapes: Shapes) -> Job:
-        if isinstance(backend := self._backend, str):
-            raise NotFusable(backend)
+        if isinstance(self._backend, str):
+            raise NotFusable(self._backend)
         lowered, sizes = self._stored.for_shapes(shapes)
-        chosen = choose(backend, lowered, sizes, self._constants, force=self._force)
-        if chosen not in self._loaded:
-            try:
-                self._loaded[chosen] = Loaded(self._device, backend, lowered, chosen)
-            except DeviceError as error:
-                self._loaded[chosen] = str(error)
-        if isinstance(loaded := self._loaded[chosen], str):
-            raise NotFusable(loaded)
-        return Job(loaded, sizes)
+        alike = lowered.rounded(sizes)
+        if (key := (lowered, *alike.values())) not in self._verdicts:
+            if len(self._verdicts) >= MOST:
+                self._verdicts.clear()
+            self._verdicts[key] = self._judge(self._backend, lowered, alike)
+        if isinstance(verdict := self._verdicts[key], NotFusable):
+            raise type(verdict)(*verdict.args)
+        return Job(verdict[0], sizes, verdict[1])
+
+    def _judge(
+        self, backend: Backend, lowered: Lowered, sizes: Values
+    ) -> tuple[Loaded, Pace] | NotFusable:
+        try:
+            chosen = choose(backend, lowered, sizes, self._constants, force=self._force)
+            if chosen not in self._loaded:
+                try:
+                    self._loaded[chosen] = Loaded(self._device, backend, lowered, chosen)
+                except DeviceError as error:
+                    self._loaded[chosen] = str(error)
+            if isinstance(loaded := self._loaded[chosen], str):
+                raise NotFusable(loaded)
+            return loaded, first_pace(loaded, sizes)
+        except NotFusable as reason:
+            return type(reason)(*reason.args)
 
     def _offer(self, key: Key, job: Job) -> None:
         try:
@@ -131,7 +148,7 @@ class FusedLoop:
     def _pack(self, job: Job, run: Executor) -> None:
         loaded = job.loaded
         with self._lock:
-            if loaded.packs and not loaded.packed_address:
+            if loaded.packers and not loaded.packed_address:
                 plan = job.packing()
                 memory = self._device.allocate(loaded.packed_areas.sizes.get(Area.PACKED, 1), 0)
                 address = c_size_t(memory.ptr)

@@ -1,132 +1,57 @@
 """All about a run that follows from its input shapes: the plan for any span of its steps."""
 
 from collections.abc import Sequence
-from ctypes import addressof, c_size_t
+from ctypes import addressof
 from dataclasses import replace
+from operator import sub
+from typing import NamedTuple
 
 import numpy as np
 
-from ... import symbolic as sym
-from ...device.base import Device
 from .. import launch
-from ..backend import Backend, Candidate, Lowered
-from ..ir import program
-from ..ir.expr import TRUE, Buffer
-from ..ir.program import Assign, Block, If, NotFusable, Program
-from ..ir.shapes import FUEL, INNER, STEP, Values, over, room, value, varies
-from ..kernel import ENTRY, STATUS, KernelSource, Parameter, Role
-from ..passes import work
-from .plan import Area, LaunchPlan, Place, PlannedLaunch, PlannedOutput
+from ..ir.program import NotFusable
+from ..ir.shapes import FUEL, INNER, STEP, Values, over, value
+from ..kernel import STATUS, Parameter, Role
+from .loaded import Loaded, LoadedKernel, LoadedOutput
+from .plan import Area, Areas, LaunchPlan, Place, PlannedLaunch, PlannedOutput
 
-_ALIGNMENT = 256
 _UNREACHABLE_BYTES = 1 << 40
 _FEARED_INNER = 1024  # iterations of an inner loop of unknown length, for the first span's size
+_NOWHERE = Place(Area.NONE)
 
 
-class Areas:
-    """Gives each name a place of its own."""
+class Pace(NamedTuple):
+    """What should keep a first launch short."""
 
-    def __init__(self) -> None:
-        self.sizes: dict[Area, int] = {}
-        self._places: dict[tuple[Area, object], Place] = {}
-
-    def place(self, area: Area, name: object, nbytes: int) -> Place:
-        if (area, name) not in self._places:
-            self._places[area, name] = Place(area, at := self.sizes.get(area, 0))
-            if nbytes:
-                self.sizes[area] = at + -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        return self._places[area, name]
+    fuel: int
+    span: int
 
 
-class Loaded:
-    """A candidate's kernels on a device, which serve every shape that chooses it."""
-
-    def __init__(
-        self, device: Device, backend: Backend, lowered: Lowered, chosen: Candidate
-    ) -> None:
-        self.device, self.lowered, self.candidate = device, lowered, chosen
-        self.alignment, whole = backend.alignment, lowered.program
-        self.kernels = {k: device.load(k.text, k.options, ENTRY) for k in chosen.kernels}
-        self.resident = {
-            source: kernel.resident_blocks(source.threads, source.shared_bytes)
-            for source, kernel in self.kernels.items()
-        }
-        self.faults = list(whole.faults.values())
-        self.stops = whole.loop.go != TRUE
-        self.fuel_needed = work.fuel_needed(whole.loop.body)
-        self.reports = bool(self.stops or self.fuel_needed != 0 or self.faults)
-        self.may_be_unfit = bool(whole.conditions) or any(
-            f.error is NotFusable for f in self.faults
-        )
-        self.fit_follows_from_shapes = not self.stops and _fit_ignores_data(whole)
-        self.foresees = not self.stops or all(_is_linear(n) for x in whole.outputs for n in x.shape)
-        roles = {p.role for source in self.kernels if not source.once for p in source.parameters}
-        self.watched, self.seeded = Role.STATUS in roles, Role.SEED in roles
-        self.packs = any(source.once for source in self.kernels)
-        self.packed_areas = Areas()
-        self.packed: object = None
-        """What holds the PACKED area, once the `once` kernels have filled it."""
-        self.packed_address = c_size_t()
-
-
-def _is_linear(size: sym.Int) -> bool:
-    """In the number of steps, as each growing size is."""
-    for atoms, _ in () if isinstance(size, int) else size.terms:
-        moving = [atom for atom in atoms if varies(sym.of(atom))]
-        if len(moving) > 1 or not all(isinstance(atom, sym.Symbol) for atom in moving):
-            return False
-    return True
-
-
-def _fit_ignores_data(whole: Program) -> bool:
-    """Whether no value has a say in a fault that makes the loop unfit."""
-
-    def ignores(block: Block, always: bool) -> bool:
-        for found in block:
-            sure = always and not any(program.loads(found))
-            if isinstance(found, Assign):
-                fault = whole.faults.get(found.target)
-                if fault and fault.error is NotFusable and not sure:
-                    return False
-            elif not ignores(
-                found.then + found.otherwise if isinstance(found, If) else found.body, sure
-            ):
-                return False
-        return True
-
-    return ignores(whole.block, True)
+def first_pace(loaded: Loaded, sizes: Values) -> Pace:
+    emulated, whole = loaded.device.is_emulated, loaded.lowered.program
+    values = {**loaded.lowered.for_estimates(sizes), str(INNER): _FEARED_INNER}
+    steps = launch.SECONDS / max(loaded.candidate.seconds(values), 1e-12)
+    uneven = whole.loop.growing or whole.conditions
+    most = launch.SPAN if loaded.stops or emulated or uneven else launch.SPAN**2
+    needed = 0 if emulated or steps < 1 else value(loaded.fuel_needed, values)
+    return Pace(max(launch.FUEL, min(needed, launch.FUEL**2)), max(min(int(steps), most), 1))
 
 
 class Job:
-    def __init__(self, loaded: Loaded, sizes: Values) -> None:
+    def __init__(self, loaded: Loaded, sizes: Values, pace: Pace) -> None:
         self.loaded, self.sizes, self._program = loaded, sizes, loaded.lowered.program
-        whole = self._program
-        self.count = value(whole.loop.counter.extent, sizes)
-        self._input_bytes = [value(buffer.nbytes, sizes) for buffer in whole.inputs]
-        step_bytes = {
-            k: value(sym.product(x.shape[1:]), sizes) * int(x.dtype.itemsize)
-            for k, x in enumerate(whole.outputs)
-            if x in whole.stacked
-        }
+        self.count = value(self._program.loop.counter.extent, sizes)
+        self._input_bytes = loaded.input_bytes(sizes)
+        step_bytes = {k: value(nbytes, sizes) for k, nbytes in loaded.step_bytes.items()}
         endless = self.count * sum(step_bytes.values()) > _UNREACHABLE_BYTES
         self.step_bytes = step_bytes if loaded.stops or endless else {}
         """Of each scan output that is gathered in pieces, by its number."""
-        self.fuel, self.span = self._first_span()
-        self.first_plan = self.plan(0, self.span, self.fuel, launch.ROOM)
-
-    def _first_span(self) -> tuple[int, int]:
-        """The fuel and the steps that should keep a launch short."""
-        loaded, emulated = self.loaded, self.loaded.device.is_emulated
-        values = {**loaded.lowered.for_estimates(self.sizes), str(INNER): _FEARED_INNER}
-        steps = launch.SECONDS / max(loaded.candidate.seconds(values), 1e-12)
-        uneven = self._program.loop.growing or self._program.conditions
-        most = launch.SPAN if loaded.stops or emulated or uneven else launch.SPAN**2
-        needed = 0 if emulated or steps < 1 else value(loaded.fuel_needed, values)
-        return max(launch.FUEL, min(needed, launch.FUEL**2)), max(min(int(steps), most), 1)
+        self.span = pace.span
+        self.first_plan = self.plan(0, pace.span, pace.fuel, launch.ROOM)
 
     def learn(self, steps: int, fuel: int) -> None:
         """A run that needed several launches was short after all, so the next may be just one."""
-        self.span, self.fuel = max(self.span, min(2 * steps, launch.SPAN**2)), fuel
+        self.span = max(self.span, min(2 * steps, launch.SPAN**2))
         self.first_plan = self.plan(0, self.span, fuel, launch.ROOM)
 
     def plan(self, first: int, span: int, fuel: int, piece_bytes: int) -> LaunchPlan:
@@ -165,9 +90,8 @@ class Job:
 
     def _plan(self, first: int, last: int, fuel: int) -> LaunchPlan:
         loaded, areas, values = self.loaded, Areas(), self._values(first, last, fuel)
-        outputs = [self._output(k, x, values, areas) for k, x in enumerate(self._program.outputs)]
-        sources = [source for source in loaded.kernels if not source.once]
-        launches = self._launches(sources, values, areas, outputs)
+        outputs = [self._output(k, x, values, areas) for k, x in enumerate(loaded.outputs)]
+        launches = self._launches(loaded.kernels, values, areas, outputs)
         status = areas.place(Area.WORK, Role.STATUS, STATUS.itemsize) if loaded.watched else None
         return LaunchPlan(
             first=first,
@@ -179,7 +103,7 @@ class Job:
             foresees=loaded.foresees,
             seeded=loaded.seeded,
             alignment=loaded.alignment,
-            packed=addressof(loaded.packed_address) if loaded.packs else 0,
+            packed=addressof(loaded.packed_address) if loaded.packers else 0,
             scratch=areas.sizes,
             status=status,
             input_bytes=self._input_bytes,
@@ -189,8 +113,7 @@ class Job:
 
     def packing(self) -> LaunchPlan:
         """It fills the PACKED area, and the host waits for that."""
-        sources = [source for source in self.loaded.kernels if source.once]
-        launches = self._launches(sources, self._values(0, 0, 0), Areas(), ())
+        launches = self._launches(self.loaded.packers, self._values(0, 0, 0), Areas(), ())
         held = {Area.HELD: self.first_plan.scratch.get(Area.HELD, 0)}
         return replace(
             self.first_plan, complete=False, scratch=held, status=None, launches=launches
@@ -201,59 +124,64 @@ class Job:
         return [self._shape(k, steps) for k in range(len(self._program.outputs))]
 
     def _shape(self, k: int, steps: int) -> tuple[int, ...]:
-        values = self.loaded.lowered.for_span(self.sizes, 0, 0, steps)
-        shape = tuple(value(size, values) for size in self._program.outputs[k].shape)
+        output, sizes = self.loaded.outputs[k], self.sizes
+        shape = output.shape(
+            self.loaded.lowered.for_span(sizes, 0, 0, steps) if output.grows else sizes
+        )
         return (steps, *shape[1:]) if k in self.step_bytes else shape
 
-    def _output(self, k: int, buffer: Buffer, values: Values, areas: Areas) -> PlannedOutput:
-        grows, source = any(map(varies, buffer.shape)), None
-        if (grows or k in self.step_bytes) and self.loaded.stops:
-            at_first, one, two = (self._shape(k, steps) for steps in range(3))
-            growth = tuple(b - a for a, b in zip(one, two, strict=True))
-            shape = tuple(a - b for a, b in zip(one, growth, strict=True))
+    def _output(self, k: int, output: LoadedOutput, values: Values, areas: Areas) -> PlannedOutput:
+        if (output.grows or k in self.step_bytes) and self.loaded.stops:
+            at_first, one, two = self._shape(k, 0), self._shape(k, 1), self._shape(k, 2)
+            growth = tuple(map(sub, two, one))
+            shape = tuple(map(sub, one, growth))
         else:
             shape = at_first = self._shape(k, self.count)
             growth = (0,) * len(shape)
-        if buffer.kind == "input":
-            source = Place(len(Area) + self._program.inputs.index(buffer))
+        if output.input:
+            source = output.input
         elif k in self.step_bytes:
             nbytes = self.step_bytes[k] * (values["last"] - values["first"])
             source = areas.place(Area.PIECE, k, nbytes)
-        elif grows:
-            source = areas.place(Area.PIECE, k, value(room(buffer), values))
+        elif output.grows:
+            source = areas.place(Area.PIECE, k, value(output.room, values))
         elif self.loaded.may_be_unfit:  # ORT's own kernels might then give another shape.
-            source = areas.place(Area.HELD, k, value(buffer.nbytes, values))
-        own, itemsize = Place(len(Area) + len(self._input_bytes) + k), int(buffer.dtype.itemsize)
-        return PlannedOutput(source or own, not source, itemsize, shape, growth, at_first)
+            source = areas.place(Area.HELD, k, value(output.room, values))
+        else:
+            source = output.place
+        in_place = source is output.place
+        return PlannedOutput(source, in_place, output.itemsize, shape, growth, at_first)
 
     def _launches(
         self,
-        sources: Sequence[KernelSource],
+        kernels: Sequence[LoadedKernel],
         values: Values,
         areas: Areas,
         outputs: Sequence[PlannedOutput],
     ) -> list[PlannedLaunch]:
         found = []
-        for source in sources:
-            blocks, cooperative, more = source.geometry(values, self.loaded.resident[source])
-            own = {**values, **more}
-            arguments = [n for p in source.parameters for n in self._place(p, own, areas, outputs)]
+        for kernel in kernels:
+            source, arguments = kernel.source, kernel.arguments.copy()
+            blocks, cooperative, more = source.geometry(values, kernel.resident)
+            arguments[1::2] = amounts = kernel.amounts({**values, **more})
+            for k, parameter in kernel.unplaced:
+                place = self._place(parameter, amounts[k], values, areas, outputs)
+                arguments[2 * k : 2 * k + 2] = place
             if blocks:
                 size = blocks, source.threads, source.shared_bytes, cooperative
-                found.append(PlannedLaunch(self.loaded.kernels[source].handle, *size, arguments))
+                found.append(PlannedLaunch(kernel.handle, *size, arguments))
         return found
 
     def _place(
-        self, parameter: Parameter, values: Values, areas: Areas, outputs: Sequence[PlannedOutput]
+        self,
+        parameter: Parameter,
+        nbytes: int,
+        values: Values,
+        areas: Areas,
+        outputs: Sequence[PlannedOutput],
     ) -> Place:
-        name, role, amount, k, _ = parameter
+        name, role, _, k, _ = parameter
         match role:
-            case Role.NUMBER:
-                return Place(Area.NONE, value(amount, values))
-            case Role.SEED:
-                return Place(Area.SEED)
-            case Role.INPUT:
-                return Place(len(Area) + k)
             case Role.OUTPUT:
                 base, offset = outputs[k].source
                 return Place(base, offset - values["first"] * self.step_bytes.get(k, 0))
@@ -262,12 +190,12 @@ class Job:
             case Role.SAVE if values["keep"]:
                 return self._state(Area.SAVED, areas, values["last"], k)
             case Role.WORK:
-                return areas.place(Area.WORK, name, value(amount, values))
+                return areas.place(Area.WORK, name, nbytes)
             case Role.PACKED:
-                return self.loaded.packed_areas.place(Area.PACKED, name, value(amount, values))
+                return self.loaded.packed_areas.place(Area.PACKED, name, nbytes)
             case Role.STATUS:
                 return areas.place(Area.WORK, role, STATUS.itemsize)
-        return Place(Area.NONE)
+        return _NOWHERE
 
     def _state(self, area: Area, areas: Areas, step: int, k: int) -> Place:
         """A state between two spans, with no room to spare. Both areas are laid out alike."""

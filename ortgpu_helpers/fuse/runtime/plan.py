@@ -20,6 +20,9 @@ class Area(IntEnum):
     SEED = 7  # no memory: 56 random bits, new in each run
 
 
+_ALIGNMENT = 256
+INPUTS = len(Area)
+"""The first one's base."""
 SCRATCH = (Area.WORK, Area.HELD, Area.PIECE, Area.SAVED)
 REFUSED = (True,)
 """The words of a plan for shapes that are not fused."""
@@ -28,6 +31,21 @@ REFUSED = (True,)
 class Place(NamedTuple):
     base: int  # in the table of addresses
     offset: int = 0
+
+
+class Areas:
+    """Gives each name a place of its own."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Area, int] = {}
+        self._places: dict[tuple[Area, object], Place] = {}
+
+    def place(self, area: Area, name: object, nbytes: int) -> Place:
+        if (area, name) not in self._places:
+            self._places[area, name] = Place(area, at := self.sizes.get(area, 0))
+            if nbytes:
+                self.sizes[area] = at + -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        return self._places[area, name]
 
 
 class PlannedLaunch(NamedTuple):
@@ -75,7 +93,7 @@ class LaunchPlan:
     """The bytes of each area that is not empty."""
     status: Place | None
     """A `kernel.STATUS`, to be zeroed before the launches."""
-    input_bytes: list[int]
+    input_bytes: tuple[int, ...]
     outputs: list[PlannedOutput]
     launches: list[PlannedLaunch]
 

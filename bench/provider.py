@@ -1,18 +1,22 @@
-"""What the provider costs on the host: python -m bench.provider [--quick] [--json FILE]
+"""What a run costs on the host, beside stock ORT: python -m bench.provider [--device cuda] ...
 
-Two figures, both of host time, so both are real with no GPU:
-- a session on `cpu` against stock ORT, per iteration, on bodies so small that overhead is all;
-- the time inside `ConcatOutput`, per iteration, as ORT calls it in a session.
+The bodies are so small that overhead is all. Stock ORT runs the same model in the same rounds, on
+its CPU provider for `cpu` and its CUDA provider for `cuda`. A time is the least of its rounds, but
+the median with a busy thread. `--no-launches` is for mock CUDA libraries: our kernels are then not
+launched, so the figures are host times that leave the driver out, and no result is checked.
 """
 
 import argparse
-import ctypes
 import os
+import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -21,29 +25,75 @@ import onnx.parser
 import onnxruntime
 
 import ortgpu_helpers as oh
-from ortgpu_helpers import device
-from ortgpu_helpers.ort import helpers, registry
-from ortgpu_helpers.ort.capi import native
+from ortgpu_helpers import device as devices
+from ortgpu_helpers.device import compiler, native
 from ortgpu_helpers.tables import table
 
 from .common import environment, save_json
 
-_HEAD = '<ir_version: 8, opset_import: ["": 17]>'
-_LOOP = """g (int64 n, float[4] x) => (float[4] y, float[N, 4] all) {
-  y, all = Loop(n, "", x) <body = b (int64 i, bool go, float[4] v)
-    => (bool on, float[4] w, float[4] kept) { on = Identity(go)  w = Neg(v)  kept = Abs(v) }> }"""
-_SCAN = """g (float[8, 4] h, float[8, T, 4] x) => (float[8, 4] y, float[8, T, 4] all) {
-  y, all = Scan(h, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
-    body = b (float[8, 4] s, float[8, 4] v) => (float[8, 4] t, float[8, 4] kept) {
-      t = Add(s, v)  kept = Abs(t) }> }"""
+Feeds = dict[str, Any]
+
+_LOOP = """g (int64 n, float[4] x) => (float[4] y{outputs}) {{
+  y{names} = Loop(n, "", x) <body = b (int64 i, bool go, float[4] v)
+    => (bool on, float[4] w{pieces}) {{ on = Identity(go)  w = Neg(v)  {nodes} }}> }}"""
+_SCAN = """last, all = Scan(h, x) <num_scan_inputs = 1, scan_input_axes = [1],
+    scan_output_axes = [1], body = b (float[8, 4] s, float[8, 4] v)
+    => (float[8, 4] t, float[8, 4] kept) { t = Add(s, v)  kept = Abs(t) }>"""
+_ALONE = f"""g (float[8, 4] h, float[8, T, 4] x) => (float[8, 4] last, float[8, T, 4] all) {{
+  {_SCAN} }}"""
+# In opset 10, a Loop whose trip count is a value is not fused.
+_INSIDE = f"""g (int64 n, float[8, 4] h0, float[8, 4, 4] x0) => (float[8, 4] y, float[8, 4, 4] z) {{
+  y, z = Loop(n, "", h0, x0) <body = c (int64 i, bool go, float[8, 4] h, float[8, 4, 4] x)
+    => (bool go, float[8, 4] last, float[8, 4, 4] all) {{ {_SCAN} }}> }}"""
+_OUTER = 100
 
 
-def _model(text: str) -> bytes:
-    return onnx.parser.parse_model(_HEAD + text).SerializeToString()
+@dataclass(frozen=True)
+class Case:
+    title: str
+    model: bytes
+    feeds: Feeds
+    units: int = 1  # by which its time is divided
+    busy: bool = False
 
 
-def _loop_feeds(steps: int) -> dict[str, Any]:
+def _model(text: str, opset: int = 17) -> bytes:
+    head = f'<ir_version: 8, opset_import: ["": {opset}]>'
+    return onnx.parser.parse_model(head + text).SerializeToString()
+
+
+def _loop(outputs: int) -> bytes:
+    ops = dict(enumerate(("Abs", "Relu", "Floor")[:outputs]))
+    return _model(
+        _LOOP.format(
+            outputs="".join(f", float[N, 4] all{k}" for k in ops),
+            names="".join(f", all{k}" for k in ops),
+            pieces="".join(f", float[4] kept{k}" for k in ops),
+            nodes=" ".join(f"kept{k} = {op}(v)" for k, op in ops.items()),
+        )
+    )
+
+
+def _loop_feeds(steps: int) -> Feeds:
     return {"n": np.array(steps), "x": np.array([1, -2, 3, -4], np.float32)}
+
+
+def _scan_feeds(steps: int) -> Feeds:
+    return {"h": np.zeros((8, 4), "f4"), "x": np.ones((8, steps, 4), "f4")}
+
+
+def cases(steps: int) -> Iterator[Case]:
+    yield Case("Loop of 1 iteration, a run", _loop(1), _loop_feeds(1))
+    yield Case("Loop of 4 iterations, a run", _loop(1), _loop_feeds(4))
+    yield Case("The same, with 3 scan outputs", _loop(3), _loop_feeds(4))
+    yield Case("The first, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True)
+    feeds = {"n": np.array(_OUTER), "h0": np.zeros((8, 4), "f4"), "x0": np.zeros((8, 4, 4), "f4")}
+    title = "4-step Scan on axis 1 in an unfused Loop, an iteration"
+    yield Case(title, _model(_INSIDE, 10), feeds, _OUTER)
+    yield Case(f"Loop of {steps:,} iterations, each", _loop(1), _loop_feeds(steps), steps)
+    yield Case(
+        f"Scan of {steps:,} steps on axis 1, each", _model(_ALONE), _scan_feeds(steps), steps
+    )
 
 
 def _seconds(run: Callable[[], object]) -> float:
@@ -52,63 +102,92 @@ def _seconds(run: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def against_stock(text: str, feeds: dict[str, Any], steps: int, rounds: int) -> dict[str, float]:
+@contextmanager
+def _busy_thread() -> Iterator[None]:
+    going = [True]
+
+    def spin() -> None:
+        while going:
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        going.clear()
+        thread.join()
+
+
+def _options() -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    ours = oh.InferenceSession(_model(text), options, device="cpu", optimize=False)
-    stock = onnxruntime.InferenceSession(_model(text), options, ["CPUExecutionProvider"])
-    np.testing.assert_equal(ours.run(None, feeds), stock.run(None, feeds))
-    pairs = [
-        (_seconds(lambda: ours.run(None, feeds)), _seconds(lambda: stock.run(None, feeds)))
-        for _ in range(rounds)
-    ]
-    mine, theirs = np.min(pairs, axis=0) / steps * 1e6
-    return {"ours_us": mine, "stock_us": theirs, "ratio": mine / theirs}
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return options
 
 
-def concat_output(where: str, steps: int, rounds: int) -> float:
-    """Microseconds an iteration. The emulator's streams defer, so its kernels are not included."""
-    spent: list[float] = []
-    signature = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 6)
+def against_stock(case: Case, device: str, seconds: float, check: bool) -> dict[str, Any]:
+    """Microseconds, for stock ORT and for each value of `loops`."""
+    provider = "CPUExecutionProvider" if device == "cpu" else "CUDAExecutionProvider"
+    sessions = {"stock": onnxruntime.InferenceSession(case.model, _options(), [provider])}
+    for loops in "helpers", "auto":
+        sessions[loops] = oh.InferenceSession(case.model, _options(), device=device, loops=loops)
+    runs = {name: partial(session.run, None, case.feeds) for name, session in sessions.items()}
+    wanted, *others = (run() for run in runs.values())
+    for found in others if check else ():
+        np.testing.assert_equal(found, wanted)
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    with _busy_thread() if case.busy else nullcontext():
+        end = time.perf_counter() + seconds
+        while time.perf_counter() < end:
+            for name, run in runs.items():
+                times[name] += (_seconds(run) for _ in range(5))
+    pick = statistics.median if case.busy else min
+    paths = "+".join(node.path for node in sessions["auto"].report().nodes)
+    return {name: pick(found) / case.units * 1e6 for name, found in times.items()} | {"path": paths}
 
-    def timed_helper(*args: Any) -> helpers.LoopHelper:
-        def timed(*call: int) -> int:
-            start = time.perf_counter()
-            status: int = slot(*call)
-            spent.append(time.perf_counter() - start)
-            return status
 
-        helper = helpers.LoopHelper(*args)
-        slot = signature(helper.fill("ConcatOutput", native.c_function(timed, 6)))
-        return helper
+def planning(device: str, loops: str, lengths: range) -> float:
+    """The median microseconds by which the first run of a new length exceeds its second."""
+    session = oh.InferenceSession(_model(_ALONE), _options(), device=device, loops=loops)
+    runs = (partial(session.run, None, _scan_feeds(steps)) for steps in lengths)
+    return statistics.median(_seconds(run) - _seconds(run) for run in runs) * 1e6
 
-    with mock.patch.object(registry, "LoopHelper", timed_helper):
-        session = oh.InferenceSession(_model(_LOOP), device=where, loops="helpers", optimize=False)
-    for _ in range(rounds):
-        stacked = session.run(None, _loop_feeds(steps))[1]
-        np.testing.assert_equal(stacked, np.tile(np.arange(1, 5, dtype="f4"), (steps, 1)))
-    return min(spent) / steps * 1e6
+
+def _skip_launches(device: str) -> None:
+    library = compiler.library('extern "C" int idle() { return 0; }', compiler.LIBRARIES)
+    found = devices.get(device).table
+    found.launch = found.launch_cooperative = native.addresses(library, idle="idle")["idle"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--no-launches", action="store_true", help="leave our kernels out")
     parser.add_argument("--quick", action="store_true", help="a few seconds, to see that it works")
     parser.add_argument("--json", type=Path, help="also save the figures here")
     args = parser.parse_args()
-    steps, many, rounds = (256, 1000, 2) if args.quick else (4096, 100_000, 60)
-    scan_feeds = {"h": np.zeros((8, 4), "f4"), "x": np.ones((8, steps, 4), "f4")}
-    sessions = {
-        "Loop": against_stock(_LOOP, _loop_feeds(steps), steps, rounds),
-        "Scan": against_stock(_SCAN, scan_feeds, steps, rounds),
+    steps, seconds, lengths = (256, 0.1, 20) if args.quick else (4096, 3.0, 300)
+    if args.no_launches:
+        _skip_launches(args.device)
+    kind = "host us, driver left out" if args.no_launches else "us"
+    found = {
+        case.title: against_stock(case, args.device, seconds, not args.no_launches)
+        for case in cases(steps)
     }
-    rows = [(name, *(f"{x:.2f}" for x in row.values())) for name, row in sessions.items()]
-    print(table((f"{steps:,} steps on cpu", "ours, us/step", "stock, us/step", "ratio"), rows))
-    places = dict.fromkeys(["cpu", "emulator", device.get("auto").name])
-    slots = {where: concat_output(where, many, min(rounds, 3)) for where in places}
-    header = f"ConcatOutput, {many:,} iterations", "host us/iteration"
-    print(f"\n{table(header, [(where, f'{us:.3f}') for where, us in slots.items()])}")
+    rows = [
+        (
+            title,
+            f"{row['stock']:.2f}",
+            *(f"{row[k]:.2f} ({row[k] / row['stock']:.2f}x)" for k in ("helpers", "auto")),
+            row["path"],
+        )
+        for title, row in found.items()
+    ]
+    print(table((f"{args.device}: {kind}", "stock", "helpers", "auto", "auto's path"), rows))
+    new = {k: planning(args.device, k, range(3, 3 + lengths)) for k in ("helpers", "auto")}
+    print("\nA new length of the Scan adds", ", ".join(f"{t:.0f} us ({k})" for k, t in new.items()))
     if args.json:
-        save_json(args.json, {**environment(), "host_mode": sessions, "concat_output_us": slots})
+        figures = {"device": args.device, "unit": kind, "cases": found, "new_length_us": new}
+        save_json(args.json, {**environment(), **figures})
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import onnx
 import onnx_ir as ir
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from .fuse import aot
 from .fuse.backend import Backend
 from .fuse.context import stored
+from .fuse.context.switch import Switch, add_switches
 from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
 from .fuse.cuda.variants import CudaBackend
@@ -39,6 +41,7 @@ class Staged:
     rewrites: list[Rewrite] = field(default_factory=list)
     repairs: list[Rewrite] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
+    switches: dict[str, Switch] = field(default_factory=dict)  # by the fused node's name
 
 
 def load(
@@ -77,9 +80,17 @@ def check_loops(loops: str) -> None:
 
 
 def transform(
-    staged: Staged, *, optimize: bool, loops: str, backend: Backend | str | None = None
+    staged: Staged,
+    *,
+    optimize: bool,
+    loops: str,
+    backend: Backend | str | None = None,
+    switches: Literal["", "shared weights", "own weights"] = "",
 ) -> None:
-    """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is."""
+    """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is.
+
+    With `switches`, a fused loop that it may refuse for some shapes keeps a plain one beside it.
+    """
     check_loops(loops)
     if not staged.has_loops:
         return
@@ -104,6 +115,9 @@ def transform(
     if loops == "fused" and staged.unfused:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
         raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
+    if switches and loops == "auto" and isinstance(backend, Backend):
+        apart = switches == "own weights"
+        staged.switches = add_switches(model, staged.folder, backend, own_weights=apart)
     if optimize and prepared is None:
         staged.rewrites += rewrite_unfused(model)
     staged.repairs = repair(model)

@@ -4,7 +4,7 @@ import ctypes
 from pathlib import Path
 
 from ..fuse import aot
-from ..fuse.context import stored
+from ..fuse.context import stored, switch
 from .capi import api, values
 from .state import State
 
@@ -21,6 +21,12 @@ def _text(node: int, name: str) -> bytes:
 
 def is_ours(node: int) -> bool:
     return _text(node, "source") == stored.SOURCE.encode()
+
+
+def switch_of(node: int) -> str | None:
+    """The fused node's name, if this is a switch."""
+    is_switch = _text(node, "source") == switch.SOURCE.encode()
+    return _text(node, "partition_name").decode(errors="replace") if is_switch else None
 
 
 def read(node: int, folder: Path | None) -> tuple[str, stored.Context]:

@@ -14,7 +14,7 @@ from .capi import api, values
 from .capi.native import Struct, hook, slot
 from .fallback import Stepwise
 from .provider_base import ProviderBase
-from .state import Outcome
+from .state import Branch, Outcome
 
 
 def _loops(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -40,15 +40,23 @@ def _constants(node: int) -> set[int]:
     }
 
 
-def _report(outcomes: list[Outcome], where: str, loop: runtime.FusedLoop, stepwise: str) -> None:
+def _report(
+    outcomes: list[Outcome], where: str, loop: runtime.FusedLoop, branch: Branch | None, other: str
+) -> None:
+    """`other` is the provider of the second session."""
     scope, unfit = loop.scope, loop.refusal
     for index, outcome in enumerate(outcomes):
+        plain = branch.outcomes.get(outcome.name) if branch and loop.refused_at_once else None
+        outcome.scope = scope
         if unfit is None:
-            outcome.path, outcome.scope = "fused", scope
+            outcome.path = "fused"
             outcome.reason = f"inside {where}" if index else "one kernel runs every step"
+        elif plain:
+            outcome.path, outcome.reason = plain.path, f"not fused for these shapes: {unfit}"
+            if plain.path == "declined":
+                outcome.reason = f"{plain.reason}; {outcome.reason}"
         else:
-            outcome.path, outcome.scope = "declined", None
-            outcome.reason = f"runs step by step on {stepwise}: {unfit}"
+            outcome.path, outcome.reason = "declined", f"runs step by step on {other}: {unfit}"
 
 
 class FusedNode(Struct):
@@ -73,7 +81,14 @@ class FusedNode(Struct):
         self._where = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"
         state.outcomes.update({outcome.name: outcome for outcome in outcomes})
         state.reporters.append(
-            partial(_report, outcomes, self._where, self._loop, self._stepwise.provider)
+            partial(
+                _report,
+                outcomes,
+                self._where,
+                self._loop,
+                state.branches.get(name),
+                self._stepwise.provider,
+            )
         )
         super().__init__(ReleaseState=0)
         positions = [-1 if at is None else at for at in self._inputs + self._outputs]

@@ -45,7 +45,7 @@ class Provider(ProviderBase):
 
     @slot("GetKernelRegistry")
     def get_kernel_registry(self, out: int) -> None:
-        api.put(out, registry(copies=self.target.mode != "host"))
+        api.put(out, registry(self.target.mode))
 
     @slot("GetCapability")
     def get_capability(self, graph: int, support: int) -> None:
@@ -59,13 +59,15 @@ class Provider(ProviderBase):
                 continue
             if domain in _BUILT_IN_DOMAINS:
                 outcome = claims.judge(node, op_type, owner, self.target, self.state)
-                self.state.outcomes[outcome.name] = outcome
+                self.state.record(outcome)
                 if outcome.path == "helpers":
                     api.call("EpGraphSupportInfo_AddSingleNode", support, node)
             elif (domain, op_type) == ("com.microsoft", "EPContext"):
                 if not owner and contexts.is_ours(node):
                     nodes = (c_size_t * 1)(node)
                     api.call("EpGraphSupportInfo_AddNodesToFuse", support, nodes, 1, None)
+                elif not owner and contexts.switch_of(node) in self.state.branches:
+                    api.call("EpGraphSupportInfo_AddSingleNode", support, node)
             elif not owner and (found := api.get("EpGraphSupportInfo_LookUpKernel", support, node)):
                 kernel.check_node(self, graph, node, found)
                 api.call("EpGraphSupportInfo_AddSingleNode", support, node)
@@ -76,7 +78,8 @@ class Provider(ProviderBase):
             graph, outer = api.word_at(graphs, index), api.word_at(fused, index)
             (node,) = api.get_list("Graph_GetNodes", graph)
             name, context = contexts.read(node, self._folder(graph))
-            api.put(infos, FusedNode(self, name, context, node, outer).address, index)
+            self.fused[name] = FusedNode(self, name, context, node, outer).address
+            api.put(infos, self.fused[name], index)
             if self.state.config.get("ep.context_enable") == "1":
                 api.put(saved, contexts.save(name, context, node, outer, self.state), index)
 

@@ -29,6 +29,7 @@ class ProviderBase(Struct):
         # The types of the attributes that custom nodes have, by operator and attribute name.
         self.attribute_kinds: dict[tuple[str, str], set[tuple[str, int]]] = {}
         self.streams_used: set[int] = set()
+        self.fused: dict[str, int] = {}  # the struct of each fused node, by name
 
     def working(self, stream: int) -> AbstractContextManager[None]:
         """Wraps whatever queues work on one of ORT's streams."""

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from functools import cache
 
 from ..fuse.context.stored import SOURCE
+from ..fuse.context.switch import MOST_INPUTS
 from . import claims, copies
 from .capi import api, native, values
 from .helpers import LoopHelper, ScanHelper
 from .provider_base import ProviderBase, provider_of
+from .state import Mode
+from .switch import SwitchNode
 
 _LAST_OPSET = 1000  # With no end, a kernel matches only its first opset.
 _HOST_INPUT, _HOST_OUTPUT = -2, -1  # OrtMemType
@@ -43,6 +46,12 @@ def _copy(provider: ProviderBase, op_type: str, info: int) -> int:
     return copies.CopyNode(provider.target.gpu, provider.link).address
 
 
+def _switch(provider: ProviderBase, _op_type: str, info: int) -> int:
+    name = api.get_bytes("KernelInfoGetAttribute_string", info, b"partition_name")
+    text = name.decode(errors="replace")
+    return SwitchNode(provider.fused[text], provider.state.branches[text].fixed).address
+
+
 _Maker = Callable[[ProviderBase, str, int], int]
 # Each operator's maker, first opset, and the inputs and outputs that stay on the host.
 _KERNELS: dict[str, tuple[_Maker, int, tuple[int, ...], tuple[int, ...]]] = {
@@ -51,6 +60,7 @@ _KERNELS: dict[str, tuple[_Maker, int, tuple[int, ...], tuple[int, ...]]] = {
     # ORT gives every copy node to the first provider that is not on the CPU.
     "MemcpyFromHost": (_copy, 1, (0,), ()),
     "MemcpyToHost": (_copy, 1, (), (0,)),
+    "EPContext": (_switch, 1, (), ()),
 }
 
 
@@ -65,15 +75,17 @@ def _create_gate() -> int:
 
 
 @cache
-def registry(*, copies: bool) -> int:
+def registry(mode: Mode) -> int:
     """An `OrtKernelRegistry` that lasts as long as the process."""
     made = api.get("CreateKernelRegistry")
     for index, (op_type, (maker, first, inputs, outputs)) in enumerate(_KERNELS.items()):
-        if maker is _copy and not copies:
+        if maker is _copy and mode == "host":
             continue
+        if maker is _switch and mode == "standalone":  # Its If, and what feeds that, is on the CPU.
+            inputs, outputs = tuple(range(MOST_INPUTS)), (0,)
         builder = api.get("CreateKernelDefBuilder")
         api.call("KernelDefBuilder_SetOperatorType", builder, op_type.encode())
-        api.call("KernelDefBuilder_SetDomain", builder, b"")
+        api.call("KernelDefBuilder_SetDomain", builder, b"com.microsoft" * (maker is _switch))
         api.call("KernelDefBuilder_SetSinceVersion", builder, first, _LAST_OPSET)
         api.call("KernelDefBuilder_SetExecutionProvider", builder, SOURCE.encode())
         for position in inputs:

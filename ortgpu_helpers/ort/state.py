@@ -46,6 +46,15 @@ class Outcome:
     scope: str | None = None
 
 
+@dataclass(frozen=True)
+class Branch:
+    """The plain loop that stands beside a fused node, behind a switch."""
+
+    fixed: list[tuple[int, ...] | None]  # the shapes of the inputs that the switch does not get
+    loops: dict[str, str]  # for each loop's name there, its name in the report, or nothing
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by the latter
+
+
 @dataclass(eq=False)
 class State:
     loops: str = "helpers"
@@ -53,6 +62,7 @@ class State:
     cuda_options: Mapping[str, str] = field(default_factory=dict)  # the caller's, for its provider
     folder: Path | None = None  # of the model, for its side files
     unfused: Mapping[str, str] = field(default_factory=dict)  # why not, by node name
+    branches: Mapping[str, Branch] = field(default_factory=dict)  # by the fused node's name
     # When compiling ahead of time: for which GPUs, and where side files go.
     architectures: Sequence[str] | None = None
     side: SideFiles | None = None
@@ -64,6 +74,13 @@ class State:
     runs: set[OrtCall] = field(default_factory=set)  # under way
     # Each brings some outcomes up to date with the last run.
     reporters: list[Callable[[], None]] = field(default_factory=list)
+
+    def record(self, outcome: Outcome) -> None:
+        for branch in self.branches.values():
+            if outcome.name in branch.loops:
+                branch.outcomes[branch.loops[outcome.name]] = outcome
+                return
+        self.outcomes[outcome.name] = outcome
 
     def current_outcomes(self) -> list[Outcome]:
         for report in self.reporters:

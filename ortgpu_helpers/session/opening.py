@@ -164,7 +164,7 @@ class _Opener:
 
     def _make(self, plan: Plan, settings: Any, providers: options.Providers) -> State:
         made = State(self.recipe.loops, settings.intra_op_num_threads if settings else 0)
-        made.folder, made.unfused = self.recipe.folder, plan.unfused
+        made.folder, made.unfused, made.branches = self.recipe.folder, plan.unfused, plan.switches
         made.cuda_options = providers.get("CUDAExecutionProvider", {})
         keywords = {**self.recipe.keywords, "enable_fallback": False}
         token = state.pending.set(made)

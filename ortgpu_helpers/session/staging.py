@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -22,7 +22,7 @@ from ..graph.records import Rewrite
 from ..graph.repair import repair
 from ..ort import loader
 from ..ort.custom import CustomOp
-from ..ort.state import Target
+from ..ort.state import Branch, Target
 from . import probes
 
 _LOOPS = ops.ITERATING
@@ -150,6 +150,7 @@ class Plan:
     rewrites: list[Rewrite] = field(default_factory=list)
     repairs: list[Rewrite] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)
+    switches: dict[str, Branch] = field(default_factory=dict)
 
 
 def untouched(recipe: Recipe, found: Outline) -> Plan:
@@ -185,7 +186,11 @@ def _edit(
         target.gpu.preload(aot.matching(kernels, target.gpu.limits.arch))
     loops = "helpers" if saved else recipe.loops
     pipeline.transform(
-        staged, optimize=recipe.optimize, loops=loops, backend=backend_for(target.device)
+        staged,
+        optimize=recipe.optimize,
+        loops=loops,
+        backend=backend_for(target.device),
+        switches=_switches(recipe, target),
     )
     given.release(model, extra)
     if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
@@ -204,8 +209,17 @@ def _edit(
         entries[_CONTEXT_PATH] = path
     nodes = list(model.graph.all_nodes())
     claims = any(stored.is_ours(n) or (ops.is_loop(n) and _of_tensors(n)) for n in nodes)
-    records = staged.rewrites, staged.repairs, staged.unfused
+    branches = {name: Branch(s.fixed, s.loops()) for name, s in staged.switches.items()}
+    records = staged.rewrites, staged.repairs, staged.unfused, branches
     return Plan(ready.data, entries, True, claims or bool(found.ops), *records)
+
+
+def _switches(recipe: Recipe, target: Target) -> Literal["", "shared weights", "own weights"]:
+    """A compiled model may hold none. A plain loop needs the CPU, if only for its sizes."""
+    if "1" in (recipe.entry("ep.context_enable"), recipe.entry(options.NO_CPU_ENTRY)):
+        return ""
+    # In standalone mode the plain loop's body works on the host, and the fused loop on the GPU.
+    return "own weights" if target.mode == "standalone" else "shared weights"
 
 
 def _of_tensors(loop: ir.Node) -> bool:

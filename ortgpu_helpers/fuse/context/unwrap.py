@@ -11,18 +11,20 @@ from . import stored
 def unwrap(model: ir.Model, folder: Path | None) -> None:
     nodes = [node for node in model.graph.all_nodes() if stored.is_ours(node)]
     for node in nodes:
-        name = stored.name_of(node)
-        inner = ir.from_proto(stored.model_of(name, stored.read_node(node, folder)))
-        _inline(node, name, inner.graph)
-        for domain, version in inner.opset_imports.items():
-            model.opset_imports.setdefault(domain, version)
+        context = stored.read_node(node, folder)
+        inline(model, node, ir.from_proto(stored.model_of(stored.name_of(node), context)))
     if nodes:
         NameFixPass()(model)
 
 
-def _inline(node: ir.Node, name: str, inner: ir.Graph) -> None:
-    outer = node.graph
+def inline(model: ir.Model, node: ir.Node, held: ir.Model) -> None:
+    """Put what a fused node holds in its place. Names may then repeat."""
+    outer, inner, name = node.graph, held.graph, stored.name_of(node)
     assert outer is not None
+    for domain, version in held.opset_imports.items():
+        model.opset_imports.setdefault(domain, version)
+    for graph in inner.subgraphs():
+        _skip_copies(graph)
     inputs, outputs, nodes = list(inner.inputs), list(inner.outputs), list(inner)
     if (len(inputs), len(outputs)) != (len(node.inputs), len(node.outputs)) or None in node.inputs:
         raise stored.ContextError(f"EPContext {name!r}: the node does not match its context")
@@ -31,16 +33,31 @@ def _inline(node: ir.Node, name: str, inner: ir.Graph) -> None:
     inner.outputs.clear()
     inner.initializers.clear()
     inner.remove(nodes)
-    # An Identity for each output lets one be an input, a constant, or the same as another.
-    copies = [ir.node("Identity", [value]) for value in outputs]
-    for value in constants:
-        copies.insert(0, made := ir.node("Constant", [], {"value": value.const_value}))
+    # An Identity lets an output be an input, a constant, or the same as another.
+    copies = {
+        k: ir.node("Identity", [value])
+        for k, value in enumerate(outputs)
+        if value.producer() is None or value in outputs[:k]
+    }
+    results = [copies[k].outputs[0] if k in copies else value for k, value in enumerate(outputs)]
+    head = [ir.node("Constant", [], {"value": value.const_value}) for value in constants]
+    for value, made in zip(constants, head, strict=True):
         value.replace_all_uses_with(made.outputs[0], replace_graph_outputs=True)
     for formal, actual in zip(inputs, node.inputs, strict=True):
         assert actual is not None
         formal.replace_all_uses_with(actual, replace_graph_outputs=True)
-    head, tail = copies[: len(constants)], copies[len(constants) :]
-    results = [copy.outputs[0] for copy in tail]
     ir.convenience.replace_nodes_and_values(
-        outer, node, [node], [*head, *nodes, *tail], node.outputs, results
+        outer, node, [node], [*head, *nodes, *copies.values()], node.outputs, results
     )
+
+
+def _skip_copies(graph: ir.Graph) -> None:
+    """A stored graph ends in an Identity for each output, and on a GPU each would be a copy."""
+    for k, value in enumerate(graph.outputs):
+        copy = value.producer()
+        source = copy.inputs[0] if copy is not None and copy.op_type == "Identity" else None
+        if copy is None or source is None or value.uses() or graph.outputs.count(value) > 1:
+            continue
+        if source.graph is graph and source.producer() is not None and not source.is_graph_output():
+            source.type, source.shape, graph.outputs[k] = value.type, value.shape, source
+            graph.remove(copy, safe=True)

@@ -73,6 +73,11 @@ class FusedLoop:
             return self._refusal
         return None if isinstance(latest, Planned) else str(latest)
 
+    @property
+    def refused_at_once(self) -> bool:
+        """Whether the last run's shapes were enough to refuse it."""
+        return isinstance(self.plans.latest, NotFusable)
+
     def plan(self, key: Key) -> None:
         """Give the shim a plan for these shapes, or a refusal."""
         with self._lock:

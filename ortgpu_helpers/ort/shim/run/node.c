@@ -60,17 +60,25 @@ static void give(struct Run* run, word address) {
   if (status) ortgpu_api.ReleaseStatus(status);
 }
 
-// Holds the plan for the inputs' shapes. The key has each one's rank, and then its sizes.
-static void* look_up(void* self, void* context, const int64_t* positions, word* addresses, struct Entry** entry) {
+// Holds the plan for the inputs' shapes. The key has each one's rank, and then its sizes. So has
+// a switch's `fixed`, but only a -1 for each input that the switch gets.
+static void* look_up(void* self, void* context, const int64_t* fixed, word* addresses, struct Entry** entry) {
   const struct Node* node = own(self);
   word few[256], *key = few;
-  size_t words = 0, room = sizeof few / sizeof *few;
+  size_t words = 0, room = sizeof few / sizeof *few, given = 0;
   void* status = NULL;
   for (size_t k = 0; k < node->inputs; k++) {
     const void* value;
     struct Tensor input;
-    status = ortgpu_api.KernelContext_GetInput(context, positions ? (size_t)positions[k] : k, &value);
-    if (status || (status = read_tensor(value, &input))) break;
+    if (fixed && *fixed >= 0) {
+      input = (struct Tensor){.rank = *fixed, .shape = fixed + 1};
+      fixed += 1 + input.rank;
+    } else {
+      status = ortgpu_api.KernelContext_GetInput(context, fixed ? given++ : (size_t)node->positions[k], &value);
+      if (status || (status = read_tensor(value, &input))) break;
+      if (fixed) fixed++;
+      else addresses[k] = (word)input.data;
+    }
     if (words + 1 + input.rank > room) {
       word* larger = malloc((room = 2 * room + input.rank) * sizeof *key);
       if (larger) memcpy(larger, key, words * sizeof *key);
@@ -79,7 +87,6 @@ static void* look_up(void* self, void* context, const int64_t* positions, word* 
     }
     key[words++] = input.rank;
     for (size_t i = 0; i < input.rank; i++) key[words++] = input.shape[i];
-    if (addresses) addresses[k] = (word)input.data;
   }
   while (!status && !(*entry = ortgpu_hold_entry(node->cache, key, words))) status = node->plan(self, key, words);
   if (key != few) free(key);
@@ -101,7 +108,7 @@ EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
   void* status = NULL;
   if (node->link->driver->wait) status = ortgpu_api.KernelContext_GetGPUComputeStream(context, &run->stream);
   else run->stream = &whole.ort, whole.small = small;
-  if (!status && !(status = look_up(self, context, node->positions, tables + AREAS, &run->entry))) {
+  if (!status && !(status = look_up(self, context, NULL, tables + AREAS, &run->entry))) {
     bool done;
     status = status_of(ortgpu_replay(run, &done));
     if (!status && !done) status = node->take_over(self, run, context);
@@ -112,16 +119,18 @@ EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
   return status;
 }
 
-// It has the fused node's inputs, in the order of the stored loop, and gives a bool on the host.
+// ort/switch.py
+struct Switch {
+  void* fused;
+  const int64_t* fixed;
+};
+
+// Only the length of its output counts.
 EXPORT void* ortgpu_switch_node(void* self, void* context) {
+  const struct Switch* node = own(self);
   struct Entry* entry;
-  TRY(look_up(*(void**)own(self), context, NULL, NULL, &entry));
-  const bool fuses = !((const struct Plan*)plan_in(entry))->refused;
+  TRY(look_up(node->fused, context, node->fixed, NULL, &entry));
+  const int64_t fuses = !((const struct Plan*)plan_in(entry))->refused;
   drop_entry(entry);
-  void* value;
-  const void* data;
-  TRY(ortgpu_api.KernelContext_GetOutput(context, 0, NULL, 0, &value));
-  TRY(ortgpu_api.GetTensorData(value, &data));
-  *(bool*)data = fuses;
-  return NULL;
+  return ortgpu_api.KernelContext_GetOutput(context, 0, &fuses, 1, &(void*){NULL});
 }

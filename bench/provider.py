@@ -2,7 +2,7 @@
 
 The bodies are so small that overhead is all. Stock ORT runs the same model in the same rounds, on
 its CPU provider for `cpu` and its CUDA provider for `cuda`. A time is the least of its rounds, but
-the median with a busy thread. `--no-launches` is for mock CUDA libraries: our kernels are then not
+the mean with a busy thread. `--no-launches` is for mock CUDA libraries: our kernels are then not
 launched, so the figures are host times that leave the driver out, and no result is checked.
 """
 
@@ -86,7 +86,7 @@ def cases(steps: int) -> Iterator[Case]:
     yield Case("Loop of 1 iteration, a run", _loop(1), _loop_feeds(1))
     yield Case("Loop of 4 iterations, a run", _loop(1), _loop_feeds(4))
     yield Case("The same, with 3 scan outputs", _loop(3), _loop_feeds(4))
-    yield Case("The first, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True)
+    yield Case("With 1 again, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True)
     feeds = {"n": np.array(_OUTER), "h0": np.zeros((8, 4), "f4"), "x0": np.zeros((8, 4, 4), "f4")}
     title = "4-step Scan on axis 1 in an unfused Loop, an iteration"
     yield Case(title, _model(_INSIDE, 10), feeds, _OUTER)
@@ -140,7 +140,7 @@ def against_stock(case: Case, device: str, seconds: float, check: bool) -> dict[
         while time.perf_counter() < end:
             for name, run in runs.items():
                 times[name] += (_seconds(run) for _ in range(5))
-    pick = statistics.median if case.busy else min
+    pick = statistics.mean if case.busy else min
     paths = "+".join(node.path for node in sessions["auto"].report().nodes)
     return {name: pick(found) / case.units * 1e6 for name, found in times.items()} | {"path": paths}
 

@@ -194,6 +194,10 @@ class Gpu(Device):
         """Memory with no pool and no stream, for an allocator to manage."""
 
     @abstractmethod
+    def native_malloc(self) -> int:
+        """The address of `malloc` as a C function shaped like cudaMalloc, or 0."""
+
+    @abstractmethod
     def free(self, address: int) -> None:
         """Return what `malloc` gave. All work on it must be over."""
 

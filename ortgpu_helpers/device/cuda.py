@@ -1,5 +1,6 @@
 """The seam on a real GPU. This is the only file that imports CuPy, and it decides nothing."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -8,7 +9,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import cupy
 import numpy as np
-from cuda.pathfinder import find_nvidia_header_directory
+from cuda.pathfinder import (
+    DynamicLibNotFoundError,
+    find_nvidia_header_directory,
+    load_nvidia_dynamic_lib,
+)
 from cupy.cuda import driver, nvtx, runtime
 from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.libs import nvrtc
@@ -177,6 +182,13 @@ class Cuda(Gpu):
     @_on_device
     def malloc(self, nbytes: int) -> int:
         return int(runtime.malloc(nbytes))
+
+    def native_malloc(self) -> int:
+        try:  # CuPy has a runtime inside it, and so works without this one.
+            found = ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path)
+        except DynamicLibNotFoundError:
+            return 0
+        return native.addresses(found, malloc="cudaMalloc")["malloc"]
 
     @_on_device
     def free(self, address: int) -> None:

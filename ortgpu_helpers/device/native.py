@@ -14,10 +14,8 @@ class DriverTable(ctypes.Structure):
 
     _fields_ = (
         ("name", c_char_p),
-        *(
-            (name, c_size_t)
-            for name in "launch launch_cooperative copy wait explain push pop context zeros".split()
-        ),
+        *((name, c_size_t) for name in "launch launch_cooperative copy wait allocate".split()),
+        *((name, c_size_t) for name in "explain push pop context zeros".split()),
     )
 
 

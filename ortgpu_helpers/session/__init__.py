@@ -76,6 +76,9 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._moves_gpu = plugin.CUDA_PROVIDER in self.get_providers() and driver.probe().count > 1
         inputs = *self.get_inputs(), *self.get_overridable_initializers()
         self._plain = not (self._narrow_outputs or narrow.among(inputs) or self._moves_gpu)
+        self._plain &= "WebGpuExecutionProvider" not in self.get_providers()  # It has more checks.
+        self._required = frozenset(meta.name for meta in self.get_inputs())
+        self._output_names = [meta.name for meta in self.get_outputs()]
         if opened.untouched:
             warnings.warn(
                 "ONNX Runtime gets the model untouched, so its loops are neither made faster nor "
@@ -128,8 +131,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 if type(value) is not ndarray:
                     break
             else:
-                args = self, output_names, input_feed
-                return interrupts.run(self._runs, run_options, self._repeatable, _Stock.run, args)
+                # Of all that ORT's Python checks, only this applies to arrays.
+                if not self._required <= input_feed.keys():
+                    self._validate_input(list(input_feed))
+                run, args = self._sess.run, (output_names or self._output_names, input_feed)
+                return interrupts.run(self._runs, run_options, self._repeatable, run, args)
         if gpu_feeds.has_gpu_arrays(input_feed):
             self._validate_input(list(input_feed))
             device = self._opened.target.device

@@ -154,7 +154,7 @@ def test_a_window_that_is_cut_short_is_still_right(emulator):
     with pytest.raises(NotFusable, match="the range from 4 is cut short by a size of 6"):
         Fused(model, emulator)(5, x)
     session = oh.InferenceSession(model, device="emulator")
-    for n, path in (4, "fused"), (6, "declined"):
+    for n, path in (4, "fused"), (6, "declined"), (6, "helpers"), (4, "fused"):
         expected = np.array([x[k : k + 3].sum() for k in range(n)])
         assert_same(session.run(None, {"n": np.array(n), "x": x}), [expected])
         assert session.report().nodes[0].path == path

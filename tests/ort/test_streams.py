@@ -1,6 +1,7 @@
 """Standalone mode's allocator, with ORT itself making one stream wait on another."""
 
 import json
+from ctypes import CFUNCTYPE, c_int, c_size_t
 
 import numpy as np
 import onnxruntime as ort
@@ -46,8 +47,10 @@ def two_streams(tmp_path, late_input, device="emulator", parallel=False):
 @pytest.fixture
 def grown(gpu, monkeypatch):
     """The sizes of the blocks that allocators ask the device for."""
-    sizes, real, _ = [], gpu.malloc, gpu.table
-    monkeypatch.setattr(gpu, "malloc", lambda nbytes: sizes.append(nbytes) or real(nbytes))
+    oh.InferenceSession(running_sum(), providers=["CPUExecutionProvider"], device=gpu.name)
+    sizes, real = [], CFUNCTYPE(c_int, c_size_t, c_size_t)(gpu.native_malloc())
+    spy = native.c_function(lambda out, nbytes: sizes.append(nbytes) or real(out, nbytes), 2)
+    monkeypatch.setattr(gpu.table, "allocate", spy)
     return sizes
 
 

@@ -10,7 +10,6 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
 import onnxruntime as ort
@@ -90,6 +89,7 @@ def test_sessions_leave_nothing_behind(loops):
 def failing(seam, fails):
     """One of the emulator's methods, or of the functions that the shim calls."""
     emulator, text = devices.get("emulator"), ctypes.create_string_buffer(b"injected")
+    table, refuse = emulator.table, native.c_function(lambda *_: 2, 2)
     if not (count := {"launch": 11, "copy": 4, "wait": 1}.get(seam)):
 
         def method(*args, real=getattr(emulator, seam)):  # noqa: B008
@@ -97,10 +97,11 @@ def failing(seam, fails):
                 raise MemoryError("injected") if seam == "malloc" else DeviceError("injected")
             return real(*args)
 
-        with mock.patch.object(emulator, seam, method):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(emulator, seam, method)
+            patch.setattr(table, "allocate", refuse)  # Then the allocator asks Python.
             yield
         return
-    table = emulator.table
     before = {name: getattr(table, name) for name in (seam, "explain")}
     real = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * count)(before[seam])
 

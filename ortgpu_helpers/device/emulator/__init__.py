@@ -139,7 +139,11 @@ class Emulator(Gpu):
         return buffer
 
     def malloc(self, nbytes: int) -> int:
-        return _get("malloc", min(nbytes, 2**63))
+        _call("malloc", byref(address := c_size_t()), min(nbytes, 2**63))
+        return address.value
+
+    def native_malloc(self) -> int:
+        return native.addresses(build.scheduler(), malloc="emu_malloc")["malloc"]
 
     def free(self, address: int) -> None:
         _call("free", address)

@@ -147,7 +147,7 @@ int emu_used(word* bytes) {
   return *bytes = state.used, 0;
 }
 
-int emu_malloc(word bytes, char** address) {
+int emu_malloc(char** address, word bytes) {
   LOCKED;
   const word room = room_for(std::min(bytes, CAPACITY));
   auto& free = state.free[room];

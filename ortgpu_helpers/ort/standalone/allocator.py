@@ -1,4 +1,4 @@
-"""Standalone mode's allocators. The shim keeps a session's blocks, and Python gets them for it."""
+"""Standalone mode's allocators. A session's own works in ort/shim/standalone/allocator.c."""
 
 from ctypes import byref
 from typing import ClassVar
@@ -21,11 +21,8 @@ class Allocator(Struct):
 
     @hook(native.MEMORY)
     def grow(self, nbytes: int) -> int:
-        try:
-            return self._gpu.malloc(nbytes)
-        except MemoryError:
-            function("trim", 1)(self.address)
-            return self._gpu.malloc(nbytes)
+        function("trim", 1)(self.address)
+        return self._gpu.malloc(nbytes)
 
     @hook(native.PLAIN)
     def shrink(self, address: int) -> None:

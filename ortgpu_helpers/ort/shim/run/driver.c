@@ -1,4 +1,4 @@
-// The three things that a run asks of a device, and the host's own way of doing them.
+// What a run asks of a device, and the host's own way of doing it.
 #include <string.h>
 
 #include "../standalone/standalone.h"
@@ -48,6 +48,12 @@ Error wait_for(const struct Link* link, void* stream) {
   int failure = enter(d);
   if (!failure) failure = leave(d, d->wait(stream));
   return explained(d, "work on a stream", failure);
+}
+
+word allocate_block(const struct Link* link, size_t bytes) {
+  const struct Driver* d = link->driver;
+  word address;
+  return d->allocate && !enter(d) && !leave(d, d->allocate(&address, bytes)) ? address : 0;
 }
 
 // On the host, a kernel's stream is its way to ONNX Runtime's threads.

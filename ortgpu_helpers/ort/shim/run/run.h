@@ -11,6 +11,7 @@ struct Driver {
                             unsigned shared_bytes, void* stream, void** arguments);
   int (*copy)(word to, word from, size_t bytes, void* stream);
   int (*wait)(void* stream);  // null on the host, which has no streams
+  int (*allocate)(word* address, size_t bytes);  // for standalone mode; it may be null
   int (*explain)(int failure, const char** text);
   int (*push)(word context), (*pop)(word* context);
   word context;  // 0 for a device that has none
@@ -34,6 +35,7 @@ void tally(const struct Link* link, enum Count what);
 Error queue_launch(const struct Link* link, const struct Launch* launch, void** arguments, void* stream);
 Error queue_copy(const struct Link* link, word to, word from, size_t bytes, void* stream);
 Error wait_for(const struct Link* link, void* stream);
+word allocate_block(const struct Link* link, size_t bytes);  // 0 if that fails
 
 // device/plans.py. An entry lasts for as long as it is held.
 struct Entry {

@@ -28,7 +28,7 @@ struct Pool {
 // ort/standalone/allocator.py
 struct Allocator {
   const struct Link* link;
-  word (*grow)(void* self, size_t size);  // It throws if there is no memory.
+  word (*grow)(void* self, size_t size);  // It makes room and tries again, or throws.
   void (*shrink)(void* self, word address);
   struct Pool* pool;
 };
@@ -85,7 +85,8 @@ static void note_use(struct Pool* pool, size_t size) {
 static word grow(void* self, size_t size) {
   const struct Allocator* allocator = own(self);
   struct Pool* pool = allocator->pool;
-  const word address = allocator->grow(self, size);
+  word address = allocate_block(allocator->link, size);
+  if (!address) address = allocator->grow(self, size);
   struct Block* block = malloc(sizeof *block);
   if (block) *block = (struct Block){address, size};
   pthread_mutex_lock(&pool->lock);

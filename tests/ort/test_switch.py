@@ -10,7 +10,7 @@ from ortgpu_helpers.device import DeviceError
 from ortgpu_helpers.fuse import backend, runtime
 from ortgpu_helpers.fuse.context import switch
 from tests.fuse.support import assert_same, normal, parse, stock
-from tests.ort.test_warm import warm
+from tests.ort.support import warm
 from tests.support import check_running_sum, moving_scan, repeat_loop, running_sum, whole_numbers
 
 

@@ -1,4 +1,4 @@
-"""The shim's caches, streams and allocator under concurrent runs. `tools/sanitize thread` runs it."""
+"""The shim's caches, streams and allocator under concurrent runs."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,6 +1,8 @@
 """A warm run stays in the shim, whose plans Python makes once for each shape."""
 
-import sys
+import os
+import signal
+import threading
 
 import numpy as np
 import onnxruntime as ort
@@ -16,6 +18,7 @@ from ortgpu_helpers.fuse.ir.formulas import compiled
 from ortgpu_helpers.ort.capi import runs
 from tests.fuse.support import parse
 from tests.fuse.test_control import COUNT_UP, PICK
+from tests.ort.support import callbacks, warm
 from tests.support import (
     assert_same,
     check_running_sum,
@@ -27,29 +30,6 @@ from tests.support import (
 )
 
 X = whole_numbers((2, 3))
-
-
-def callbacks(run, *args):
-    """Its result, and the slots and hooks through which ORT entered our Python meanwhile."""
-    seen = []
-
-    def watch(frame, event, _):
-        if event == "call" and frame.f_back.f_code.co_qualname.startswith("_method_gate."):
-            seen.append(frame.f_code.co_name)
-
-    sys.setprofile(watch)
-    try:
-        return run(*args), seen
-    finally:
-        sys.setprofile(None)
-
-
-def warm(session, **feeds):
-    feeds = {name: np.asarray(x) for name, x in feeds.items()}
-    session.run(None, feeds)
-    results, seen = callbacks(session.run, None, feeds)
-    assert not seen
-    return results
 
 
 def test_a_fused_run_enters_python_once_for_each_shape(any_place):
@@ -161,6 +141,31 @@ def test_a_run_that_was_given_up_stops_at_the_next_fused_node():
         session.run(None, feeds, ort.RunOptions())  # Others may share these, so they stay unset.
     doomed = False
     warm(oh.InferenceSession(running_sum(), device="cpu"), **feeds)
+
+
+def test_ctrl_c_reaches_its_handler_from_a_fused_node_in_an_endless_plain_loop():
+    text = """g (int64 n, float[2, 3] x) => (float[2, 3] y) {
+      y = Loop(n, "", x) <body = b (int64 i, bool go, float[2, 3] v) => (bool go, float[2, 3] w) {
+        w = Scan(v) <num_scan_inputs = 1,
+          body = c (float[3] p) => (float[3] q) { q = Neg(p) }> }> }"""
+    session = oh.InferenceSession(model(text, 10), device="cpu")  # The Loop needs 11 to fuse.
+    assert_same(warm(session, n=3, x=X)[0], -X)
+    assert [node.path for node in session.report().nodes] == ["fused", "helpers"]
+
+    def handler(*_):
+        raise EOFError
+
+    before = signal.signal(signal.SIGINT, handler)
+    try:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        options = ort.RunOptions()  # One press does not set the flag of these.
+        (limit := threading.Timer(20, setattr, (options, "terminate", True))).start()
+        with pytest.raises(EOFError):
+            session.run(None, {"n": np.array(2**60), "x": X}, options)
+        assert not options.terminate
+    finally:
+        limit.cancel()
+        signal.signal(signal.SIGINT, before)
 
 
 def test_missing_inputs_are_named_as_by_ort():

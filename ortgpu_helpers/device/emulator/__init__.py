@@ -45,16 +45,15 @@ class _EmulatedKernel(ctypes.Structure):
         *((name, c_size_t) for name in ("static_bytes", "shared_limit", "multiprocessors")),
     )
 
-    def __init__(self, limits: Limits, library: ctypes.CDLL, name: str) -> None:
+    def __init__(self, gpu: Gpu, library: ctypes.CDLL, name: str) -> None:
         library.emu_sizes.restype = ctypes.POINTER(c_size_t)
         super().__init__(
             name.encode(),
             **native.addresses(library, entry="emu_entry", anchor="emu_anchor"),
             sizes=library.emu_sizes(),
-            shared_limit=limits.shared_bytes,
-            multiprocessors=limits.multiprocessors,
         )
-        self.handle, self._name = ctypes.addressof(self), name
+        self.handle, self._name, self._gpu = ctypes.addressof(self), name, gpu
+        self._take_limits()
         self._sizes = list(itertools.takewhile(bool, self.sizes))
         _call("measure", self.handle)
         if self.static_bytes > _STATIC_SHARED_BYTES:
@@ -63,7 +62,13 @@ class _EmulatedKernel(ctypes.Structure):
             raise DeviceError(f"{name}: {sum(self._sizes):,} bytes of parameters")
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Plans and streams point to it.
 
+    def _take_limits(self) -> None:
+        """Tests change them."""
+        limits = self._gpu.limits
+        self.shared_limit, self.multiprocessors = limits.shared_bytes, limits.multiprocessors
+
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        self._take_limits()
         return _get("resident_blocks", self.handle, threads, shared_bytes)
 
     def launch(
@@ -188,7 +193,7 @@ class Emulator(Gpu):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _EmulatedKernel(self.limits, build.kernel(source, options, entry), entry)
+        return _EmulatedKernel(self, build.kernel(source, options, entry), entry)
 
     def _synchronize(self, stream: int | None) -> None:
         _call("wait_for_all") if stream is None else _call("wait", stream)

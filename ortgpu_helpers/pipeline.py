@@ -5,7 +5,6 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import onnx
 import onnx_ir as ir
@@ -21,7 +20,8 @@ from .graph import io, ops
 from .graph.io import protos
 from .graph.records import Rewrite
 from .graph.repair import repair
-from .graph.rewrite import rewrite, rewrite_unfused
+from .graph.rewrite.engine import rewrite
+from .ort.state import Mode
 
 Model = io.Model
 LOOPS = ("auto", "fused", "helpers")
@@ -85,11 +85,11 @@ def transform(
     optimize: bool,
     loops: str,
     backend: Backend | str | None = None,
-    switches: Literal["", "shared weights", "own weights"] = "",
+    switches: Mode | None = None,
 ) -> None:
     """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is.
 
-    With `switches`, a fused loop that it may refuse for some shapes keeps a plain one beside it.
+    `switches` is a session's mode. There a loop that some shapes leave unfused keeps both forms.
     """
     check_loops(loops)
     if not staged.has_loops:
@@ -116,8 +116,9 @@ def transform(
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
         raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
     if switches and loops == "auto" and isinstance(backend, Backend):
-        apart = switches == "own weights"
-        staged.switches = add_switches(model, staged.folder, backend, own_weights=apart)
+        # In standalone mode the plain loop's body works on the host, so it needs weights there.
+        how = {"on_gpu": switches != "host", "own_weights": switches == "standalone"}
+        staged.switches = add_switches(model, staged.folder, backend, **how)
     if optimize and prepared is None:
         staged.rewrites += rewrite_unfused(model)
     staged.repairs = repair(model)

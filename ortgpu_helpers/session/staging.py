@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import onnx_ir as ir
 
@@ -190,7 +190,7 @@ def _edit(
         optimize=recipe.optimize,
         loops=loops,
         backend=backend_for(target.device),
-        switches=_switches(recipe, target),
+        switches=target.mode if _allows_switches(recipe) else None,
     )
     given.release(model, extra)
     if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
@@ -214,12 +214,9 @@ def _edit(
     return Plan(ready.data, entries, True, claims or bool(found.ops), *records)
 
 
-def _switches(recipe: Recipe, target: Target) -> Literal["", "shared weights", "own weights"]:
+def _allows_switches(recipe: Recipe) -> bool:
     """A compiled model may hold none. A plain loop needs the CPU, if only for its sizes."""
-    if "1" in (recipe.entry("ep.context_enable"), recipe.entry(options.NO_CPU_ENTRY)):
-        return ""
-    # In standalone mode the plain loop's body works on the host, and the fused loop on the GPU.
-    return "own weights" if target.mode == "standalone" else "shared weights"
+    return "1" not in (recipe.entry("ep.context_enable"), recipe.entry(options.NO_CPU_ENTRY))
 
 
 def _of_tensors(loop: ir.Node) -> bool:

@@ -59,7 +59,8 @@ struct State {
 
 thread_local char explanation[1024];
 
-template <class... A> int fail(int failure, const char* format, A... arguments) {
+template <class... A>
+int fail(int failure, const char* format, A... arguments) {
   snprintf(explanation, sizeof explanation, format, arguments...);
   return failure;
 }
@@ -73,8 +74,10 @@ int release(char* address) {
   if (found == state.sizes.end()) return fail(REFUSED, "%p is not a live allocation", address);
   const word room = room_for(found->second);
   state.used -= found->second, state.sizes.erase(found);
-  if (room > POISONED_BYTES) madvise(writable(address), room, MADV_REMOVE);
-  else memset(writable(address), POISON, room);
+  if (room > POISONED_BYTES)
+    madvise(writable(address), room, MADV_REMOVE);
+  else
+    memset(writable(address), POISON, room);
   state.free[room].push_back(address);
   return 0;
 }
@@ -93,8 +96,8 @@ int submit(word stream, Queue& queue, std::function<void()> work) {
 }
 
 #define LOCKED const std::lock_guard<std::mutex> guard(state.lock)
-#define QUEUE_OF(stream)                                                                             \
-  LOCKED;                                                                                            \
+#define QUEUE_OF(stream)                                                                            \
+  LOCKED;                                                                                           \
   if (!state.streams.count(stream)) return fail(REFUSED, "%#zx is not one of its streams", stream); \
   Queue& queue = *state.streams[stream]
 
@@ -108,13 +111,16 @@ int launch(const Kernel* kernel, std::array<unsigned, 7> n, word stream, void** 
   const word threads = word(n[3]) * n[4] * n[5];
   for (int i = 0; i < 6; i++)
     if (!n[i] || n[i] > limits[i] || threads > 1024)
-      return fail(REFUSED, "%s: grid (%u, %u, %u) or block (%u, %u, %u) is out of range", kernel->name, n[0], n[1], n[2], n[3], n[4], n[5]);
+      return fail(REFUSED, "%s: grid (%u, %u, %u) or block (%u, %u, %u) is out of range", kernel->name, n[0], n[1],
+                  n[2], n[3], n[4], n[5]);
   if (kernel->static_bytes / 16 * 16 + n[6] > kernel->shared_limit)
     return fail(REFUSED, "%s: %u bytes of shared memory is too much", kernel->name, n[6]);
   if (cooperative && word(n[0]) * n[1] * n[2] > resident_blocks(*kernel, threads, n[6]))
-    return fail(REFUSED, "%s: cooperative grid (%u, %u, %u) cannot be resident at once", kernel->name, n[0], n[1], n[2]);
+    return fail(REFUSED, "%s: cooperative grid (%u, %u, %u) cannot be resident at once", kernel->name, n[0], n[1],
+                n[2]);
   std::vector<std::vector<char>> copies;
-  for (const size_t* size = kernel->sizes; *size; size++, arguments++) copies.emplace_back((char*)*arguments, (char*)*arguments + *size);
+  for (const size_t* size = kernel->sizes; *size; size++, arguments++)
+    copies.emplace_back((char*)*arguments, (char*)*arguments + *size);
   return submit(stream, queue, [&queue, kernel, n, cooperative, copies = std::move(copies)]() mutable {
     std::vector<void*> pointers;
     for (auto& copy : copies) pointers.push_back(copy.data());
@@ -134,9 +140,11 @@ int emu_open(char** view, char** alias) {
   if (!state.view) {
     const int file = memfd_create("ortgpu-emulator", MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, SPAN)) return fail(REFUSED, "%s", strerror(errno));
-    void *closed = mmap(nullptr, SPAN, PROT_NONE, MAP_SHARED, file, 0), *open = mmap(nullptr, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void *closed = mmap(nullptr, SPAN, PROT_NONE, MAP_SHARED, file, 0),
+         *open = mmap(nullptr, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
-    if (closed == MAP_FAILED || open == MAP_FAILED) return fail(REFUSED, "%s", "there is no address space for its memory");
+    if (closed == MAP_FAILED || open == MAP_FAILED)
+      return fail(REFUSED, "%s", "there is no address space for its memory");
     state.view = (char*)closed, state.alias = (char*)open;
   }
   return *view = state.view, *alias = state.alias, 0;
@@ -153,8 +161,10 @@ int emu_malloc(char** address, word bytes) {
   auto& free = state.free[room];
   if (bytes > CAPACITY - state.used || (free.empty() && state.top + room > SPAN))
     return fail(NO_MEMORY, "out of memory, allocating %zu bytes", bytes);
-  if (free.empty()) *address = state.view + state.top, state.top += room;
-  else *address = free.back(), free.pop_back();
+  if (free.empty())
+    *address = state.view + state.top, state.top += room;
+  else
+    *address = free.back(), free.pop_back();
   state.used += state.sizes[*address] = bytes;
   memset(writable(*address), POISON, std::min(room, POISONED_BYTES));
   return 0;
@@ -223,7 +233,8 @@ int emu_copy(char* to, char* from, word bytes, word stream) {
   QUEUE_OF(stream);
   if (!bytes) return 0;
   const auto staged = stream && !holds(from) ? std::make_shared<std::string>(from, bytes) : nullptr;
-  if (const int failure = submit(stream, queue, [=] { memmove(writable(to), staged ? staged->data() : writable(from), bytes); }))
+  if (const int failure =
+          submit(stream, queue, [=] { memmove(writable(to), staged ? staged->data() : writable(from), bytes); }))
     return failure;
   return holds(to) ? 0 : synchronize(queue, queue.queued);
 }

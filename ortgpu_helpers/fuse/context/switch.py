@@ -40,7 +40,7 @@ class Switch:
 
 
 def add_switches(
-    model: ir.Model, folder: Path | None, backend: Backend, *, own_weights: bool
+    model: ir.Model, folder: Path | None, backend: Backend, *, on_gpu: bool, own_weights: bool
 ) -> dict[str, Switch]:
     """By the fused node's name. Both branches share the weights, unless `own_weights`."""
     nodes = [node for node in model.graph.all_nodes() if stored.is_ours(node)]
@@ -51,7 +51,7 @@ def add_switches(
         constants = {k for k, tensor in enumerate(tensors) if tensor is not None}
         if repeats[name] > 1 or not 0 < len(tensors) - len(constants) <= MOST_INPUTS:
             continue
-        if _may_refuse(context, backend, constants):
+        if _may_refuse(context, backend, constants, on_gpu):
             inner = ir.from_proto(stored.model_of(name, context))
             made[name] = _branch(model, node, inner, tensors, own_weights)
     if made:
@@ -59,14 +59,18 @@ def add_switches(
     return made
 
 
-def _may_refuse(context: stored.Context, backend: Backend, constants: Set[int]) -> bool:
+def _may_refuse(
+    context: stored.Context, backend: Backend, constants: Set[int], on_gpu: bool
+) -> bool:
     lowered = loop.parse(context.loop).declared
     if lowered is None or isinstance(lowered, NotFusable):
         return True
     if lowered.nodes > _MOST_NODES:
         return False
+    # On the CPU each size has its own schedule to work out, and only large ones are refused.
+    samples = [*lowered.samples(), lowered.usual(1)][: None if on_gpu else 1]
     try:
-        for sizes in *lowered.samples()[::2], lowered.usual(1):
+        for sizes in samples:
             choose(backend, lowered, sizes, constants, force=context.force)
     except NotFusable:
         return True

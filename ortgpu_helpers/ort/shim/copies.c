@@ -46,7 +46,8 @@ EXPORT void* ortgpu_copy_node(void* self, void* context) {
 }
 
 static bool is_ours(const struct Copier* copier, const void* place) {
-  return ortgpu_api.MemoryDevice_GetDeviceType(place) == ORT_GPU && ortgpu_api.MemoryDevice_GetVendorId(place) == copier->vendor &&
+  return ortgpu_api.MemoryDevice_GetDeviceType(place) == ORT_GPU &&
+         ortgpu_api.MemoryDevice_GetVendorId(place) == copier->vendor &&
          ortgpu_api.MemoryDevice_GetDeviceId(place) == copier->index;
 }
 
@@ -54,9 +55,12 @@ EXPORT bool ortgpu_can_copy(const void* self, const void* from, const void* to) 
   return is_ours(own(self), from) ? is_host(to) || is_ours(own(self), to) : is_host(from) && is_ours(own(self), to);
 }
 
-static void* handle_at(void* const* outers, size_t i) { return outers && outers[i] ? ortgpu_api.SyncStream_GetHandle(outers[i]) : NULL; }
+static void* handle_at(void* const* outers, size_t i) {
+  return outers && outers[i] ? ortgpu_api.SyncStream_GetHandle(outers[i]) : NULL;
+}
 
-EXPORT void* ortgpu_copy_tensors(void* self, const void* const* sources, void* const* targets, void* const* outers, size_t count) {
+EXPORT void* ortgpu_copy_tensors(void* self, const void* const* sources, void* const* targets, void* const* outers,
+                                 size_t count) {
   for (size_t i = 0; i < count; i++) TRY(copy(self, sources[i], targets[i], handle_at(outers, i)));
   for (size_t i = 0; i < count; i++) TRY(settle(own(self), targets[i], handle_at(outers, i)));
   return NULL;

@@ -19,7 +19,8 @@ static struct Entry** link_to(struct Cache* cache, const word* key, size_t words
   uint64_t hash = 0;
   for (size_t i = 0; i < words; i++) hash = (hash + key[i]) * 0x9E3779B97F4A7C15;
   struct Entry** link = &cache->buckets[hash >> (64 - BUCKET_BITS)];
-  while (*link && ((*link)->key_words != words || memcmp((*link)->words, key, words * sizeof *key))) link = &(*link)->next;
+  while (*link && ((*link)->key_words != words || memcmp((*link)->words, key, words * sizeof *key)))
+    link = &(*link)->next;
   return link;
 }
 

@@ -26,9 +26,11 @@ Error queue_launch(const struct Link* link, const struct Launch* l, void** argum
   tally(link, LAUNCHES);
   int failure = enter(d);
   if (!failure && l->cooperative)
-    failure = leave(d, d->launch_cooperative(l->kernel, l->blocks, 1, 1, l->threads, 1, 1, l->shared_bytes, stream, arguments));
+    failure = leave(
+        d, d->launch_cooperative(l->kernel, l->blocks, 1, 1, l->threads, 1, 1, l->shared_bytes, stream, arguments));
   else if (!failure)
-    failure = leave(d, d->launch(l->kernel, l->blocks, 1, 1, l->threads, 1, 1, l->shared_bytes, stream, arguments, NULL));
+    failure =
+        leave(d, d->launch(l->kernel, l->blocks, 1, 1, l->threads, 1, 1, l->shared_bytes, stream, arguments, NULL));
   if (link->streams) ortgpu_queued(link->streams, stream);
   return explained(d, "a launch", failure);
 }
@@ -57,8 +59,9 @@ word allocate_block(const struct Link* link, size_t bytes) {
 }
 
 // On the host, a kernel's stream is its way to ONNX Runtime's threads.
-EXPORT int ortgpu_host_launch(void (*kernel)(void**, void*), unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                              unsigned bz, unsigned shared_bytes, void* stream, void** arguments, void** extra) {
+EXPORT int ortgpu_host_launch(void (*kernel)(void**, void*), unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                              unsigned by, unsigned bz, unsigned shared_bytes, void* stream, void** arguments,
+                              void** extra) {
   kernel(arguments, stream);
   return 0;
 }

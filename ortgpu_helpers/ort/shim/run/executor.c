@@ -26,7 +26,9 @@ struct Piece {
 static const struct Output* first_output(const struct Run* run, const struct Plan* plan) {
   return (const void*)(plan->rest + run->inputs);
 }
-static const struct Output* next_output(const struct Output* output) { return (const void*)(output->sizes + 3 * output->rank); }
+static const struct Output* next_output(const struct Output* output) {
+  return (const void*)(output->sizes + 3 * output->rank);
+}
 static word address_of(const struct Run* run, struct Place place) { return run->addresses[place.base] + place.offset; }
 
 static size_t bytes_of(const int64_t* shape, size_t rank, size_t itemsize) {
@@ -113,8 +115,8 @@ EXPORT word ortgpu_resume(struct Run* run) {
 }
 
 // Fills an output from the pieces of earlier spans, and then from this plan's source.
-static Error deliver(struct Run* run, size_t k, const struct Output* output, const int64_t* shape, const struct Piece* earlier,
-                     size_t pieces) {
+static Error deliver(struct Run* run, size_t k, const struct Output* output, const int64_t* shape,
+                     const struct Piece* earlier, size_t pieces) {
   word to = run->targets[k];
   if (!output->in_place) TRY(run->output(run, k, shape, output->rank, &to));
   size_t left = to ? bytes_of(shape, output->rank, output->itemsize) : 0;  // Nothing may want it.
@@ -127,8 +129,8 @@ static Error deliver(struct Run* run, size_t k, const struct Output* output, con
   return NULL;
 }
 
-EXPORT Error ortgpu_deliver(struct Run* run, const struct Plan* plan, size_t k, const int64_t* shape, const struct Piece* earlier,
-                            size_t pieces) {
+EXPORT Error ortgpu_deliver(struct Run* run, const struct Plan* plan, size_t k, const int64_t* shape,
+                            const struct Piece* earlier, size_t pieces) {
   const struct Output* output = first_output(run, plan);
   for (size_t i = 0; i < k; i++) output = next_output(output);
   return deliver(run, k, output, shape, earlier, pieces);

@@ -33,7 +33,8 @@ static Error output(struct Run* run, size_t number, const int64_t* shape, size_t
   const int64_t position = self->node->positions[run->inputs + number];
   void* value = NULL;
   const void* data = NULL;
-  if (position >= 0) TRY(error_of(ortgpu_api.KernelContext_GetOutput(self->ort.context, position, shape, rank, &value)));
+  if (position >= 0)
+    TRY(error_of(ortgpu_api.KernelContext_GetOutput(self->ort.context, position, shape, rank, &value)));
   if (value) TRY(error_of(ortgpu_api.GetTensorData(value, &data)));
   *address = (word)data;
   return NULL;
@@ -76,8 +77,10 @@ static void* look_up(void* self, void* context, const int64_t* fixed, word* addr
     } else {
       status = ortgpu_api.KernelContext_GetInput(context, fixed ? given++ : (size_t)node->positions[k], &value);
       if (status || (status = read_tensor(value, &input))) break;
-      if (fixed) fixed++;
-      else addresses[k] = (word)input.data;
+      if (fixed)
+        fixed++;
+      else
+        addresses[k] = (word)input.data;
     }
     if (words + 1 + input.rank > room) {
       word* larger = malloc((room = 2 * room + input.rank) * sizeof *key);
@@ -106,8 +109,10 @@ EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
   };
   struct Run* run = &whole.run;
   void* status = NULL;
-  if (node->link->driver->wait) status = ortgpu_api.KernelContext_GetGPUComputeStream(context, &run->stream);
-  else run->stream = &whole.ort, whole.small = small;
+  if (node->link->driver->wait)
+    status = ortgpu_api.KernelContext_GetGPUComputeStream(context, &run->stream);
+  else
+    run->stream = &whole.ort, whole.small = small;
   if (!status && !(status = look_up(self, context, NULL, tables + AREAS, &run->entry))) {
     bool done;
     status = status_of(ortgpu_replay(run, &done));

@@ -10,7 +10,7 @@ struct Driver {
   int (*launch_cooperative)(word kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
                             unsigned shared_bytes, void* stream, void** arguments);
   int (*copy)(word to, word from, size_t bytes, void* stream);
-  int (*wait)(void* stream);  // null on the host, which has no streams
+  int (*wait)(void* stream);                     // null on the host, which has no streams
   int (*allocate)(word* address, size_t bytes);  // for standalone mode; it may be null
   int (*explain)(int failure, const char** text);
   int (*push)(word context), (*pop)(word* context);

@@ -26,7 +26,9 @@ struct Step {
 
 enum { FEW = 32, MOST_RANK = 32 };
 
-static const struct Step* next_step(const struct Step* step) { return (const void*)(step->geometry + step->geometry_words); }
+static const struct Step* next_step(const struct Step* step) {
+  return (const void*)(step->geometry + step->geometry_words);
+}
 
 static bool is_plain(const struct Helper* helper, const void* value, struct Tensor* out) {
   if (error_of(ortgpu_describe(value, out)) || out->type >= 64 || !(helper->plain_types >> out->type & 1)) return false;
@@ -49,16 +51,16 @@ static void* look_up(void* self, const word* key, size_t words, struct Entry** e
 }
 
 // A launch copies its whole table, so that has to be there. `left` inputs are.
-static Error launch(const struct Link* link, const struct Step* step, const struct Launch* size, const void** inputs, size_t left,
-                    word out, const void* geometry, void* stream) {
+static Error launch(const struct Link* link, const struct Step* step, const struct Launch* size, const void** inputs,
+                    size_t left, word out, const void* geometry, void* stream) {
   const void* padded[left < step->table ? step->table : 1];
   if (left < step->table) inputs = memcpy(memset(padded, 0, sizeof padded), inputs, left * sizeof *inputs);
   return queue_launch(link, size, (void*[]){inputs, &out, (void*)geometry}, stream);
 }
 
 // The steps are alternatives, by the size of their tables, least first.
-static Error launch_stack(const struct Link* link, const word* plan, const void** inputs, size_t count, size_t bytes, word out,
-                          void* stream) {
+static Error launch_stack(const struct Link* link, const word* plan, const void** inputs, size_t count, size_t bytes,
+                          word out, void* stream) {
   for (size_t first = 0, taken; first < count; first += taken) {
     const struct Step* step = (const void*)(plan + 1);
     for (size_t k = 1; k < plan[0] && step->table < count - first; k++) step = next_step(step);
@@ -75,7 +77,8 @@ static Error launch_stack(const struct Link* link, const word* plan, const void*
 
 static void* stack(void* self, const void** inputs, size_t count, size_t bytes, void* out, void* stream) {
   const struct Helper* helper = own(self);
-  if (!helper->cache) return status_of(ortgpu_stack(inputs, count, bytes, out, helper->threads) ? NULL : "out of memory");
+  if (!helper->cache)
+    return status_of(ortgpu_stack(inputs, count, bytes, out, helper->threads) ? NULL : "out of memory");
   word bits = (word)out | bytes;
   for (size_t i = 0; i < count; i++) bits |= (word)inputs[i];
   struct Entry* entry;
@@ -87,7 +90,8 @@ static void* stack(void* self, const void** inputs, size_t count, size_t bytes, 
   return status_of(error);
 }
 
-EXPORT void* ortgpu_concat_output(void* self, void* stream, const void* const* values, size_t pieces, char* out, size_t room) {
+EXPORT void* ortgpu_concat_output(void* self, void* stream, const void* const* values, size_t pieces, char* out,
+                                  size_t room) {
   const struct Helper* helper = own(self);
   struct Tensor first;
   size_t alike = 0, total;
@@ -125,7 +129,8 @@ static void* swap_axes(void* self, size_t as, size_t bs, const struct Tensor* in
 
 // A Scan moves one axis to or from the front, and keeps the order of the others. Both swap two runs
 // of leading axes: the first `axes[0]`, and those up to the last that moves.
-EXPORT void* ortgpu_transpose(void* self, const size_t* axes, size_t rank, const void* input, void* stream, void* output) {
+EXPORT void* ortgpu_transpose(void* self, const size_t* axes, size_t rank, const void* input, void* stream,
+                              void* output) {
   const struct Helper* helper = own(self);
   struct Tensor in, out;
   bool plain = axes && rank && rank <= MOST_RANK && is_plain(helper, input, &in) && is_plain(helper, output, &out) &&
@@ -140,5 +145,6 @@ EXPORT void* ortgpu_transpose(void* self, const size_t* axes, size_t rank, const
   if (!plain) return ((__typeof__(&ortgpu_transpose))helper->general)(self, axes, rank, input, stream, output);
   tally(helper->link, TRANSPOSES);
   if (!in.bytes) return NULL;
-  return swap_axes(self, as, bs, &in, out.data, stream && helper->cache ? ortgpu_api.SyncStream_GetHandle(stream) : NULL);
+  return swap_axes(self, as, bs, &in, out.data,
+                   stream && helper->cache ? ortgpu_api.SyncStream_GetHandle(stream) : NULL);
 }

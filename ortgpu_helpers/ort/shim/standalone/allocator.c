@@ -61,8 +61,10 @@ EXPORT void ortgpu_trim(void* self) {
   for (size_t k = 0; k < CLASSES;) {
     pthread_mutex_lock(&pool->lock);
     struct Block* block = pool->free[k];
-    if (block) pool->free[k] = block->next, pool->held -= block->size, tdelete(block, &pool->by_address, by_address);
-    else k++;
+    if (block)
+      pool->free[k] = block->next, pool->held -= block->size, tdelete(block, &pool->by_address, by_address);
+    else
+      k++;
     pthread_mutex_unlock(&pool->lock);
     if (!block) continue;
     outwait(allocator->link, block->freed, true);

@@ -192,7 +192,8 @@ EXPORT void* ortgpu_activate(void* self) {
   struct Streams* streams = stream->link->streams;
   pthread_mutex_lock(&streams->lock);
   notification->activated = stream->activated = ++streams->clock;
-  stream->sync_id = stream->outer ? ortgpu_api.SyncStream_GetSyncId(stream->outer) + 1 : 0;  // It rises just after this.
+  stream->sync_id =
+      stream->outer ? ortgpu_api.SyncStream_GetSyncId(stream->outer) + 1 : 0;  // It rises just after this.
   pthread_mutex_unlock(&streams->lock);
   return NULL;
 }

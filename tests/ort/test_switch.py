@@ -59,9 +59,11 @@ def test_a_refused_run_does_the_device_work_of_helpers(any_place, refusing):
     assert spent[0] == spent[1] or ("providers" in any_place and not any(spent[0].values()))
 
 
-def test_a_refused_scan_is_repaired_too(place, refusing):
-    session = oh.InferenceSession(moving_scan(to=2), optimize=False, **place)
+@pytest.mark.parametrize("opset", [9, 21])
+def test_a_refused_scan_is_repaired_too(place, refusing, opset):
+    session = oh.InferenceSession(moving_scan(to=2, opset=opset), optimize=False, **place)
     assert session.run(None, {"x": np.ones((7, 0, 4), "f4")})[0].shape == (7, 4, 0)
+    assert "these shapes" in session.report().nodes[0].reason
 
 
 CELL = """g (float[B, 256] h, float[B, T, 256] x) => (float[B, 256] y, float[B, T, 256] all) {

@@ -22,6 +22,9 @@ from .unwrap import inline
 
 SOURCE = "OrtGpuHelpersSwitch"  # the `source` of its EPContext node
 MOST_INPUTS = 128  # that are not constants
+# ORT packs only weights that lie close to a body, and a small batch then takes as little as half
+# the time. So on the CPU the plain loop has its own, up to this many bytes.
+_COPIED_BYTES = 16 << 20
 _MOST_NODES = 1000  # ORT would take long to open a larger body, which few runs may need.
 
 
@@ -42,7 +45,7 @@ class Switch:
 def add_switches(
     model: ir.Model, folder: Path | None, backend: Backend, *, on_gpu: bool, own_weights: bool
 ) -> dict[str, Switch]:
-    """By the fused node's name. Both branches share the weights, unless `own_weights`."""
+    """By the fused node's name. Both branches share large weights, unless `own_weights`."""
     nodes = [node for node in model.graph.all_nodes() if stored.is_ours(node)]
     repeats, made = Counter(map(stored.name_of, nodes)), {}
     for node in nodes:
@@ -53,7 +56,9 @@ def add_switches(
             continue
         if _may_refuse(context, backend, constants, on_gpu):
             inner = ir.from_proto(stored.model_of(name, context))
-            made[name] = _branch(model, node, inner, tensors, own_weights)
+            nbytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+            copies = own_weights or (not on_gpu and nbytes <= _COPIED_BYTES)
+            made[name] = _branch(model, node, inner, tensors, copies)
     if made:
         names.make_unique(model)
     return made

@@ -23,8 +23,9 @@ def inline(model: ir.Model, node: ir.Node, held: ir.Model) -> None:
     assert outer is not None
     for domain, version in held.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
-    for graph in inner.subgraphs():
+    for graph in list(inner.subgraphs()):
         _skip_copies(graph)
+        _take_constants(graph, inner)
     inputs, outputs, nodes = list(inner.inputs), list(inner.outputs), list(inner)
     if (len(inputs), len(outputs)) != (len(node.inputs), len(node.outputs)) or None in node.inputs:
         raise stored.ContextError(f"EPContext {name!r}: the node does not match its context")
@@ -61,3 +62,21 @@ def _skip_copies(graph: ir.Graph) -> None:
         if source.graph is graph and source.producer() is not None and not source.is_graph_output():
             source.type, source.shape, graph.outputs[k] = value.type, value.shape, source
             graph.remove(copy, safe=True)
+
+
+def _take_constants(graph: ir.Graph, top: ir.Graph) -> None:
+    """ORT keeps an outer constant on one device, and copies it in each step that needs another."""
+    own: dict[ir.Value, ir.Node] = {}
+    for node in list(graph):
+        for k, value in enumerate(node.inputs):
+            source = value.producer() if value else None
+            if (
+                value
+                and source is not None
+                and source.graph is top
+                and source.op_type == "Constant"
+            ):
+                if value not in own:
+                    own[value] = ir.node("Constant", [], source.attributes)
+                    graph.insert_before(node, own[value])
+                node.replace_input_with(k, own[value].outputs[0])

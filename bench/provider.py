@@ -86,7 +86,7 @@ def cases(steps: int) -> Iterator[Case]:
     yield Case("Loop of 1 iteration, a run", _loop(1), _loop_feeds(1))
     yield Case("Loop of 4 iterations, a run", _loop(1), _loop_feeds(4))
     yield Case("The same, with 3 scan outputs", _loop(3), _loop_feeds(4))
-    yield Case("With 1 again, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True)
+    yield Case("With 1 scan output, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True)
     feeds = {"n": np.array(_OUTER), "h0": np.zeros((8, 4), "f4"), "x0": np.zeros((8, 4, 4), "f4")}
     title = "4-step Scan on axis 1 in an unfused Loop, an iteration"
     yield Case(title, _model(_INSIDE, 10), feeds, _OUTER)
@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a few seconds, to see that it works")
     parser.add_argument("--json", type=Path, help="also save the figures here")
     args = parser.parse_args()
-    steps, seconds, lengths = (256, 0.1, 20) if args.quick else (4096, 3.0, 300)
+    steps, seconds, lengths = (64, 0.1, 20) if args.quick else (256, 3.0, 300)
     if args.no_launches:
         _skip_launches(args.device)
     kind = "host us, driver left out" if args.no_launches else "us"

@@ -86,7 +86,9 @@ def cases(steps: int) -> Iterator[Case]:
     yield Case("Loop of 1 iteration, a run", _loop(1), _loop_feeds(1))
     yield Case("Loop of 4 iterations, a run", _loop(1), _loop_feeds(4))
     yield Case("The same, with 3 scan outputs", _loop(3), _loop_feeds(4))
-    yield Case("With 1 scan output, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True)
+    yield Case(
+        "With 1 scan output, beside a busy Python thread", _loop(1), _loop_feeds(4), busy=True
+    )
     feeds = {"n": np.array(_OUTER), "h0": np.zeros((8, 4), "f4"), "x0": np.zeros((8, 4, 4), "f4")}
     title = "4-step Scan on axis 1 in an unfused Loop, an iteration"
     yield Case(title, _model(_INSIDE, 10), feeds, _OUTER)

@@ -45,8 +45,9 @@ def _report(
 ) -> None:
     """`other` is the provider of the second session."""
     scope, unfit = loop.scope, loop.refusal
+    taken = branch.outcomes if branch and loop.refused_at_once else {}
     for index, outcome in enumerate(outcomes):
-        plain = branch.outcomes.get(outcome.name) if branch and loop.refused_at_once else None
+        plain = taken.get(outcome.name) or taken.get("")  # A rewrite may have replaced the loop.
         outcome.scope = scope
         if unfit is None:
             outcome.path = "fused"

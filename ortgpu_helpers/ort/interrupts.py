@@ -102,8 +102,13 @@ def poll() -> None:
             flag.value = True
     run = runs.current.get() if get_ident() == main_thread().ident else None
     if run and _keyboard().presses.value and not run.interrupted:
-        with user_code():
-            pass
+        try:
+            with user_code():
+                pass
+        except Exception as error:  # The caller gets it as it is, not as ORT's.
+            runs.note(error)
+            run.abandon()
+            raise
 
 
 def _new_options() -> Any:

@@ -20,7 +20,7 @@ from .graph import io, ops
 from .graph.io import protos
 from .graph.records import Rewrite
 from .graph.repair import repair
-from .graph.rewrite.engine import rewrite, rewrite_unfused
+from .graph.rewrite import rewrite, rewrite_unfused
 from .ort.state import Mode
 
 Model = io.Model

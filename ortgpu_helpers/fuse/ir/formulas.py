@@ -47,6 +47,7 @@ def compiled(formulas: Iterable[Int]) -> Formulas:
         return variables[x]
 
     results = "".join(f"{variable(x)}, " for x in formulas)
-    exec(_FRAME.format("; ".join(lines), results), scope)
+    # Given text, `exec` would make Python forget that it is exiting on Ctrl-C.
+    exec(compile(_FRAME.format("; ".join(lines), results), "<formulas>", "exec"), scope)
     function: Formulas = scope["formulas"]
     return function

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from .fuse import aot
 from .fuse.backend import Backend
 from .fuse.context import stored
+from .fuse.context.switch import Switch, add_switches
 from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
 from .fuse.cuda.variants import CudaBackend
@@ -20,6 +21,7 @@ from .graph.io import protos
 from .graph.records import Rewrite
 from .graph.repair import repair
 from .graph.rewrite import rewrite, rewrite_unfused
+from .ort.state import Mode
 
 Model = io.Model
 LOOPS = ("auto", "fused", "helpers")
@@ -39,6 +41,7 @@ class Staged:
     rewrites: list[Rewrite] = field(default_factory=list)
     repairs: list[Rewrite] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
+    switches: dict[str, Switch] = field(default_factory=dict)  # by the fused node's name
 
 
 def load(
@@ -77,9 +80,17 @@ def check_loops(loops: str) -> None:
 
 
 def transform(
-    staged: Staged, *, optimize: bool, loops: str, backend: Backend | str | None = None
+    staged: Staged,
+    *,
+    optimize: bool,
+    loops: str,
+    backend: Backend | str | None = None,
+    switches: Mode | None = None,
 ) -> None:
-    """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is."""
+    """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is.
+
+    `switches` is a session's mode. There a loop that some shapes leave unfused keeps both forms.
+    """
     check_loops(loops)
     if not staged.has_loops:
         return
@@ -104,6 +115,10 @@ def transform(
     if loops == "fused" and staged.unfused:
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
         raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
+    if switches and loops == "auto" and isinstance(backend, Backend):
+        # In standalone mode the plain loop's body works on the host, so it needs weights there.
+        how = {"on_gpu": switches != "host", "own_weights": switches == "standalone"}
+        staged.switches = add_switches(model, staged.folder, backend, **how)
     if optimize and prepared is None:
         staged.rewrites += rewrite_unfused(model)
     staged.repairs = repair(model)

@@ -1,5 +1,6 @@
 """The seam on a real GPU. This is the only file that imports CuPy, and it decides nothing."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -8,14 +9,18 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import cupy
 import numpy as np
-from cuda.pathfinder import find_nvidia_header_directory
+from cuda.pathfinder import (
+    DynamicLibNotFoundError,
+    find_nvidia_header_directory,
+    load_nvidia_dynamic_lib,
+)
 from cupy.cuda import driver, nvtx, runtime
 from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.libs import nvrtc
 
-from . import counters
+from . import counters, native
 from .base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
-from .driver import current
+from .driver import current, library, primary_context
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -114,7 +119,7 @@ class _CompileCounter:
 class _CudaKernel:
     def __init__(self, gpu: "Cuda", raw: Any) -> None:
         self.index, self.raw, self._function = gpu.index, raw, raw.kernel
-        self._multiprocessors = gpu.limits.multiprocessors
+        self.handle, self._multiprocessors = int(self._function.ptr), gpu.limits.multiprocessors
         raw.max_dynamic_shared_size_bytes = gpu.limits.shared_bytes - raw.shared_size_bytes
 
     @_on_device
@@ -177,6 +182,13 @@ class Cuda(Gpu):
     @_on_device
     def malloc(self, nbytes: int) -> int:
         return int(runtime.malloc(nbytes))
+
+    def native_malloc(self) -> int:
+        try:  # CuPy has a runtime inside it, and so works without this one.
+            found = ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path)
+        except DynamicLibNotFoundError:
+            return 0
+        return native.addresses(found, malloc="cudaMalloc")["malloc"]
 
     @_on_device
     def free(self, address: int) -> None:
@@ -254,6 +266,19 @@ class Cuda(Gpu):
 
     def _wrap(self, stream: int) -> Any:
         return cupy.cuda.Stream.from_external(_Stream(stream))
+
+    def _driver(self) -> dict[str, int]:
+        functions = native.addresses(
+            library(),
+            launch="cuLaunchKernel",
+            launch_cooperative="cuLaunchCooperativeKernel",
+            copy="cuMemcpyAsync",
+            wait="cuStreamSynchronize",
+            explain="cuGetErrorString",
+            push="cuCtxPushCurrent_v2",
+            pop="cuCtxPopCurrent_v2",
+        )
+        return {**functions, "context": primary_context(self.index), "zeros": self._zeros()}
 
     @_on_device
     def _load(

@@ -96,10 +96,19 @@ def user_code() -> Iterator[None]:
 
 def poll() -> None:
     """Let the caller's own handler of Ctrl-C have its say."""
+    if (flag := runs.any_abandoned()).value:
+        flag.value = False
+        if any(run.abandoned for run in list(_under_way)):
+            flag.value = True
     run = runs.current.get() if get_ident() == main_thread().ident else None
     if run and _keyboard().presses.value and not run.interrupted:
-        with user_code():
-            pass
+        try:
+            with user_code():
+                pass
+        except Exception as error:  # The caller gets it as it is, not as ORT's.
+            runs.note(error)
+            run.abandon()
+            raise
 
 
 def _new_options() -> Any:

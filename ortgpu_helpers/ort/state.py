@@ -1,10 +1,8 @@
 """What one session tells its provider, and what the provider tells it back."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from ctypes import c_uint64
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -48,6 +46,15 @@ class Outcome:
     scope: str | None = None
 
 
+@dataclass(frozen=True)
+class Branch:
+    """The plain loop that stands beside a fused node, behind a switch."""
+
+    fixed: list[tuple[int, ...] | None]  # the shapes of the inputs that the switch does not get
+    loops: dict[str, str]  # for each loop's name there, its name in the report, or nothing
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by the latter
+
+
 @dataclass(eq=False)
 class State:
     loops: str = "helpers"
@@ -55,16 +62,30 @@ class State:
     cuda_options: Mapping[str, str] = field(default_factory=dict)  # the caller's, for its provider
     folder: Path | None = None  # of the model, for its side files
     unfused: Mapping[str, str] = field(default_factory=dict)  # why not, by node name
+    branches: Mapping[str, Branch] = field(default_factory=dict)  # by the fused node's name
     # When compiling ahead of time: for which GPUs, and where side files go.
     architectures: Sequence[str] | None = None
     side: SideFiles | None = None
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     counts: counters.Counts = field(default_factory=counters.new)
-    # The shim's own counts, under the same names.
-    host_calls: dict[str, c_uint64] = field(default_factory=lambda: defaultdict(c_uint64))
+    native_counts: counters.NativeCounts = field(default_factory=counters.NativeCounts)
     config: dict[str, str] = field(default_factory=dict)  # the session's entries
     runs: set[OrtCall] = field(default_factory=set)  # under way
+    # Each brings some outcomes up to date with the last run.
+    reporters: list[Callable[[], None]] = field(default_factory=list)
+
+    def record(self, outcome: Outcome) -> None:
+        for branch in self.branches.values():
+            if outcome.name in branch.loops:
+                branch.outcomes[branch.loops[outcome.name]] = outcome
+                return
+        self.outcomes[outcome.name] = outcome
+
+    def current_outcomes(self) -> list[Outcome]:
+        for report in self.reporters:
+            report()
+        return [replace(outcome) for outcome in self.outcomes.values()]
 
 
 # Set while one of our sessions is made: ORT creates the provider on the same thread.

@@ -17,7 +17,8 @@ from ortgpu_helpers.fuse.backend import choose
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.runtime import NotFusable
-from ortgpu_helpers.fuse.runtime.job import Job, Loaded
+from ortgpu_helpers.fuse.runtime.job import Job, first_pace
+from ortgpu_helpers.fuse.runtime.loaded import Loaded
 from tests import support
 from tests.fuse import models
 from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
@@ -153,7 +154,7 @@ def test_a_window_that_is_cut_short_is_still_right(emulator):
     with pytest.raises(NotFusable, match="the range from 4 is cut short by a size of 6"):
         Fused(model, emulator)(5, x)
     session = oh.InferenceSession(model, device="emulator")
-    for n, path in (4, "fused"), (6, "declined"):
+    for n, path in (4, "fused"), (6, "declined"), (6, "helpers"), (4, "fused"):
         expected = np.array([x[k : k + 3].sum() for k in range(n)])
         assert_same(session.run(None, {"n": np.array(n), "x": x}), [expected])
         assert session.report().nodes[0].path == path
@@ -260,9 +261,10 @@ def test_the_first_launch_is_short_where_a_step_is_long():
         }
         sizes[str(lowered.signature.shapes[0][1])] = 0
         unloaded = SimpleNamespace(
-            is_emulated=False, load=lambda *_: SimpleNamespace(resident_blocks=lambda *_: 132)
+            is_emulated=False,
+            load=lambda *_: SimpleNamespace(handle=0, resident_blocks=lambda *_: 132),
         )
         loaded = Loaded(unloaded, backend, lowered, choose(backend, lowered, sizes, force=True))
-        return Job(loaded, sizes).first_plan.last
+        return Job(loaded, sizes, first_pace(loaded, sizes)).first_plan.last
 
     assert first_span(4) > 10_000 > 2000 > first_span(16384)

@@ -60,6 +60,8 @@ def check_compiled(case: Case, path: Path) -> None:
         session = oh.InferenceSession(path, device="emulator")
         for feeds in case.samples:
             session.run(None, feeds)
+            few = "warp" if "mamba" in case.name else kernels[0][0].scope
+            assert session.report().nodes[0].scope == few
     expected = {
         p.text for c in contexts for p in preview.kernels(c.loop, CudaBackend(emulator.limits))
     }

@@ -1,6 +1,6 @@
-"""A corpus's thread and block kernels as real PTX, through real CuPy: mocked.py CORPUS
+"""A corpus's kernels as real PTX, through real CuPy: mocked.py CORPUS
 
-The mock driver faults on a stray access or a race. It cannot run a grid's barrier.
+The mock driver faults on a stray access or a race.
 """
 
 import sys
@@ -20,10 +20,6 @@ LEAST_EFFICIENCY = 0.7
 onnxruntime.set_default_logger_severity(3)
 standin.launch_options["max_steps"] = 10**8
 for case in from_folder(Path(sys.argv[1])):
-    probe = oh.InferenceSession(case.model, device="emulator")
-    probe.run(None, case.samples[0])
-    if any(node.scope == "grid" for node in probe.report().nodes):
-        continue
     feeds = case.resized(STEPS, BATCH) or case.samples[0]
     standin.launches.clear()
     session = oh.InferenceSession(case.model, providers=CPU, device="cuda", loops="fused")
@@ -36,7 +32,10 @@ for case in from_folder(Path(sys.argv[1])):
         report = launch.report
         read, written = report.load.block_efficiency, report.store.block_efficiency
         print(f"{case.name}: {read:.2f} of each sector read is used, {written:.2f} of each written")
-        assert not report.local_bytes and written >= LEAST_EFFICIENCY
+        assert not report.local_bytes
+        if session.report().nodes[0].scope == "grid":  # Its single values fill no sector.
+            continue
+        assert written >= LEAST_EFFICIENCY
         # Viterbi's backtrace follows pointers, so it needs one item of each sector.
         backtrace = "viterbi" in case.name and launch is standin.launches[-1]
         assert read >= LEAST_EFFICIENCY or backtrace

@@ -15,9 +15,10 @@ from ortgpu_helpers import device
 from ortgpu_helpers.tables import table
 
 from . import contenders
-from .models import Case, cases
+from .large import cases
+from .models import Case
 
-TARGETS = {"ORT CUDA": 20.0, "PyTorch": 20.0, "graph replay": 3.0, "copy": 0.7}
+TARGETS = {"ORT CUDA": 20.0, "PyTorch": 20.0, "graph replay": 3.0, "cuDNN": 1.0, "copy": 0.7}
 """Their time over ours, as a geometric mean."""
 
 _PATIENCE = 5.0  # seconds; a contender that has used them has no more turns after its third
@@ -25,7 +26,8 @@ _PATIENCE = 5.0  # seconds; a contender that has used them has no more turns aft
 
 def _agree(found: list[Any], expected: list[Any]) -> bool:
     return all(
-        a.shape == b.shape and np.allclose(a, b, rtol=1e-3, atol=1e-3)
+        a.shape == b.shape
+        and np.allclose(a, b, near := 1e-2 if a.dtype == np.float16 else 1e-3, near)
         for a, b in zip(found, expected, strict=True)
     )
 
@@ -108,6 +110,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
     parser.add_argument("--device", choices=("auto", "cuda", "emulator"), default="auto")
     parser.add_argument("--json", type=Path, help="also save every sample here")
+    parser.add_argument("--number", type=int, nargs="+", help="only these cases, counted from 0")
     args = parser.parse_args(argv)
     chosen = device.get(args.device)
     on = "cuda" if chosen.name.startswith("cuda") else "emulator"
@@ -116,7 +119,10 @@ def main(argv: list[str] | None = None) -> int:
     else:
         print(f"{chosen.description}, driver {common.driver_version()}")
     records = []
-    for build in cases(small=args.quick or on == "emulator"):
+    every = cases(small=args.quick or on == "emulator")
+    if not all(0 <= number < len(every) for number in args.number or ()):
+        parser.error(f"there are {len(every)} cases")
+    for build in [every[number] for number in args.number or range(len(every))]:
         records.append(measure(build(), on, 2 if args.quick else 20))
         if args.json:
             about = common.environment() | {"device": device.get(on).description}

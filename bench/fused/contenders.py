@@ -79,15 +79,20 @@ def stock(case: Case, provider: str, exact: bool = False) -> Contender:
     return Contender(run, lambda binding: binding.copy_outputs_to_cpu())
 
 
-def in_torch(case: Case, replayed: bool) -> Contender:
+def _torch() -> Any:
     try:
         import torch
     except ImportError:
         raise Absent("PyTorch is not installed") from None
     if not torch.cuda.is_available():
         raise Absent("PyTorch has no GPU")
+    return torch
+
+
+def in_torch(case: Case, replayed: bool) -> Contender:
+    torch = _torch()
     if replayed and not case.replays:
-        raise Absent("the number of steps depends on the data")
+        raise Absent("the steps depend on the data, or are too many for a graph")
     tensors = {name: torch.tensor(x).cuda() for name, x in (case.feeds | case.weights).items()}
 
     def eager() -> Any:
@@ -114,6 +119,42 @@ def in_torch(case: Case, replayed: bool) -> Contender:
     return Contender(run, lambda found: [x.cpu().numpy() for x in found], keeps=tensors)
 
 
+def as_layer(torch: Any, case: Case, device: str) -> Callable[[], list[Any]]:
+    """The same cell as one of PyTorch's own layers."""
+    kind = case.model.graph.name.upper()
+    if kind not in ("LSTM", "GRU"):
+        raise Absent("the loop is no LSTM or GRU")
+    given = {name: torch.tensor(x).to(device) for name, x in (case.feeds | case.weights).items()}
+    is_lstm, width = kind == "LSTM", given["h0"].shape[1]
+    layer = getattr(torch.nn, kind)(width, width, batch_first=is_lstm).to(given["x"])
+    matrices = [given[name] if is_lstm else given[name].T for name in "WU"]
+    layer.requires_grad_(False)
+    for weight, value in zip(
+        layer.parameters(), [*matrices, given["bias"], 0 * given["bias"]], strict=True
+    ):
+        weight.copy_(value)
+    start = (given["h0"][None], given["c0"][None]) if is_lstm else given["h0"][None]
+
+    def run() -> list[Any]:
+        y, last = layer(given["x"], start)
+        return [*(state[0] for state in (last if is_lstm else [last])), y]
+
+    return run
+
+
+def cudnn(case: Case, exact: bool) -> Contender:
+    torch = _torch()
+    layer = as_layer(torch, case, "cuda")
+
+    def run() -> Any:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=not exact):
+            results = layer()
+        torch.cuda.synchronize()
+        return results
+
+    return Contender(run, lambda found: [x.cpu().numpy() for x in found])
+
+
 def copy(nbytes: int) -> Callable[[], object]:
     """A device copy that reads and writes `nbytes` in all."""
     import cupy
@@ -133,4 +174,5 @@ PEERS: dict[str, Callable[[Case, bool], Contender]] = {
     "ORT CUDA": lambda case, exact: stock(case, CUDA, exact),
     "PyTorch": lambda case, _: in_torch(case, replayed=False),
     "graph replay": lambda case, _: in_torch(case, replayed=True),
+    "cuDNN": cudnn,
 }

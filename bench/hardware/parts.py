@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..fused import models
+from ..fused import large
 from ..kernels import cases
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,7 +43,7 @@ def parts(folder: Path, *, guest: bool) -> Iterator[Part]:
 
     kernels = _python("bench.kernels", "--device", "cuda", "--compile-seconds", 60, "--output")
     yield Part("kernels-quick", (*kernels, str(folder / "kernels-quick.json"), "--quick"), True)
-    for k in range(len(models.cases(small=False))):
+    for k in range(len(large.cases(small=False))):
         words = "--device", "cuda", "--number", k, "--json", folder / f"fused-{k}.json"
         yield Part(f"fused-{k}", _python("bench.fused", *words), shown=True)
     names = [case.name for case in cases.load(cases.SUITE)]

@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         help="holds model.onnx and test_data_set_N/, or folders that do",
     )
     add(
-        "run bench",
+        "run explain bench",
         "--inputs",
         nargs="+",
         action="extend",
@@ -99,8 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("check bench", "--rtol", type=float, help="default: 1e-3, or 1e-2 for narrower floats")
     add("check bench", "--atol", type=float, help="default: 1e-4, or 1e-2 for narrower floats")
-    add("explain", "--source", action="store_true", help="print each fused loop's CUDA source")
-    add("explain", "--stages", action="store_true", help="print its lowered form and schedule")
+    add("explain", "--source", action="store_true", help="print each fused loop's source")
+    add(
+        "explain",
+        "--stages",
+        action="store_true",
+        help="print its lowered form, the candidates with their estimates, and the winner",
+    )
+    add("explain", "--arch", metavar="sm_XY", help="default: the GPU present, else sm_90")
     add(
         "compile",
         "--arch",
@@ -124,7 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("bench", "--runs", type=_positive, default=20, help="timed runs of each (default: 20)")
     add(
-        "bench",
+        "explain bench",
         "--dim",
         action="append",
         default=[],

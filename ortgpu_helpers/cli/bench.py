@@ -23,7 +23,8 @@ _DEFAULT_SIZE = 64
 _MOST_SECONDS = 30
 
 
-def _made_up_inputs(session: Any, settings: Sequence[str]) -> dict[str, Any]:
+def made_up_inputs(session: Any, settings: Sequence[str], hollow: bool = False) -> dict[str, Any]:
+    """`hollow` ones take no memory, for when only their shapes and integers matter."""
     metas = session.get_inputs()
     known = {size for meta in metas for size in meta.shape if isinstance(size, str)}
     known |= {meta.name for meta in metas if "int" in meta.type}
@@ -39,7 +40,9 @@ def _made_up_inputs(session: Any, settings: Sequence[str]) -> dict[str, Any]:
         if dtype is None or dtype.hasobject:
             raise ValueError(f"input {meta.name!r} is a {meta.type}: give it with --inputs")
         shape = [n if isinstance(n, int) else sizes.get(n, _DEFAULT_SIZE) for n in meta.shape]
-        if "float" in dtype.name:
+        if "float" in dtype.name and hollow:
+            feeds[meta.name] = np.broadcast_to(np.array(0.5, dtype), shape)
+        elif "float" in dtype.name:
             feeds[meta.name] = np.asarray(random.uniform(0.1, 0.9, shape)).astype(dtype)
         else:  # A lone integer is likely a count, and many are likely indices.
             lone = _DEFAULT_SIZE if np.prod(shape) == 1 else 0
@@ -88,7 +91,7 @@ def main(args: Namespace) -> int:
     ours = open_session(args, args.model, exact=True)
     beside = args.model.parent / "test_data_set_0"
     given = args.inputs or ([str(beside)] if beside.is_dir() and not args.dim else [])
-    feeds = files.read_inputs(ours, given) if given else _made_up_inputs(ours, args.dim)
+    feeds = files.read_inputs(ours, given) if given else made_up_inputs(ours, args.dim)
     with busy("Checking the results"):
         got, report = ours.run(None, feeds), ours.report()
         guest = report.mode == "guest"

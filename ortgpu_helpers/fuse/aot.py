@@ -7,31 +7,16 @@ from dataclasses import replace
 
 from .. import device
 from ..device import nvrtc
-from ..device.base import Gpu, Limits, source_key
+from ..device.base import Gpu, source_key
 from . import preview
 from .context.stored import Binaries, Context
+from .cuda.cards import limits_of as limits_of
 from .cuda.variants import CudaBackend
 
 # A cubin also runs on later GPUs of its major version, so these cover Turing to Blackwell.
 COMMON_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
-# A block's shared memory with the opt-in, in KiB, and the multiprocessors of a typical card.
-_CARDS = {
-    "sm_75": (64, 40),
-    "sm_80": (163, 108),
-    "sm_87": (163, 16),
-    "sm_90": (227, 132),
-    "sm_100": (227, 148),
-    "sm_103": (227, 148),
-    "sm_110": (227, 20),
-}
-_OTHER_CARDS = (99, 84)
 
 _Text = tuple[str, tuple[str, ...]]  # a source with its options
-
-
-def limits_of(arch: str) -> Limits:
-    kib, multiprocessors = _CARDS.get(arch, _OTHER_CARDS)
-    return Limits(arch, multiprocessors, kib * 1024)
 
 
 def architectures(asked: Sequence[str] | str | None) -> list[str]:

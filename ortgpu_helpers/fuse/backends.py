@@ -1,6 +1,7 @@
 """The back end for each device."""
 
 import os
+from collections.abc import Mapping
 
 from ..device import Device, Gpu, compiler
 from .backend import Backend
@@ -8,11 +9,20 @@ from .cpu import processor
 from .cpu.backend import CpuBackend
 from .cuda.variants import CudaBackend
 
+PARALLEL_SCAN = "ortgpu_helpers.parallel_scan"
+"""A session's config entry. With "0", a GPU takes the steps of a recurrence in their order."""
 
-def backend_for(device: Device, threads: int = 0) -> Backend | str:
+
+def backend_for(
+    device: Device, threads: int = 0, config: Mapping[str, str] = {}, *, standalone: bool = False
+) -> Backend | str:
     """Or why it has none. With 0 `threads`, as many as the process may use."""
     if isinstance(device, Gpu):
-        return CudaBackend(device.limits)
+        scan = config.get(PARALLEL_SCAN, "1")
+        if scan not in ("0", "1"):
+            raise ValueError(f"the config entry {PARALLEL_SCAN!r} must be '0' or '1', not {scan!r}")
+        on_cpu = standalone and device.is_cuda
+        return CudaBackend(device.limits, parallel_scan=scan == "1", cpu_alternative=on_cpu)
     return compiler.absence() or CpuBackend(
         processor.best(), threads or len(os.sched_getaffinity(0))
     )

@@ -76,7 +76,9 @@ class FusedNode(Struct):
         self._stepwise = Stepwise(context.loop, provider.target, state)
         if gpu := provider.target.gpu:
             gpu.preload(aot.matching(context.binaries, gpu.limits.arch))
-        backend, force = backend_for(device, state.threads), context.force or state.loops == "fused"
+        alone = provider.target.mode == "standalone"
+        backend = backend_for(device, state.threads, state.config, standalone=alone)
+        force = context.force or state.loops == "fused"
         self._loop = runtime.FusedLoop(context.loop, device, backend, force, _constants(node))
         outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
         self._where = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"

@@ -189,7 +189,7 @@ def _edit(
         staged,
         optimize=recipe.optimize,
         loops=loops,
-        backend=backend_for(target.device),
+        backend=backend_for(target.device, standalone=target.mode == "standalone"),
         switches=target.mode if _allows_switches(recipe) else None,
     )
     given.release(model, extra)

@@ -201,7 +201,14 @@ def test_check_passes_fails_and_expects_refusals(command, tmp_path):
 
 def test_explain_says_what_a_gpu_would_do(command):
     said = command("explain m.onnx --device cpu --source --stages")
-    assert "fused, thread scope" in said and "__global__" in said and "last: schedule" in said
+    assert "fused, thread scope" in said and "__global__" not in said and "last: schedule" in said
+    said = command("explain m.onnx --device cpu --source --stages --arch sm_75")
+    assert "__global__" in said and "loop t <" in said and "no product is free of the state" in said
+    for given, blocks in ("--inputs in.npz", 1), ("--dim B=64000 --dim T=3", 4000):
+        found = command(f"explain m.onnx --device cpu --json {given}")
+        assert found["on_gpu"] == {"last": "fused, thread scope"}
+        wanted = {"scope": "thread", "grid": [blocks, 1, 1], "block": [64, 1, 1]}
+        assert found["launches"] == {"last": [wanted]}
     assert (
         command("explain m.onnx --device emulator --json")["report"]["nodes"][0]["path"] == "fused"
     )

@@ -12,9 +12,11 @@ WIDTHS = [1, 2, 3, 5, 8, 24, 40, 70]
 class Body:
     """Every value is int32 of shape [batch, width]. `widths` holds those in scope."""
 
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+    def __init__(self, seed, wide=False):
+        self.random, self.wide = random.Random(seed), wide
         self.choices = WIDTHS[: self.random.choice([4, 5, 8])]
+        if wide:
+            self.choices = self.random.choice([[32], [64, 1], [16, 32, 64], [36, 64, 67, 96]])
         self.mixes_rows = self.random.random() < 0.3
         self.weights, self.lines, self.widths = {}, [], {}
         self.count = self.depth = 0
@@ -54,6 +56,9 @@ class Body:
         have = self.widths[x]
         if width is None or width == have:
             return x, have
+        if self.wide and len(self.choices) < 3:
+            total = self.wrap(self.node("ReduceSum", x, self.constant([1])))
+            return self.wrap(self.node("Mul", total, self.weight(width))), width
         if self.random.random() < 0.6:
             return self.wrap(self.node("MatMul", x, self.weight(have, width))), width
         return self.part(self.node("Tile", x, self.constant([1, width])), 0, width), width
@@ -76,6 +81,10 @@ class Body:
         kinds += [self.shift, self.join, self.reshape, self.gather, self.scatter, self.by_step]
         kinds += [self.across_rows] * 2 * self.mixes_rows
         kinds += [self.branch, self.inner_loop, self.inner_scan] * (self.depth < 2)
+        if self.wide and len(self.choices) < 3:  # so that a row's elements seldom mix
+            kinds = [self.arithmetic] * 4 + [self.reduction, self.choose, self.by_step, self.branch]
+        elif self.wide:
+            kinds += [self.gates, self.attention] * 3
         for _ in range(count):
             x, width = self.random.choice(kinds)(*self.pick())
             self.widths[x] = width
@@ -92,6 +101,22 @@ class Body:
         return self.wrap(
             self.node('Einsum <equation="bk,nk->bn">', x, self.weight(new, width))
         ), new
+
+    def gates(self, x, width):
+        new = self.random.choice(self.choices)
+        both = self.node("MatMul", x, self.weight(width, 3 * new))
+        a, b, c = (self.part(both, k * new, (k + 1) * new) for k in range(3))
+        return self.wrap(self.node("Add", self.node("Mul", self.wrap(a), self.wrap(b)), c)), new
+
+    def attention(self, x, width):
+        heads = self.random.choice([2, 4])
+        query = self.wrap(self.node("MatMul", x, self.weight(width, 64)))
+        query = self.node("Reshape", query, self.constant([0, heads, 1, 64 // heads]))
+        scores = self.wrap(self.node("MatMul", query, self.weight(heads, 64 // heads, 20)))
+        scores = self.node("Sub", scores, self.node("ReduceMax", scores, self.constant([3])))
+        return self.wrap(
+            self.node("Flatten", self.node("MatMul", scores, self.weight(20, 64 // heads)))
+        ), 64
 
     def reduction(self, x, _):
         op = self.random.choice(["ReduceSum", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"])
@@ -200,9 +225,9 @@ class Body:
         return self.wrap(y), width
 
 
-def random_loop(seed):
+def random_loop(seed, wide=False):
     """A model, and a function from a batch and a length to its inputs."""
-    body = Body(seed)
+    body = Body(seed, wide)
     states = [body.random.choice(body.choices) for _ in range(body.random.choice([0, 1, 1, 2, 3]))]
     width, axis = body.random.choice(body.choices), body.random.randrange(3)
     stacked, backwards = body.random.choice(body.choices), body.random.random() < 0.3

@@ -1,5 +1,6 @@
 """Loops of the usual kinds. Each gives a model, and its inputs for a batch and a length."""
 
+import ml_dtypes
 import numpy as np
 
 from bench.fused import models as bench
@@ -134,6 +135,40 @@ def decoder():
           on = Cast <to=9> (any) }> }"""
     model = parse(text, table=normal(5, 24), W=normal(24, 24), V=normal(24, 5))
     return model, lambda b, length: [normal(b, 24), np.ones(b, np.int64), np.ones(b, bool), length]
+
+
+def resized(case, batch, steps=1000):
+    """A benchmark's model, built for 3 rows and 5 steps, and its inputs' shapes for others."""
+    sizes = {3: batch, 5: steps}
+    return case.model, [tuple(sizes.get(n, n) for n in x.shape) for x in case.feeds.values()]
+
+
+def half_product(dtype, transposed):
+    """A model, its inputs, and NumPy's answer. All sums are small whole numbers, and so exact."""
+    kind, state = np.dtype(getattr(ml_dtypes, dtype, dtype)), f"{dtype}[B, 96]"
+    text = f"""g ({state} h0, {dtype}[T, B, 96] x, {dtype}[96, 96] W) => ({state} hT) {{
+      hT = Scan(h0, x) <num_scan_inputs=1, body=b ({state} h, {state} xt) => ({state} h1) {{
+        s = Sign(h)  h1 = Gemm <transB={int(transposed)}> (s, W, xt) }}> }}"""
+    inputs = [normal(*shape).round() for shape in ((11, 96), (3, 11, 96), (96, 96))]
+    h, x, weights = inputs
+    for xt in x:
+        h = np.sign(h) @ (weights.T if transposed else weights) + xt
+    return parse(text), [x.astype(kind) for x in inputs], [h.astype(kind)]
+
+
+def stack(layers, width=32):
+    """Four nodes a layer. All weights but one are the same, so that the model is small."""
+    nodes = " ".join(
+        f"a{k} = MatMul(h{k}, W)  b{k} = Add(a{k}, bias{k})  n{k} = LayerNormalization(b{k}, gain)"
+        f"  h{k + 1} = Tanh(n{k})"
+        for k in range(layers)
+    )
+    row = f"float[B, {width}]"
+    text = f"""g ({row} start, int64 n) => ({row} end) {{ end = Loop(n, "", start)
+      <body=b (int64 t, bool go, {row} h0) => (bool go, {row} h{layers}) {{ {nodes} }}> }}"""
+    biases = {f"bias{k}": normal(width, seed=k) for k in range(layers)}
+    model = parse(text, W=normal(width, width, scale=0.03), gain=normal(width, scale=0.5), **biases)
+    return model, lambda batch, length: [normal(batch, width), np.int64(length)]
 
 
 KINDS = {

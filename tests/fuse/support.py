@@ -11,11 +11,15 @@ from onnx.reference.op_run import OpRun
 
 from ortgpu_helpers.device import counters, native
 from ortgpu_helpers.device.base import DeviceError, Gpu, Limits
+from ortgpu_helpers.fuse import preview
+from ortgpu_helpers.fuse.backend import choose
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
+from ortgpu_helpers.fuse.context.sizing import input_shapes
 from ortgpu_helpers.fuse.context.wrap import wrap
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
+from ortgpu_helpers.fuse.loop import parse as parse_loop
 from ortgpu_helpers.fuse.lower.blockers import MALFORMED
 from ortgpu_helpers.fuse.runtime import Executor, FusedLoop
 from ortgpu_helpers.fuse.runtime.executor import Give
@@ -221,3 +225,20 @@ def assert_same(results, expected, names=None, rtol=1e-4, atol=1e-5):
         loose = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, 0)
         got, want = got.astype(float), want.astype(float)
         np.testing.assert_allclose(got, want, max(rtol, loose), max(atol, loose), err_msg=str(name))
+
+
+def planned(model, *inputs, limits=LARGE, force=False, **options):
+    """What a GPU would do with a model's one loop: the candidate, and its launches.
+
+    An input may be given as just its shape. Nothing runs.
+    """
+    loaded, _, (loop,) = wrapped(model)
+    arrays = (np.broadcast_to(np.float32(0), x) if isinstance(x, tuple) else x for x in inputs)
+    feeds = {x.name: np.asarray(y) for x, y in zip(loaded.graph.inputs, arrays, strict=False)}
+    for x in loaded.graph.inputs[len(inputs) :]:
+        feeds[x.name] = np.broadcast_to(np.zeros((), x.dtype.numpy()), x.shape.numpy())
+    (sized,) = input_shapes(loaded, feeds).values()
+    lowered, sizes = parse_loop(loop).for_shapes(sized.shapes)
+    backend = CudaBackend(limits, **options)
+    chosen = choose(backend, lowered, sizes, force=force)
+    return chosen, preview.launches(backend, limits, lowered, chosen, sizes)

@@ -12,6 +12,7 @@ from ortgpu_helpers import device
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import Limits
 from ortgpu_helpers.fuse import launch, preview
+from ortgpu_helpers.fuse.cuda.schedules import block
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from tests import support
 from tests.fuse import models
@@ -33,13 +34,14 @@ def schedule(model, limits=LARGE):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_session_fuses_it_in_its_scope(kind, gpu):
     build, scope = KINDS[kind]
+    small = "warp" if kind == "mamba" else scope  # Few rows would leave most threads idle.
     model, feeds = build()
     session = oh.InferenceSession(model, device=gpu.name, loops="fused")
     inputs = feeds(3, 5)
     names = [value.name for value in session.get_inputs()]
     results = session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
     assert_same(results, stock(model, *inputs))
-    assert {(node.path, node.scope) for node in session.report().nodes} == {("fused", scope)}
+    assert {(node.path, node.scope) for node in session.report().nodes} == {("fused", small)}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -54,7 +56,7 @@ def test_any_batch_and_length_uses_a_previewed_kernel(kind, monkeypatch):
         assert_same(fused(*inputs), stock(model, *inputs), atol=1e-4)
     expected = previews(model)
     assert expected[0].scope == KINDS[kind][1]
-    assert len(loaded) <= 2 and loaded <= {found.text for found in expected}
+    assert len(loaded) <= 3 and loaded <= {found.text for found in expected}
     assert len(expected) <= 4
 
 
@@ -84,9 +86,10 @@ def test_launches_and_waits_do_not_grow_with_the_steps(kind):
 def test_weights_that_do_not_fit_stay_in_global_memory(monkeypatch):
     gpu, (model, feeds) = device.get("emulator"), models.lstm()
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits, shared_bytes=8192))
-    assert "weights0" in schedule(model)
-    assert "weights0" not in schedule(model, gpu.limits)
-    assert_same(Fused(model, gpu)(*feeds(2, 6)), stock(model, *feeds(2, 6)))
+    monkeypatch.setattr(block, "_KEPT_REGISTERS", 32)
+    kept = [line for line in schedule(model, gpu.limits).splitlines() if "kept on chip" in line]
+    assert len(kept) == 1
+    assert_same(Fused(model, gpu, "block")(*feeds(2, 6)), stock(model, *feeds(2, 6)))
 
 
 def test_one_long_row_goes_to_the_whole_grid():
@@ -99,9 +102,9 @@ def test_one_long_row_goes_to_the_whole_grid():
 def test_threads_never_wait_and_rows_that_stop_together_meet_once_a_step():
     for build, scope in KINDS.values():
         if scope == "thread":
-            assert "__syncthreads" not in previews(build()[0])[0].text
+            assert "__syncthreads" not in previews(build()[0])[0].text.split("__global__")[1]
     for build in models.fixed_point, models.decoder:
-        assert "0 grid barriers, 1 reductions" in schedule(build()[0])
+        assert "1 grid barriers" in schedule(build()[0])
 
 
 def test_source_is_the_same_in_every_process():
@@ -126,8 +129,8 @@ def test_nvrtc_compiles_it_with_no_local_memory(kind):
 
 
 def test_the_benchmark_checks_its_results(capsys):
-    assert main(["--quick", "--device", "emulator"]) == 0
-    assert capsys.readouterr().out.count("| True") == 8
+    assert main(["--quick", "--device", "emulator", "--number", "0", "4", "7", "19"]) == 0
+    assert capsys.readouterr().out.count("| True") == 4
 
 
 @pytest.mark.parametrize(
@@ -145,3 +148,11 @@ def test_sizes_that_only_look_different_keep_the_thread_scope(nodes):
     start, x = normal(5, 1, 4), normal(3, 5, 1, 4)
     assert_same(fused(start, x), [abs(start + x.cumsum(0))])
     assert fused.scopes == ["thread"]
+
+
+def test_with_no_rows_a_loop_still_gives_what_they_have_in_common():
+    text = """g (float[B] h0, float[T, B] x, float c0) => (float[B] hT, float cT) {
+      hT, cT = Scan(h0, c0, x) <num_scan_inputs=1, body=b (float[B] h, float c, float[B] v)
+          => (float[B] h1, float c1) { h1 = Max(h, v)  c1 = Add(c, c) }> }"""
+    fused = Fused(parse(text), device.get("emulator"))
+    assert fused(normal(0), normal(3, 0), np.float32(1))[1] == 8

@@ -65,13 +65,22 @@ inline float from_half(unsigned short half) {
 }
 
 // Calls a kernel with the driver's array of pointers to its arguments.
+template <size_t... I> struct Numbers {};
+template <size_t N, size_t... I> auto numbers(Numbers<I...> half) {  // below N, from those below N / 2
+  if constexpr (N % 2) return Numbers<I..., N / 2 + I..., N - 1>{};
+  else return Numbers<I..., N / 2 + I...>{};
+}
+template <size_t N> auto numbers() {
+  if constexpr (N) return numbers<N>(numbers<N / 2>());
+  else return Numbers<>{};
+}
 template <class F> struct Entry;
 template <class... P> struct Entry<void(P...)> {
   static constexpr size_t sizes[] = {sizeof(P)..., 0};
-  template <size_t... I> static void call(void (*kernel)(P...), void** args) {
-    if constexpr (sizeof...(I) < sizeof...(P)) call<I..., sizeof...(I)>(kernel, args);
-    else kernel(*(const Same<P>*)args[I]...);
+  template <size_t... I> static void call(void (*kernel)(P...), void** args, Numbers<I...>) {
+    kernel(*(const Same<P>*)args[I]...);
   }
+  static void call(void (*kernel)(P...), void** args) { call(kernel, args, numbers<sizeof...(P)>()); }
 };
 }  // namespace emu
 
@@ -130,6 +139,7 @@ EMU_ATOMIC(atomicAnd, a & b) EMU_ATOMIC(atomicOr, a | b) EMU_ATOMIC(atomicXor, a
 template <class T> T atomicCAS(T* at, emu::Same<T> expected, emu::Same<T> value) {
   return *at == expected ? atomicExch(at, value) : *at;
 }
+inline bool __isGlobal(const void*) { return true; }
 inline void* memcpy(void* to, const void* from, size_t size) { return __builtin_memcpy(to, from, size); }
 
 // Integers.

@@ -1,49 +1,120 @@
 """A rough model of a GPU, for choices that no analysis can settle. It is reasoned, not measured."""
 
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ... import symbolic as sym
 from ...device.base import Limits
 from ..backend import Lowered
-from ..ir.program import Loop
+from ..ir import program
+from ..ir.expr import DOUBLE, HALVES, Buffer, Expr
+from ..ir.program import Assign, Loop, Program
 from ..ir.shapes import Values, value
 from ..passes import work
-from .schedule import Schedule
-
-_NODE, _ITERATION = 5e-6, 15e-6  # seconds for ORT to launch a node, and to end an iteration
-_BARRIER = {"thread": 0, "block": 60, "grid": 3000}  # cycles
-_TURN = 600  # cycles for one scattered update
-_LANES = 16  # operations a cycle that a multiprocessor gets through in generated code
+from .cards import architecture
 
 
-def seconds(schedule: Schedule, limits: Limits, values: Values) -> float:
-    body, scope = schedule.row.loop.body, schedule.team.scope
-    each, rows = value(work.operations(body), values), schedule.row_count(values)
-    units = limits.multiprocessors
-    cycles: float = each * max(rows, 1) / (units * _LANES)
-    if scope == "thread":
-        return max(cycles / 8, 0 if schedule.steps_are_rows else each / 64) / limits.hertz
-    if schedule.steps_are_rows:
-        return cycles / 2 / limits.hertz + 1e-12
-    if scope == "block":
-        cycles = max(cycles, each / _LANES)
-    else:
-        cycles *= 2
-    for found, times in work.repeats(body):
-        if isinstance(found, Loop) and found.scatters:
-            cycles += _TURN * value(times * work.trips(found), values)
-    return (cycles + 2 * _BARRIER[scope]) / limits.hertz
+@dataclass
+class Prices:
+    """All that a benchmark on a card can measure. The rest comes from its `Limits`."""
 
-
-def step_by_step(lowered: Lowered, limits: Limits, values: Values) -> tuple[float, str]:
-    body = lowered.program.loop.body
-    products, others = (
-        value(count(body), values) for count in (work.multiply_adds, work.operations)
+    node: float = 5e-6  # seconds for ORT's CUDA provider to launch a node
+    iteration: float = 15e-6  # and to end an iteration
+    library_share: float = (
+        0.35  # of the data sheet's rate, that cuBLAS reaches in a step's products
     )
-    rate = 40 * limits.multiprocessors * limits.hertz
-    why = (
-        f"its matrix products are large ({products:,} multiply-adds a step), "
-        "so they should be faster step by step on cuBLAS"
-        if products > others / 4
-        else "it scatters, or reduces to a few values, along an axis so long "
-        "that ORT's kernels should be faster step by step"
+    cpu_node: float = 1e-6  # seconds for ORT's CPU provider to start a node
+    cpu_operations: float = 5e10  # a second, on that provider
+    grid_barrier: float = 1.5e-6  # seconds
+    block_barrier: float = 40  # cycles
+    round_trip: float = 300  # cycles for a load from L2
+    lone_issue: float = 3  # cycles for each instruction of a warp, which waits for its own results
+    issue: float = 2  # and of a scheduler that has several warps
+    block_bytes: float = 48  # a cycle, that one multiprocessor can take from L2
+
+
+PRICES = Prices()
+
+_LONG = dict.fromkeys(("exp", "div", "sqrt"), 10)
+_LONG |= dict.fromkeys(("sigmoid", "tanh", "log", "erf", "sin", "cos", "rem", "mod", "pow"), 20)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What some code asks of each thread that runs it."""
+
+    instructions: float = 0
+    waits: float = 0  # cycles
+    nbytes: float = 0  # to and from global memory
+
+    def __add__(self, other: Effort) -> Effort:
+        return Effort(
+            self.instructions + other.instructions,
+            self.waits + other.waits,
+            self.nbytes + other.nbytes,
+        )
+
+    def __mul__(self, times: float) -> Effort:
+        return Effort(self.instructions * times, self.waits * times, self.nbytes * times)
+
+
+def instructions(x: Expr, card: Limits) -> float:
+    """For its arithmetic, in float32 instructions."""
+    arch, nodes = architecture(card.arch), set(x.nodes())
+    return sum(
+        _LONG.get(node.op, 1) * (arch.lanes / arch.double_lanes if node.dtype == DOUBLE else 1)
+        for node in nodes
+        if node.args and node.buffer is None
     )
-    launches = _ITERATION + lowered.nodes * _NODE
-    return launches + products / rate + 12 * (others - products) / limits.bandwidth, why
+
+
+def cycles(effort: Effort, threads: int, tasks: float, at_once: int, card: Limits) -> float:
+    """For so many tasks, each on a block of `threads`, of which `at_once` run together."""
+    issue = effort.instructions * PRICES.lone_issue
+    busy = effort.instructions * PRICES.issue * threads / architecture(card.arch).lanes
+    moving = effort.nbytes * threads / PRICES.block_bytes
+    each, used = effort.waits + max(issue, busy) + moving, min(at_once, card.multiprocessors)
+    return max(each * -(-tasks // at_once), max(busy, moving) * -(-tasks // used))
+
+
+def memory_seconds(whole: Program, card: Limits, values: Values) -> float:
+    """For the bytes of a step that no cache can hold. Every way of running it must move them."""
+    touched = defaultdict[Buffer, int](int)
+    step, streamed = whole.loop.counter.symbol, set()
+    for assign in program.assignments(whole.loop.body):
+        for load in (*assign.value.nodes(), assign.target[assign.at]):
+            if (buffer := load.buffer) and (buffer.kind != "local" or buffer in whole.states):
+                axes = (a for a in assign.axes + assign.reduce_axes if a.symbol in load.symbols)
+                count = value(sym.product(program.extents(axes)), values)
+                touched[buffer] += count * int(buffer.dtype.itemsize)
+                streamed |= {buffer} if step in load.symbols and buffer.kind != "local" else set()
+    sizes = {b: min(nbytes, value(b.nbytes, values)) for b, nbytes in touched.items()}
+    held = sum(n * (1 + (b in whole.states)) for b, n in sizes.items() if b not in streamed)
+    return (sum(sizes[b] for b in streamed) + held * (held > card.cache_bytes)) / card.bandwidth
+
+
+def step_by_step(lowered: Lowered, card: Limits, values: Values, on_cpu: bool) -> float:
+    """The CUDA provider's launches overlap the work of its kernels."""
+    arch, nodes, iterations = architecture(card.arch), lowered.nodes, 1
+    operations = products = passes = 0.0
+    for found, repeats in work.repeats(lowered.program.loop.body):
+        times = value(repeats, values)
+        if isinstance(found, Loop) and not found.scatters:
+            iterations += times * (trips := value(work.trips(found), values))
+            nodes += times * trips * len(found.body)
+        elif isinstance(found, Assign):
+            count = times * value(found.work, values)
+            operations += count * max(found.value.operations, 1)
+            if not found.is_product:  # Each operation reads two tensors, and writes one.
+                passes += count * max(3 * found.value.operations, 1) * found.value.dtype.itemsize
+                continue
+            types = {x.dtype for x in found.value.nodes()}
+            lanes = arch.half_lanes if types & {*HALVES} else arch.tensor_lanes
+            products += count / (arch.double_lanes if DOUBLE in types else lanes)
+    if on_cpu:
+        return nodes * PRICES.cpu_node + operations / PRICES.cpu_operations
+    kernels = products / (PRICES.library_share * card.multiprocessors * card.hertz)
+    kernels += passes / card.bandwidth + memory_seconds(lowered.program, card, values)
+    return iterations * PRICES.iteration + max(nodes * PRICES.node, kernels)

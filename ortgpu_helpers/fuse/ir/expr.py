@@ -71,8 +71,8 @@ class Expr:
     """
 
     __slots__ = (
-        "_hash", "_key", "args", "buffer", "dtype", "number", "op", "operations", "symbolic",
-        "symbols", "weight",
+        "_hash", "_key", "_loads", "args", "buffer", "dtype", "number", "op", "operations",
+        "symbolic", "symbols", "weight",
     )  # fmt: skip
 
     def __init__(
@@ -89,6 +89,7 @@ class Expr:
         # The text of a number tells 0.0 from -0.0, and lets NaN equal itself.
         self._key = op, dtype, symbolic, buffer, args, repr(number) if op == "const" else None
         self._hash = hash(self._key)
+        self._loads: list[tuple[Buffer, Index]] | None = None
         self.weight: int = 1
         """Roughly how long it is, written out."""
         self.operations: int = op not in ("const", "index", "load", "cast", "plain")
@@ -117,7 +118,9 @@ class Expr:
 
     def loads(self) -> Iterator[tuple[Buffer, tuple[Expr, ...]]]:
         """Each buffer that is read, with the index."""
-        return ((x.buffer, x.args) for x in self.nodes() if x.buffer is not None)
+        if self._loads is None:
+            self._loads = [(x.buffer, x.args) for x in self.nodes() if x.buffer is not None]
+        return iter(self._loads)
 
     def __add__(self, other: Operand) -> Expr:
         return apply("add", self, other)

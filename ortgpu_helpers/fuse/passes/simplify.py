@@ -155,3 +155,16 @@ def _expand(assign: Assign, defined: dict[Buffer, Assign]) -> Assign:
     if not any(buffer in defined for buffer, _ in program.loads(assign)):
         return assign
     return program.map_expressions(assign, lambda x: expr.transform(x, expand))
+
+
+def inline_slices(whole: Program) -> Program:
+    """Inlines values of which elementwise statements each take a part, as an LSTM's gates do."""
+    single, taken = defined_once(whole.block), defaultdict[Buffer, sym.Int](int)
+    for found in program.walk(whole.block):
+        for buffer, _ in set(program.loads(found)):
+            if isinstance(found, Assign) and not found.reduce_op:
+                taken[buffer] += found.work
+            else:
+                taken[buffer] += 2 * buffer.size
+    uses = Counter({buffer: 2 - sym.le(count, buffer.size) for buffer, count in taken.items()})
+    return whole.with_block(prune(_inline(whole.block, single, uses, {})))

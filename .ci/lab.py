@@ -1,0 +1,117 @@
+"""A GPU whose kernels are real PTX, run by ptxlab, which gains grid barriers and tensor cores here.
+
+It faults on a stray or misaligned access, on a race in shared memory, and on a read of unwritten
+shared memory. It also notes how much of each allocation was loaded, and how widely.
+"""
+
+import ctypes
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import ptxlab
+from ptxlab import alu, instructions, launcher, memory
+
+from ortgpu_helpers.device import nvrtc
+from ortgpu_helpers.device.base import Gpu
+from ortgpu_helpers.fuse.cuda.cards import limits_of
+
+# In one batch the earliest instruction runs first, so that blocks can wait for each other.
+launcher._BATCH_LANES, launcher._BATCH_BYTES = 1 << 20, 1 << 32
+
+
+@alu.rule(r"dp2a\.(lo|hi)\.u32\.u32")
+def _dot_product(half):
+    """Two 16-bit items times two bytes, which the compiler uses for small indices."""
+    at = 16 * (half == "hi")
+    return [
+        "u32"
+    ] * 3, lambda a, b, c: c + (a & 0xFFFF) * (b >> at & 255) + (a >> 16) * (b >> at + 8 & 255)
+
+
+@instructions._handles(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
+def _multiply(threads, args, lanes, kind):
+    """The fragments lie as the PTX manual's "Matrix Fragments for mma.m16n8k16" has them."""
+    assert np.isin(lanes.warp_bits, (0, 0xFFFFFFFF)).all(), "a warp is divided at an mma"
+    d, a, b, c = args
+    group, thread = np.divmod(np.arange(32), 4)
+
+    def items(registers):
+        words = [np.broadcast_to(threads.read(r, "u32"), threads.size) for r in registers]
+        halves = np.stack(words, 1).view(np.float16 if kind == "f16" else ml_dtypes.bfloat16)
+        return halves.astype(np.float64).reshape(-1, 32, 2 * len(registers))
+
+    mine, theirs = items(a), items(b)
+    left, right = np.zeros((len(mine), 16, 16)), np.zeros((len(mine), 16, 8))
+    for i in range(8):
+        left[:, group + 8 * (i in (2, 3, 6, 7)), 2 * thread + i % 2 + 8 * (i >= 4)] = mine[..., i]
+    for i in range(4):
+        right[:, 2 * thread + i % 2 + 8 * (i >= 2), group] = theirs[..., i]
+    product = left @ right
+    for i, old in enumerate([threads.read(register, "u32").view(np.float32) for register in c]):
+        new = old + product[:, group + 8 * (i >= 2), 2 * thread + i % 2].ravel()
+        threads.write(d[i], new.astype(np.float32).view(np.uint32), lanes)
+
+
+class Lab(Gpu):
+    name = description = "ptxlab"
+    is_emulated = True
+
+    def __init__(self, multiprocessors=132):
+        super().__init__()
+        self.limits = replace(limits_of("sm_90"), multiprocessors=multiprocessors)
+        self.memory, self.launches = ptxlab.Memory(), []
+
+    def allocate(self, nbytes, stream):
+        array = self.memory.copy(np.full(nbytes, 0xFF, np.uint8), writable=True)
+        return SimpleNamespace(ptr=array.ctypes.data)
+
+    def copy(self, to, source, nbytes, stream):
+        ctypes.memmove(to, source, nbytes)
+
+    def fill(self, to, byte, nbytes, stream):
+        ctypes.memset(to, byte, nbytes)
+
+    def create_stream(self):
+        self.memory = ptxlab.Memory()
+        return 0
+
+    def destroy_stream(self, stream):
+        pass
+
+    def _synchronize(self, stream):
+        pass
+
+    def _load(self, source, options, entry, binary):
+        module = ptxlab.Module(nvrtc.compile(source, options, "compute_90").decode().rstrip("\0"))
+
+        def launch(grid, block, args, shared_bytes, stream, cooperative):
+            starts = np.sort([array.ctypes.data for array, _ in self.memory.mapped])
+            sizes = {array.ctypes.data: array.nbytes for array, _ in self.memory.mapped}
+            loaded, check = Counter(), memory.GlobalSpace.check
+
+            def noting(space, address, size, lanes, writes):
+                if not writes:
+                    start = starts[np.searchsorted(starts, address[0], "right") - 1]
+                    loaded[sizes[start], size] += size * len(address)
+                check(space, address, size, lanes, writes)
+
+            memory.GlobalSpace.check = noting
+            try:
+                report = ptxlab.launch(
+                    *(module, entry, grid, block, args, shared_bytes, self.memory),
+                    max_dynamic_shared=shared_bytes,
+                    max_steps=10**7,
+                )
+            finally:
+                memory.GlobalSpace.check = check
+            self.launches.append(SimpleNamespace(report=report, blocks=grid[0], loaded=loaded))
+
+        return SimpleNamespace(
+            launch=launch, resident_blocks=lambda *_: 2 * self.limits.multiprocessors
+        )
+
+
+Lab.__abstractmethods__ = frozenset()

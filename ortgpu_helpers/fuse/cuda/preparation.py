@@ -1,0 +1,80 @@
+"""What a grid does to a program, and finds out about it, before it plans the stages."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..ir import expr, program
+from ..ir.expr import TRUE, Buffer
+from ..ir.program import Assign, Block, If, Program, Statement
+from ..passes.factor import factored
+from ..passes.families import own_axes
+from ..passes.pitch import realigned
+from ..passes.products import widest_load
+from ..passes.simplify import inline_slices
+from .division import Steadiness, fixed_part
+from .fetch import VECTOR_BYTES
+
+_LEAST_REALIGNED = 1 << 18  # weights
+
+
+def _rewritten(whole: Program, change: Callable[[Statement], Block]) -> Program:
+    def visit(block: Block) -> Block:
+        return tuple(new for old in block for new in change(program.with_blocks(old, visit)))
+
+    return whole.map(visit)
+
+
+def _as_choice(old: Statement) -> Block:
+    """An If that only picks a single value would part the stages round it."""
+    match old:
+        case If(test, (Assign() as a,), (Assign() as b,)) if a.target is b.target:
+            if not a.at + own_axes(a) + own_axes(b) and a.predicate == b.predicate == TRUE:
+                return (replace(a, value=expr.guard(test, a.value, b.value)),)
+    return (old,)
+
+
+def with_plain_indices(whole: Program) -> Program:
+    return inline_slices(factored(_rewritten(whole, _as_choice)))
+
+
+def with_aligned_weights(whole: Program) -> Program:
+    steady, single = Steadiness(whole), Counter(program.writes(whole.block))
+
+    def change(old: Statement) -> Block:
+        if isinstance(old, Assign) and single[old.target] == 1:
+            product = steady.product(old)
+            if product and fixed_part(product.n + product.k) >= _LEAST_REALIGNED:
+                return realigned(old, product, VECTOR_BYTES)
+        return (old,)
+
+    return _rewritten(whole, change)
+
+
+def weight_bytes(whole: Program) -> int:
+    """Of the loop's products, or of those before it if it is empty."""
+    steady, total = Steadiness(whole), 0
+    for assign in program.assignments(whole.loop.body or whole.before):
+        found = steady.product(assign)
+        if found and steady(found.right) and (load := widest_load(found.right, own_axes(assign))):
+            total += fixed_part(found.batch + found.n + found.k) * int(load.dtype.itemsize)
+    return total
+
+
+def uniform_buffers(whole: Program) -> set[Buffer]:
+    """The single values that steer the code or last, and those that they are made from."""
+    assigns, counts = program.assignments(whole.block), Counter(program.writes(whole.block))
+    wide = {assign.target for assign in assigns if assign.axes or assign.target.shape}
+    sources = defaultdict[Buffer, list[Buffer]](list)
+    for assign in assigns:
+        if assign.target.kind == "local" and assign.target not in wide:
+            sources[assign.target] += program.reads((assign,))
+    control = (found for found in program.walk(whole.block) if not isinstance(found, Assign))
+    waiting = [buffer for found in control for buffer, _ in program.loads(found)]
+    waiting += (buffer for buffer in counts if counts[buffer] > 1)
+    found = set()
+    while waiting:
+        if (buffer := waiting.pop()) in sources:
+            found.add(buffer)
+            waiting += sources.pop(buffer)
+    return found

@@ -1,0 +1,282 @@
+"""A stage as a function of its buffers. Stages that are alike, as in two layers, share one."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ... import symbolic as sym
+from ...device.base import Limits
+from ...symbolic import Int
+from ..cxx import TYPES, integer
+from ..ir import expr, program
+from ..ir.expr import Buffer, Expr
+from ..ir.program import Axis, Block
+from ..ir.shapes import Values, typical, upper, value
+from ..kernel import free_symbols
+from ..passes.families import accesses
+from ..passes.shares import Share, dims_of, localised, narrowed
+from . import barriers
+from .barriers import Access, Action, Actions
+from .cards import architecture
+from .code import Code, preamble
+from .cost import PRICES, Effort, cycles
+from .group import BLOCK_BARRIER, ThreadGroup
+from .hoisting import Keeper
+from .reduction import ROWS, suits_tensor_cores
+from .spread import is_multiple
+from .stages import Stage
+
+THREADS = 256
+_READ_ONLY = ("input", "table")
+_LAST_ROW = "last0"
+
+
+@dataclass(frozen=True)
+class Fittings:
+    """What the routines of one kernel have in common."""
+
+    card: Limits
+    uniform: Set[Buffer]
+    shared_limit: int
+    budget: int
+    fuelled: bool
+    keeps: bool = False
+    steady: Set[Buffer] = frozenset()
+    """The local buffers that no step writes."""
+    varying: Set[sym.Symbol] = frozenset()
+
+
+def outline(stage: Stage, fittings: Fittings) -> tuple[Hashable, list[Buffer | Expr]]:
+    """All that its code depends on; and the buffers and floats that it leaves open."""
+    slots: dict[Buffer | Expr, int] = {}
+
+    def form(x: Expr) -> Hashable:
+        if x.op == "const" and x.dtype.is_floating_point():
+            return x.dtype, slots.setdefault(x, len(slots))
+        slot = x.buffer and slots.setdefault(x.buffer, len(slots))
+        return x.op, x.dtype, x.symbolic, x.number, slot, *map(form, x.args)
+
+    members = [
+        (a.axes, a.reduce_op, a.reduce_axes, held, *map(form, (a.target[a.at], *a.expressions)))
+        for a, held, _ in stage.members
+    ]
+    roles = stage.private, fittings.uniform, fittings.steady
+    buffers = [
+        (b.kind, b.shape, *(b in role for role in roles)) for b in slots if isinstance(b, Buffer)
+    ]
+    cut = stage.extents, *stage.tiles, stage.product, stage.has_rows, stage.everyone
+    return (cut, *members, *buffers), list(slots)
+
+
+class _Way(NamedTuple):
+    block: Block
+    group: ThreadGroup
+    actions: Actions
+
+
+class Routine:
+    """`uses` has the open buffers and floats of each stage that calls it, this one's first."""
+
+    def __init__(
+        self, name: str, stage: Stage, uses: Sequence[list[Buffer | Expr]], fittings: Fittings
+    ) -> None:
+        self.name, self.stage, self._fittings = name, stage, fittings
+        self._is_shared = len(uses) > 1
+        self._inputs: dict[int, Buffer] = {}
+        self._numbers: dict[Expr, Buffer] = {}
+        for k, x in enumerate(uses[0]):
+            if isinstance(x, Buffer):
+                self._inputs |= {} if x in stage.private else {k: x}
+            elif any(use[k] != x for use in uses):
+                self._inputs[k] = self._numbers[x] = Buffer(f"number{k}", "local", x.dtype, ())
+        self._variables = {*self._numbers.values(), *fittings.uniform & {*self._inputs.values()}}
+        self._lasts: dict[str, Int] = {}
+        shares = [self._share(k) for k in range(len(stage.tiles))]
+        counts = {k: stage.count(k) for k in range(len(shares)) if stage.task(k) != 0}
+        fixed = [k for k, n in counts.items() if isinstance(n, int) and k >= stage.has_rows]
+        self._slices = tuple(Axis.named(f"r{k}", counts[k]) for k in fixed)
+        self._rows = tuple(Axis.named(f"r{k}", n) for k, n in counts.items() if k not in fixed)
+        self.slices = typical(sym.product(program.extents(self._slices)))
+        self.tasks = self.slices * sym.product(program.extents(self._rows))
+        self.work = sum(
+            a.work * (a.value.operations + 1) for a, _, copy in stage.members if not copy
+        )
+        rows = (x.start + x.axis.extent for k, x in enumerate(shares) if k not in fixed)
+        varying = {*fittings.varying, *(symbol for x in rows for symbol in sym.symbols(x))}
+        keeps = fittings.keeps and self.slices <= architecture(fittings.card.arch).slices
+        room = fittings.card.shared_bytes * (keeps and not stage.everyone)
+        self.keeper = Keeper(THREADS, fittings.steady, varying, 0, room)
+        self.ways = [self._way(shares)]
+        """For any task, and perhaps for one of a single row, which should not pay for eight."""
+        tensors = any(suits_tensor_cores(a, fittings.card.arch) for a, _, _ in stage.members)
+        some = stage.has_rows and shares[0].axis.extent == sym.symbol(_LAST_ROW, 0, ROWS - 1) + 1
+        if some and not (tensors and self.keeper.kept):
+            self.ways.append(self._way([shares[0]._replace(room=1), *shares[1:]]))
+        self._latest: tuple[Values, float] = {}, 0
+
+    def _share(self, k: int) -> Share:
+        """Where its length differs from task to task, a small symbol stands for its last place."""
+        total, tile = sym.product(self.stage.extents[k]), self.stage.tiles[k]
+        start, length = tile * self.stage.task(k), sym.minimum(total, tile)
+        if is_multiple(total, tile):
+            length = tile
+        elif not isinstance(total, int) or total > tile:
+            unit = max(n for n in (1, 2, 4, 8, 16) if is_multiple(total, n) and tile % n == 0)
+            length = unit * (sym.symbol(f"last{k}", 0, tile // unit - 1) + 1)
+            self._lasts[f"last{k}"] = sym.minimum(total - start, tile) // unit - 1
+        return Share(start, Axis.named(f"p{k}", length), sym.bounds(length)[1])
+
+    def _way(self, shares: list[Share]) -> _Way:
+        members, fittings = self.stage.members, self._fittings
+        private = {
+            a.target: narrowed(a.target, dims_of(a.at, held), shares)
+            for a, held, _ in members
+            if a.target in self.stage.private
+        }
+
+        def opened(x: Expr) -> Expr:
+            return expr.transform(x, lambda y: self._numbers[y][()] if y in self._numbers else y)
+
+        local = (localised(assign, held, shares, private) for assign, held, _ in members)
+        block = tuple(program.map_expressions(assign, opened) for assign in local)
+        given = {*self._inputs.values()}, self._variables, fittings.budget
+        group = ThreadGroup(fittings.card, THREADS, block, fittings.shared_limit, *given)
+        return _Way(block, group, group.arrange(block, self.keeper if self.keeper.keeps else None))
+
+    @cached_property
+    def _extras(self) -> dict[str, str]:
+        """Further parameters, with their types."""
+        sizes = [n for shape in self.stage.extents for n in shape]
+        sizes += (upper(n) for way in self.ways for b in way.group.in_scratch for n in b.shape)
+        names = {
+            *free_symbols(self.ways[0].block),
+            *(s.name for n in sizes for s in sym.symbols(n)),
+        }
+        names -= {*self._lasts, *(f"r{k}" for k in range(len(self.stage.tiles)))}
+        found = dict.fromkeys(sorted(names), "i64")
+        if any(buffer.kind == "fault" for buffer in self._inputs.values()):
+            found |= {"status": "Status*"} | dict.fromkeys(["left"] * self._fittings.fuelled, "i64")
+        if any(way.group.in_scratch for way in self.ways):
+            found["room"] = "char*"
+        return found
+
+    def _parameter(self, buffer: Buffer) -> str:
+        kind = TYPES[buffer.dtype]
+        if buffer.kind == "fault":
+            return "int"
+        if buffer in self._variables:
+            return kind + "&" * (buffer in program.writes(self.ways[0].block))
+        return f"const {kind}* __restrict__" if buffer.kind in _READ_ONLY else f"{kind}*"
+
+    def text(self, may_inline: bool) -> list[str]:
+        inputs, kept = self._inputs.values(), self.keeper.kept
+        code = Code({b: b.name for b in inputs if b.kind == "fault"}, self._fittings.fuelled)
+        given = {buffer.name: self._parameter(buffer) for buffer in inputs} | self._extras
+        parameters = [f"{kind} {name}" for name, kind in given.items()]
+        parameters += ["u32 start"] * self.stage.product + ["int offset", "int held"] * bool(kept)
+        inline = self.stage.everyone or (may_inline and not self._is_shared)
+        head = f"{'' if inline else 'SHARED_'}FUNCTION {'int' if kept else 'void'} {self.name}"
+        with code.braces(f"{head}({', '.join(parameters)})"):
+            for line in preamble(THREADS):
+                code.line(line)
+            for name in (name for name, kind in given.items() if "*" in kind and not inline):
+                code.line(f"__builtin_assume(__isGlobal({name}));")
+            if self.stage.everyone:
+                self._task(code)
+            else:
+                self.keeper.declare(code, "shared + offset")
+                self._tasks(code)
+            if kept:
+                code.line("return held;")
+        return code.lines
+
+    def _tasks(self, code: Code) -> None:
+        """Products fill the grid from the front, and other stages from the back."""
+        own = "(blockIdx.x + gridDim.x - start % gridDim.x) % gridDim.x"
+        code.line(f"const u32 own = {own if self.stage.product else 'gridDim.x - 1 - blockIdx.x'};")
+        whole = f"gridDim.x < {self.slices} ? gridDim.x : gridDim.x / {self.slices} * {self.slices}"
+        code.line(f"const u32 stride = {whole if self.keeper.kept else 'gridDim.x'};")
+        more = f"own < stride && task < {integer(self.tasks)}"
+        with code.braces(f"for (i64 task = own; {more}; task += stride)", 1):
+            code.line(f"const u32 slice = u64(task) % {self.slices};")
+            code.unravel(self._slices, "slice")
+            code.unravel(self._rows, f"u64(task) / {self.slices}")
+            for name, last in self._lasts.items():
+                code.define(name, f"u32({integer(last)}) & 0xffffff")
+            if self.keeper.kept:  # With blocks enough, each has the same slice in every step.
+                with code.provided("held != slice"):
+                    self.keeper.keep(code, list(self.keeper.kept.values()))
+                code.line("held = slice;")
+            self._task(code)
+
+    def _task(self, code: Code) -> None:
+        heads = [f"if ({_LAST_ROW})", "else"] if len(self.ways) > 1 else [""]
+        for head, (_, group, actions) in zip(heads, self.ways, strict=True):
+            with code.braces(head):
+                group.declare(code)
+                barriers.emit(code, actions)
+                if group.shared_bytes or group.in_scratch or group.reduces_together:
+                    BLOCK_BARRIER.emit(code)
+
+    def call(self, code: Code, slots: Sequence[Buffer | Expr], *more: object) -> str:
+        def argument(x: Buffer | Expr) -> str:
+            if isinstance(x, Expr):
+                return code.text(x)
+            return code.faults[x] if x.kind == "fault" else code.name(x)
+
+        given = (argument(slots[k]) for k in self._inputs)
+        return f"{self.name}({', '.join(map(str, (*given, *self._extras, *more)))})"
+
+    def cycles(self, values: Values) -> float:
+        known, found = self._latest
+        if known is not values:
+            blocks, at = values["blocks"], defaultdict(int, values)
+            at |= {name: max(value(last, at), 0) for name, last in self._lasts.items()}
+            actions = self.ways[0 if at[_LAST_ROW] else -1].actions
+            effort = barriers.effort(actions, at) + Effort(40, PRICES.block_barrier)
+            if self.keeper.kept and blocks < self.slices:
+                effort += Effort(0, PRICES.round_trip, self.keeper.used_bytes / THREADS)
+            elif self.keeper.kept:
+                blocks -= blocks % self.slices
+            found = cycles(effort, THREADS, value(self.tasks, values), blocks, self._fittings.card)
+            self._latest = values, found
+        return found
+
+    def describe(self) -> Iterator[str]:
+        stage = self.stage
+        pairs = zip(stage.extents, stage.tiles, strict=True)
+        cuts = ", ".join(f"{tile} of {sym.product(shape)}" for shape, tile in pairs)
+        share = "every block" if stage.everyone else f"tasks of {cuts}" if cuts else "one task"
+        targets = (a.target.name + " again" * is_copy for a, _, is_copy in stage.members)
+        yield f"{self.name}, {share}: {', '.join(targets)}"
+        yield from (
+            f"  {line}" for line in (*self.ways[0].group.describe(), *self.keeper.describe())
+        )
+
+
+class StageCall(Action):
+    slots: list[Buffer | Expr]
+    routine: Routine
+    start = 0
+    """The block that takes the first task."""
+    offset = 0
+    """Of its weights in shared memory."""
+
+    def __init__(self, stage: Stage, uniform: Set[Buffer]) -> None:
+        self.stage = stage
+        every = (Access(b, writes) for x in stage.members for b, _, writes in accesses(x.assign))
+        shared = (a for a in every if a.buffer not in uniform and a.buffer not in stage.private)
+        self.accesses = list(dict.fromkeys(shared))
+
+    def emit(self, code: Code) -> None:
+        more: list[object] = [self.start] * self.stage.product
+        if self.routine.keeper.kept:
+            held = f"held{self.offset}"
+            code.line(f"{held} = {self.routine.call(code, self.slots, *more, self.offset, held)};")
+        else:
+            code.line(f"{self.routine.call(code, self.slots, *more)};")
+
+    def effort(self, values: Values) -> Effort:
+        return Effort(waits=self.routine.cycles(values))

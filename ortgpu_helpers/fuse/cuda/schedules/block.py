@@ -1,0 +1,136 @@
+"""Each block keeps a row in shared memory, and the weights there and in registers if they fit."""
+
+from dataclasses import replace
+
+from .... import symbolic as sym
+from ... import launch
+from ...cxx import bare, integer
+from ...ir import program
+from ...ir.program import Axes, Axis, NotFusable, Program
+from ...ir.shapes import Values, typical, value
+from ...kernel import Geometry, Parameter, Role
+from ...passes import rows
+from ...passes.shares import widened
+from ...passes.simplify import defined_once, independent, inline_slices
+from .. import barriers, cards, cost
+from ..code import Code, bound, power_above
+from ..group import BLOCK_BARRIER, RESERVED_BYTES, ThreadGroup
+from ..reduction import ROWS, suits_tensor_cores
+from ..rows import MANY_STEPS, RowSchedule
+from ..schedule import Setting
+from ..steps import code_for, is_stateless
+
+_WIDEST = 256
+_KEPT_REGISTERS = 144
+_BLOCKS = sym.symbol("blocks")
+
+
+class BlockSchedule(RowSchedule):
+    scope = "block"
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        setting.require_short()
+        self.take_rows(*self.split())
+        row, body = self.row, program.assignments(self.row.loop.body)
+        if not (self.rows or self.steps_are_rows or all(bound(a.work) for a in body)):
+            raise NotFusable("it has no rows, and is of no fixed size")
+        self._on_tensor_cores = any(suits_tensor_cores(a, self.card.arch) for a in body)
+        sizes = (sym.maximum(sym.product(program.extents(a.axes)), a.work // 32) for a in body)
+        wanted = max((bound(size) or _WIDEST for size in sizes), default=1)
+        self.threads = min(max(power_above(wanted), 32), _WIDEST)
+        limit = self.card.shared_bytes - RESERVED_BYTES
+        self.group = ThreadGroup(self.card, self.threads, row.block, limit * 3 // 4, budget=48)
+        single, varying = defined_once(row.block) - set(row.states), self.row_symbols
+        setup, before = independent(row.before, single, program.writes(row.loop.body), varying)
+        self._setup, self.row = self.group.arrange(setup), replace(row, before=before)
+        free = max(limit - self.group.most_bytes, 1)
+        self.keeper = self.keeper_for(self.threads, _KEPT_REGISTERS, free, 16)
+        self.arrange(typical(sum(a.work for a in body)) // self.threads + 64, 8)
+        self.shared_bytes = self.group.shared_bytes + self.keeper.used_bytes
+        self._registers = _KEPT_REGISTERS - self.keeper.registers + 64
+
+    def split(self) -> tuple[Axes, Program]:
+        return rows.split(inline_slices(self.setting.whole), leading_only=True)
+
+    @property
+    def holds_weights(self) -> bool:
+        return not self.keeper.overflows
+
+    def cycles(self, values: Values) -> float:
+        steps = MANY_STEPS if self.steps_are_rows else 1
+        at_once = cards.resident_blocks(self.card, self.threads, self.shared_bytes, self._registers)
+        tasks, effort = self.row_count(values) * steps, self.step_effort(values)
+        return cost.cycles(effort, self.threads, tasks, at_once, self.card) / steps
+
+    def check(self, values: Values) -> None:
+        super().check(values)
+        if self._on_tensor_cores and self.rows and value(self.rows[-1].extent, values) >= ROWS:
+            raise NotFusable(f"tensor cores take its products {ROWS} rows at a time")
+
+    def geometry(self, values: Values, resident: int) -> Geometry:
+        affordable = 16 * launch.ROOM // (value(self.group.scratch_bytes, values) + 1)
+        blocks = min(
+            self.unit_count(values), resident, max(affordable, self.setting.multiprocessors)
+        )
+        return Geometry(blocks, False, {"blocks": blocks})
+
+    def write(self) -> tuple[Code, list[Parameter]]:
+        code, own, wait = code_for(self.row), [], (BLOCK_BARRIER,)
+        if (nbytes := self.group.scratch_bytes) != 0:
+            own = [
+                Parameter("pitch", Role.NUMBER, nbytes),
+                Parameter("rooms", Role.WORK, nbytes * _BLOCKS),
+            ]
+            code.line("char* const room = rooms + blockIdx.x * pitch;")
+        self.group.declare(code)
+        self.keeper.declare(code, f"shared + {self.group.shared_bytes}")
+        self.keep(code, by_row=False)
+        barriers.emit(code, self._setup + wait * bool(self._setup))
+        count = bare(integer(sym.product(program.extents(self.units))))
+        with code.braces(f"for (i64 row = blockIdx.x; row < {count}; row += gridDim.x)"):
+            code.unravel(self.units, "row")
+            self.name_rows(code)
+            self.write_row(code, wait, "thread == 0", "row == 0")
+        return code, own
+
+    def name_rows(self, code: Code) -> None:
+        """Declares what else a row's code needs."""
+
+
+class EightRowSchedule(BlockSchedule):
+    """A block takes 8 rows at once, so that products of 16-bit floats can use tensor cores."""
+
+    def split(self) -> tuple[Axes, Program]:
+        axes, row = super().split()
+        body = program.assignments(row.loop.body)
+        if (
+            not axes
+            or is_stateless(row)
+            or not any(suits_tensor_cores(a, self.card.arch) for a in body)
+        ):
+            raise NotFusable("it has no product for tensor cores")
+        self._all, self._some = axes[-1].extent, sym.symbol("last_row", 0, ROWS - 1)
+        last = Axis.named(axes[-1].symbol.name, sym.ceildiv(self._all, ROWS))
+        block, wide = widened(row.block, axes[-1].symbol, ROWS * last.value, self._some + 1, ROWS)
+        states = tuple(wide.get(state, state) for state in row.states)
+        return (*axes[:-1], last), replace(row.with_block(block), states=states)
+
+    @property
+    def row_symbols(self) -> set[sym.Symbol]:
+        return super().row_symbols | self._some.symbols
+
+    def check(self, values: Values) -> None:
+        if value(self._all, values) < ROWS:
+            raise NotFusable(f"it has fewer than {ROWS} rows")
+
+    def step_effort(self, values: Values) -> cost.Effort:
+        return super().step_effort({**values, "last_row": ROWS - 1})
+
+    def name_rows(self, code: Code) -> None:
+        rows = sym.minimum(self._all - ROWS * self.rows[-1].value, ROWS)
+        code.define("last_row", f"u32({integer(rows - 1)}) % {ROWS}")
+
+    @property
+    def owner(self) -> str:
+        return f"a block, {ROWS} at a time,"

@@ -1,0 +1,194 @@
+"""All blocks work on everything, stage by stage, in global scratch. Any program fits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from .... import symbolic as sym
+from ... import launch
+from ...cxx import TYPES
+from ...ir import program
+from ...ir.program import Assign, Axes, Program
+from ...ir.shapes import Values, room, value
+from ...kernel import Geometry, Parameter, Role
+from ...passes.alternate import alternating
+from ...passes.simplify import defined_once
+from .. import barriers, preparation
+from ..barriers import Action, Actions, Barrier
+from ..cards import architecture
+from ..code import Code, power_above
+from ..cost import PRICES
+from ..division import Divider, Steadiness
+from ..group import RESERVED_BYTES
+from ..routine import THREADS, Fittings, Routine, StageCall, outline
+from ..schedule import Schedule, Setting, first_step
+from ..scratch import housed
+from ..stages import Planner
+from ..steps import StepLoop, code_for, is_fuelled
+
+_SLICE_BYTES = 64 << 10
+"""Of weights that stay with one block. More blocks with less would only wait for each other."""
+_MOST_INLINED = 16  # stages
+_BLOCKS = sym.symbol("blocks")
+
+
+class GridSchedule(Schedule):
+    scope, threads, caution, wide = "grid", THREADS, 1.15, False
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        whole = setting.derived(preparation.with_plain_indices)
+        most, nbytes = architecture(self.card.arch).slices, preparation.weight_bytes(whole)
+        self._limit = limit = self.card.shared_bytes - RESERVED_BYTES
+        self._barrier = Barrier("grid_barrier(status)", self._barrier_cycles)
+        self.least_resident = 1 if nbytes else 2
+        slices = min(power_above(-(-nbytes // min(_SLICE_BYTES, limit // 3))), most)
+        if keeps := 0 < nbytes <= slices * limit:
+            self._plan(whole, slices, keeps)
+        if not keeps or self.shared_bytes > limit:
+            self._plan(preparation.with_aligned_weights(whole), most, keeps=False)
+
+    def _plan(self, whole: Program, slices: int, keeps: bool) -> None:
+        whole, swaps = alternating(whole)
+        self._whole = whole
+        self._uniform = uniform = preparation.uniform_buffers(whole)
+        divider, single = Divider(whole, self.wide, slices), defined_once(whole.block)
+        reads = Counter([*program.reads(whole.block), *swaps.values()])
+
+        def straight(assigns: list[Assign], _: Axes) -> Iterator[Action]:
+            planner, inside = Planner(divider, single, uniform), Counter(program.reads(assigns))
+            for assign in assigns:
+                planner.place(assign)
+            wanted = {a.target for a in assigns if reads[a.target] > inside[a.target]}
+            return (StageCall(stage, uniform) for stage in planner.stages(wanted))
+
+        before, body, after = (
+            barriers.structured(part, straight, lambda b: b.kind != "local" or b in uniform)
+            for part in (whole.before, whole.loop.body, whole.after)
+        )
+        self._calls, self._hot = _calls(before + body + after), _calls(body or before)
+        self._make_routines(keeps)
+        self._homes, twins = housed(body, before + after, {*whole.states, *swaps.values()})
+        self._swaps = swaps | twins
+        self._swaps |= {b: a for a, b in self._swaps.items()}
+        for call in self._calls:
+            homes = (self._homes.get(access.buffer, access.buffer) for access in call.accesses)
+            call.accesses = [
+                x._replace(buffer=b) for x, b in zip(call.accesses, homes, strict=True)
+            ]
+        self._before = barriers.fenced(before, self._barrier)
+        self._body = barriers.fenced_loop(body, self._barrier, self._swaps)
+        self._after = barriers.fenced(after, self._barrier)
+        self._waits = bool(body + after) or self._barrier in barriers.flatten(self._before)
+
+    def _make_routines(self, keeps: bool) -> None:
+        """Only stages of the loop keep their weights."""
+        whole, steadiness = self._whole, Steadiness(self._whole)
+        steady = {*program.writes(whole.before)} - steadiness.changing
+        limit, budget = min(self._limit // 3, 64 << 10), 96 // self.least_resident
+        once = Fittings(self.card, self._uniform, limit, budget, is_fuelled(whole))
+        again = replace(once, keeps=True, varying=steadiness.varying)
+        again = replace(again, steady=steady if whole.loop.body else set())
+        keeping = set(self._hot * keeps)
+        alike = defaultdict[Hashable, list[StageCall]](list)
+        for call in self._calls:
+            key, call.slots = outline(call.stage, again if call in keeping else once)
+            alike[key, call in keeping].append(call)
+        self._routines: list[Routine] = []
+        for k, calls in enumerate(alike.values()):
+            fittings, uses = again if calls[0] in keeping else once, [call.slots for call in calls]
+            self._routines.append(Routine(f"stage{k}", calls[0].stage, uses, fittings))
+            for call in calls:
+                call.routine = self._routines[-1]
+        self._groups = [way.group for routine in self._routines for way in routine.ways]
+        self.shared_bytes = max((group.shared_bytes for group in self._groups), default=0)
+        taken = defaultdict[int, int](int)
+        for call in self._hot:
+            call.offset, call.start = self.shared_bytes, taken[call.stage.level]
+            self.shared_bytes += call.routine.keeper.used_bytes
+            taken[call.stage.level] += call.routine.slices * call.stage.product
+
+    def _barrier_cycles(self, values: Values) -> float:
+        alone = values["blocks"] == 1
+        return PRICES.block_barrier if alone else PRICES.grid_barrier * self.card.hertz
+
+    def _blocks(self, values: Values, multiprocessors: int) -> int:
+        """Inner loops make a step longer, but no wider."""
+        routines, work, tasks = Counter(call.routine for call in self._hot), 0, 1
+        starts = dict.fromkeys((call.start, call.routine.tasks) for call in self._hot)
+        for at in (defaultdict(int, x) for x in (values, first_step(self._whole, values))):
+            work = max(work, sum(n * value(routine.work, at) for routine, n in routines.items()))
+            tasks = max([tasks, *(start + value(count, at) for start, count in starts)])
+        wanted = work // launch.BLOCK_WORK
+        least = max((routine.slices for routine in routines if routine.keeper.kept), default=1)
+        return min(max(wanted * (wanted > 8), least), tasks, self.least_resident * multiprocessors)
+
+    def _cycles(self, actions: Actions, values: Values) -> float:
+        blocks = self._blocks(values, self.card.multiprocessors)
+        return barriers.effort(actions, {**values, "blocks": blocks}).waits
+
+    def cycles(self, values: Values) -> float:
+        return self._cycles(self._body, values)
+
+    def cycles_before(self, values: Values) -> float:
+        return self._cycles(self._before, values)
+
+    def geometry(self, values: Values, resident: int) -> Geometry:
+        blocks = min(self._blocks(values, self.setting.multiprocessors), resident)
+        return Geometry(blocks, blocks > 1 and self._waits, {"blocks": blocks})
+
+    def functions(self) -> list[str]:
+        few = len(self._calls) <= _MOST_INLINED
+        return [line for routine in self._routines for line in routine.text(few)]
+
+    def write(self) -> tuple[Code, list[Parameter]]:
+        code = code_for(self._whole)
+        own = [Parameter("status", Role.STATUS)] * self._waits + self._declare(code)
+        steps, wait = StepLoop(code, self._whole.loop, self._body), (self._barrier,) * self._waits
+        steps.begin()
+        barriers.emit(code, self._before + wait * bool(self._before))
+        if self._body:
+            steps.run()
+        else:
+            code.line(f"while ({steps.running()}) ++t;")
+        steps.end("blockIdx.x == 0", "thread == 0")
+        barriers.emit(code, wait * bool(self._after) + self._after)
+        return code, own
+
+    def _declare(self, code: Code) -> list[Parameter]:
+        own, prefix = [], self.setting.prefix
+        if (pitch := sum(dict.fromkeys(group.scratch_bytes for group in self._groups))) != 0:
+            own.append(Parameter("pitch", Role.NUMBER, pitch))
+            own.append(Parameter(f"{prefix}rooms", Role.WORK, pitch * _BLOCKS))
+            code.line(f"char* const room = {prefix}rooms + blockIdx.x * pitch;")
+        for buffer in sorted(self._uniform, key=lambda buffer: buffer.name):
+            code.line(f"{TYPES[buffer.dtype]} {buffer.name} = {{}};")
+        for call in self._hot:
+            if call.routine.keeper.kept:
+                code.line(f"int held{call.offset} = -1;")
+        every = barriers.flatten(self._before + self._body + self._after)
+        touched = (access.buffer for action in every for access in action.accesses)
+        names = {buffer: prefix + buffer.name for buffer in (*touched, *self._swaps)}
+        turns = {a: f"((t - first) & 1 ? {names[b]} : {names[a]})" for a, b in self._swaps.items()}
+        code.aliases = names | {buffer: names[home] for buffer, home in self._homes.items()} | turns
+        code.registers = self._uniform
+        return own + [Parameter(name, Role.WORK, room(b), buffer=b) for b, name in names.items()]
+
+    def describe(self) -> Iterator[str]:
+        yield f"one grid; blocks of {self.threads} threads"
+        for routine in dict.fromkeys(call.routine for call in self._hot):
+            yield from routine.describe()
+        every = barriers.flatten(self._body or self._before)
+        shown = (action for action in every if isinstance(action, StageCall | Barrier))
+        order = [action.routine.name if isinstance(action, StageCall) else "|" for action in shown]
+        yield f"in a step: {order.count('|')} grid barriers: {' '.join(order)}"
+
+
+class WideGridSchedule(GridSchedule):
+    """For large sizes: no row is taken to fit one block, and tasks are long."""
+
+    caution, wide = 1.4, True
+
+
+def _calls(actions: Actions) -> list[StageCall]:
+    return [action for action in barriers.flatten(actions) if isinstance(action, StageCall)]

@@ -1,0 +1,195 @@
+"""A linear recurrence with few rows, in parallel along time.
+
+Each chunk of steps is reduced to one `a * state + b`, those are combined into each chunk's first
+state, and the chunks are run. If a state could grow much, or any result is not finite, or an index
+is out of range, the same launch then runs all steps in their plain order.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .... import symbolic as sym
+from ... import cxx, launch
+from ...cxx import TYPES
+from ...ir import expr, program
+from ...ir.expr import BOOL, FALSE, TRUE, Buffer
+from ...ir.program import Assign, Block, NotFusable, Statement
+from ...ir.shapes import Values, typical
+from ...kernel import Geometry, Parameter, Role, numbers
+from ...passes.linear import with_slopes
+from ...passes.simplify import prune
+from .. import barriers
+from ..code import Code
+from ..schedule import Schedule, Setting
+from ..steps import StepLoop, code_for
+from .thread import ThreadSchedule
+from .warp import WarpSchedule
+
+_MOST_STATE = 16  # values of a thread
+_THREADS = 512  # that fill a multiprocessor
+_LEAST_CHUNKS = 8
+_CHUNKS, _ACROSS = sym.symbol("chunks"), sym.symbol("across")
+_DOUBT = Buffer("doubt", "local", BOOL, ())
+
+
+def _watched(block: Block) -> Block:
+    """Notes whatever might have gone otherwise in the plain order."""
+    found: list[Statement] = []
+    for k, old in enumerate(program.assignments(block)):
+        new, test = old, None
+        if old.target.kind == "fault":
+            new, test = replace(old, predicate=old.predicate & expr.index(_CHUNKS).equals(1)), TRUE
+        elif old.target.kind == "output" and old.target.dtype.is_floating_point():
+            x = expr.widen(old.value)
+            test = ~(expr.apply("abs", x) < float("inf"))
+        if test is not None:
+            seen, fold = (
+                replace(_DOUBT, name=f"doubt_{old.target.name}_{k}"),
+                "max" * bool(old.axes),
+            )
+            found.append(Assign((), seen, (), old.predicate & test, TRUE, fold, old.axes))
+            found.append(Assign((), _DOUBT, (), _DOUBT[()] | seen[()]))
+        found.append(new)
+    return tuple(found)
+
+
+class _Untiled(ThreadSchedule):
+    takes_tiles = False
+
+
+class ScanSchedule(Schedule):
+    threads = ThreadSchedule.threads
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        if not setting.parallel_scan:
+            raise NotFusable("it is turned off")
+        if sym.le(setting.whole.loop.counter.extent, 256):
+            raise NotFusable("the loop is short")
+        try:
+            plain: ThreadSchedule = WarpSchedule(setting)
+        except NotFusable:
+            plain = _Untiled(setting)
+        self._plain = plain
+        self.scope, row = plain.scope, plain.row
+        body, self._slopes = with_slopes(row)
+        if sum(typical(state.size) for state in self._slopes) > _MOST_STATE:
+            raise NotFusable(f"a thread would have over {_MOST_STATE} values of state")
+        if any(not isinstance(statement, Assign) for statement in row.before + row.after):
+            raise NotFusable("it has branches or loops outside its own")
+        local = tuple(a for a in program.assignments(row.before) if a.target.kind == "local")
+        before = prune(local, [*self._slopes, *program.reads(body)])
+        for slope in self._slopes.values():
+            axes, at = program.space(slope.shape)
+            before += (Assign(axes, slope, at, expr.const(1, slope.dtype)),)
+        self._summary = plain.running(
+            replace(row, before=before, loop=replace(row.loop, body=body), after=())
+        )
+        clear = Assign((), _DOUBT, (), FALSE)
+        watched = replace(row, before=(clear, *row.before), after=_watched(row.after))
+        self._real = plain.running(
+            replace(watched, loop=replace(row.loop, body=_watched(row.loop.body)))
+        )
+
+    def check(self, values: Values) -> None:
+        self._plain.check(values)
+
+    def _across(self, values: Values) -> int:
+        """The threads of one chunk. Lanes that shuffle must be in the same one."""
+        count, lanes = self._plain.row_count(values), self._plain.lanes
+        return count if lanes == 1 else -(-count * lanes // 32) * 32
+
+    def cycles(self, values: Values) -> float:
+        """For a long run, so that no length calls for another kernel."""
+        across = max(self._across(values), 1)
+        chunks = self.card.multiprocessors * _THREADS // across
+        if chunks < _LEAST_CHUNKS:
+            raise NotFusable("its rows alone fill the GPU")
+        passes = (way.cycles_of(chunks * across, values) for way in (self._summary, self._real))
+        return sum(passes) / chunks
+
+    def geometry(self, values: Values, resident: int) -> Geometry:
+        across, steps = self._across(values), values["last"] - values["first"]
+        room = min(resident * self.threads, self.setting.multiprocessors * _THREADS)
+        chunks = min(room // max(across, 1), steps // max(launch.BLOCK_WORK // 128, 1))
+        if chunks < 2 or steps < launch.BLOCK_WORK // 8:
+            chunks = 1
+        span = max(-(-steps // chunks), 1)
+        chunks = max(-(-steps // span), 1)
+        sizes = {"chunks": chunks, "span": span, "across": across}
+        return Geometry(-(-chunks * across // self.threads), chunks > 1, sizes)
+
+    def functions(self) -> list[str]:
+        return [cxx.header("scan.cuh", str(__package__))]
+
+    def write(self) -> tuple[Code, list[Parameter]]:
+        code, plain = code_for(self._plain.row), self._plain
+        code.define("rows", sym.product(program.extents(plain.rows)))
+        code.define("unit", f"{self.threads}LL * blockIdx.x + thread")
+        code.define("chunk", "unit / across")
+        code.define("row", f"least(unit % across / {plain.lanes}, rows - 1)")
+        code.unravel(plain.rows, "row")
+        with code.provided("chunks > 1"):
+            with code.provided("chunk < chunks"):
+                self._run(code, self._summary, "{state} = 0", "{pair} = {{{slope}, {state}}}")
+            with code.provided("unit == 0"):
+                code.line("*(int*)doubts = 0;")
+            code.line("grid_barrier(status);")
+            for state in self._slopes:
+                pairs = f"(Pair<{TYPES[state.dtype]}>*){state.name}_pairs"
+                code.line(f"combine({pairs}, across * {state.size}, chunks, (int*)doubts);")
+            code.line("grid_barrier(status);")
+        code.line("i64 parts = chunks, length = span;")
+        with code.braces("for (;;)"):
+            with code.provided("chunk < parts"):
+                code.define("chunks", "parts")
+                code.define("span", "length")
+                self._run(code, self._real, "{state} = {pair}.b", "")
+                barriers.emit(code, self._ending())
+                code.line("if (doubt && chunks > 1) *(int*)doubts = 1;")
+            code.line("if (parts == 1) break;")
+            code.line("grid_barrier(status);")
+            code.line("if (!*(volatile int*)doubts) break;")
+            code.line("parts = 1, length = last - first;")
+        own = [*numbers(["chunks", "span", "across"]), Parameter("status", Role.STATUS)]
+        own.append(Parameter("doubts", Role.WORK, 4))
+        own += (
+            Parameter(f"{state.name}_pairs", Role.WORK, 2 * state.nbytes * _CHUNKS * _ACROSS)
+            for state in self._slopes
+        )
+        return code, own
+
+    def _ending(self) -> barriers.Actions:
+        last = expr.index(sym.symbol("chunk") + 1).equals(expr.index(_CHUNKS))
+        return (barriers.Branch(program.If(last, (), ()), self._real.after, (), ()),)
+
+    def _run(self, code: Code, way: ThreadSchedule, start: str, end: str) -> None:
+        """One chunk. The two texts are done for each value of state, the first after chunk 0."""
+
+        def for_states(text: str) -> None:
+            for state, slope in self._slopes.items():
+                axes, at = program.space(state.shape)
+                line = f"({code.offset(state[at])}) * across + unit % across"
+                pair = (
+                    f"((Pair<{TYPES[state.dtype]}>*){state.name}_pairs)[({line}) * chunks + chunk]"
+                )
+                with code.unrolled(axes):
+                    names = {"state": code.text(state[at]), "slope": code.text(slope[at])}
+                    code.line(text.format(pair=pair, **names) + ";")
+
+        way.declare(code)
+        code.define("from", "first + chunk * span")
+        code.define("until", "least(from + span, last)")
+        steps = StepLoop(code, way.row.loop, way.body, "from", "until")
+        steps.begin()
+        barriers.emit(code, way.before)
+        way.keep(code, by_row=True)
+        with code.provided("chunk > 0"):
+            for_states(start)
+        way.write_steps(steps)
+        if end:
+            for_states(end)
+
+    def describe(self) -> Iterator[str]:
+        yield "in parallel along time, if the run is long; in each chunk of steps:"
+        yield from self._plain.describe()

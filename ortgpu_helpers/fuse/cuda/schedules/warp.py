@@ -1,0 +1,89 @@
+"""From 2 to 32 lanes of a warp own a row. Each has a part of one axis; shuffles reduce it."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from ...ir import program
+from ...ir.program import ARG_OPS, Assign, Axes, Axis, NotFusable, Program
+from ...ir.shapes import typical
+from ...passes.families import Families, own_axes
+from ...passes.shares import Share, localised, narrowed, widened
+from ..code import power_below
+from .thread import STATE, STATEMENT, ThreadSchedule
+
+_SHORTEST = 16
+
+
+class WarpSchedule(ThreadSchedule):
+    scope = "warp"
+
+    def split(self) -> tuple[Axes, Program]:
+        rows, row = super().split()
+        assigns = program.assignments(row.block)
+        extents = [a.extent for s in program.assignments(row.loop.body) for a in own_axes(s)]
+        length = max(extents, key=typical, default=0)
+        if not isinstance(length, int) or length < _SHORTEST or length % 2:
+            raise NotFusable(f"a row has no axis of a fixed, even length from {_SHORTEST} on")
+        self.lanes = min(power_below(length // (4 if length <= 32 else 8)), length & -length, 32)
+        row = self._in_lanes(row, assigns, length)
+        return self._side_by_side(rows, row) if length > 32 else (rows, row)
+
+    def _in_lanes(self, row: Program, assigns: list[Assign], length: int) -> Program:
+        families, each, lane = (
+            Families(row.block),
+            length // self.lanes,
+            Axis.named("lane", self.lanes),
+        )
+        mixed: set[Hashable] = {families.of(buffer, dim) for _, buffer, dim, _ in families.crooked}
+        held = {}
+        for assign in assigns:
+            held[id(assign)] = axes = tuple(a for a in own_axes(assign) if a.extent == length)
+            placed = assign.reduce_op in ARG_OPS and axes == assign.reduce_axes
+            if len(axes) > 1 or placed or any(families.of(id(assign), a) in mixed for a in axes):
+                raise NotFusable("the elements along a row's longest axis mix, other than in a sum")
+        shares = [Share(each * lane.value, Axis.named("p", each), each)]
+        spread = {families.of(key, axis) for key, axes in held.items() for axis in axes}
+        private = {
+            buffer: narrowed(buffer, (dims,), shares)
+            for buffer in program.buffers(row.block)
+            if (
+                dims := tuple(
+                    d for d, _ in enumerate(buffer.shape) if families.of(buffer, d) in spread
+                )
+            )
+        }
+        partial = set()
+
+        def change(old: Assign) -> Assign:
+            axes = held[id(old)]
+            new = localised(old, (axes,), shares, private)
+            if axes and axes[0] in old.reduce_axes:
+                partial.add(new.target.name)
+            elif axes and old.target.kind == "local" and old.target not in private:
+                raise NotFusable("it scatters along a row's longest axis")
+            elif not axes and old.target.kind == "output":
+                new = replace(new, predicate=new.predicate & lane.index.equals(0))
+            return new
+
+        states = tuple(private[s].buffer if s in private else s for s in row.states)
+        row = replace(row.map(lambda block: program.map_assignments(block, change)), states=states)
+        self.partial = partial
+        return row
+
+    def _side_by_side(self, rows: Axes, row: Program) -> tuple[Axes, Program]:
+        """The same lanes take a few neighbouring rows, which then share their loads."""
+        sizes = [typical(assign.work) for assign in program.assignments(row.block)]
+        room = min(
+            STATE // max(sum(typical(s.size) for s in row.states), 1), STATEMENT // max(sizes)
+        )
+        count = power_below(min(room, 4))
+        if not rows or not row.states or count == 1 or rows[-1].extent % count != 0:
+            return rows, row
+        last = Axis.named(rows[-1].symbol.name, rows[-1].extent // count)
+        block, wide = widened(row.block, rows[-1].symbol, count * last.value, count, count)
+        states = tuple(wide.get(state, state) for state in row.states)
+        return (*rows[:-1], last), replace(row.with_block(block), states=states)
+
+    @property
+    def owner(self) -> str:
+        return f"{self.lanes} lanes"

@@ -1,0 +1,276 @@
+"""Gathers a grid's statements into stages, so that it waits at few barriers.
+
+A stage is cut into tasks. Each is one block's share of some axes, in every statement of the stage,
+so that values pass between those within the block. Stages of one level do not depend on each other.
+A statement joins the stage that makes what it reads; or else takes copies of the light statements
+that it needs, as of a normalisation, into a stage of its own; or else waits for the next level.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ... import symbolic as sym
+from ...symbolic import Int, Shape
+from ..ir import expr, program
+from ..ir.expr import INT64, TRUE, Buffer, Index
+from ..ir.program import ARG_OPS, Assign, Axis
+from ..ir.shapes import varies
+from ..passes.families import accesses, own_axes
+from ..passes.shares import Dims, Held, dims_of
+from .division import MOST_WORK, PARTS, Divider, Division
+from .group import FAULT_ORDER
+from .reduction import has_halves
+
+_MOST_MEMBERS, _MOST_COPIES = 48, 24
+_MOST_STRANGERS = 12  # members, for a statement that needs none of them to join
+_TRIFLE = 1024  # elements, that every task may work out again however many tasks there are
+
+
+class Member(NamedTuple):
+    assign: Assign
+    held: Held
+    is_copy: bool = False
+
+
+@dataclass(eq=False)
+class Stage:
+    level: int
+    number: int
+    extents: tuple[Shape, ...]
+    tiles: list[int]
+    product: bool = False
+    has_rows: bool = False
+    """The first share is of a product's rows."""
+    everyone: bool = False
+    """Each block runs it, and so knows the single values that it makes."""
+    settled: bool = False
+    members: list[Member] = field(default_factory=list)
+    defined: dict[Buffer, Member] = field(default_factory=dict)
+    private: set[Buffer] = field(default_factory=set)
+    """What it defines for itself alone."""
+
+    def count(self, k: int) -> Int:
+        return sym.ceildiv(sym.product(self.extents[k]), self.tiles[k])
+
+    def task(self, k: int) -> Int:
+        most = min(sym.bounds(self.count(k))[1] - 1, sym.MAX_SIZE)
+        return sym.symbol(f"r{k}", 0, most) if most > 0 else 0
+
+
+class _Touch(NamedTuple):
+    stage: Stage
+    dims: Dims | None
+
+
+def _accesses(assign: Assign) -> Iterator[tuple[Buffer, Index, bool]]:
+    yield from accesses(assign)
+    if assign.target.kind == "fault":
+        yield FAULT_ORDER, (), True
+
+
+class Planner:
+    """For one run of assignments. Each block has its own copy of the `uniform` buffers."""
+
+    def __init__(self, divider: Divider, single: set[Buffer], uniform: Set[Buffer]) -> None:
+        self._divider, self._single, self._uniform = divider, single, uniform
+        self._stages: dict[int, list[Stage]] = defaultdict(list)
+        self._touches: dict[tuple[Buffer, bool], dict[_Touch, None]] = defaultdict(dict)
+        self._versions: dict[Buffer, int] = defaultdict(int)
+        self._sources: dict[Buffer, tuple[Assign, dict[Buffer, int]]] = {}
+
+    def _is_ordered(self, buffer: Buffer) -> bool:
+        return buffer is FAULT_ORDER or buffer in self._uniform
+
+    def _conflicts(self, buffer: Buffer, writes: bool) -> list[_Touch]:
+        return [*self._touches[buffer, True], *(self._touches[buffer, False] if writes else ())]
+
+    def place(self, assign: Assign) -> None:
+        divider = self._divider
+        before = [
+            (t, at) for b, at, writes in _accesses(assign) for t in self._conflicts(b, writes)
+        ]
+        level = max((touch.stage.level for touch, _ in before), default=0)
+        everyone = assign.target in self._uniform
+        everyone = everyone and not (divider.is_long(assign) and divider.divide(assign).held)
+        for touch, at in [] if everyone else before:
+            held = self._following(assign, touch, at) if touch.stage.level == level else None
+            if held is not None and self._join(touch.stage, assign, held):
+                return
+        division = Division((), ()) if everyone else divider.divide(assign)
+        if not self._settle(assign, division, level, everyone):
+            placed = self._settle(assign, division, level + 1, everyone)
+            assert placed
+
+    def _following(self, assign: Assign, touch: _Touch, at: Index) -> Held | None:
+        """The axes by which it would share a stage's tasks, if that is worth it."""
+        stage, divider = touch.stage, self._divider
+        own = {axis.index: axis for axis in own_axes(assign)}
+        if (
+            touch.dims is None
+            or stage.everyone
+            or not all(at[d] in own for ds in touch.dims for d in ds)
+        ):
+            return None
+        held = tuple(tuple(own[at[d]] for d in dims) for dims in touch.dims)
+        every, product = sum(held, ()), bool(divider.product(assign))
+        reduced = [{axis in assign.reduce_axes for axis in axes} for axes in held]
+        if tuple(map(program.extents, held)) != stage.extents or len({*every}) < len(every):
+            return None
+        if {True, False} in reduced or (product and not stage.product and divider.wide):
+            return None
+        work = divider.work(assign, held) * math.prod(stage.tiles[stage.has_rows :] * stage.settled)
+        if {True} not in reduced:
+            most = MOST_WORK if assign.reduce_op else MOST_WORK // 4
+            rowless = product and not stage.has_rows and has_halves(assign)  # for tensor cores
+            return held if work <= most and not divider.is_long(assign) and not rowless else None
+        if product:  # as a head's part of the projection after attention, where rows stay few
+            few = not any(varies(n) for shape in stage.extents for n in shape) and not stage.product
+            deep = divider.size(tuple(a for a in assign.reduce_axes if a not in every)) >= 32
+            return held if few and deep and work <= 2 * MOST_WORK else None
+        return held if divider.is_long(assign) and work <= MOST_WORK else None
+
+    def _settle(self, assign: Assign, division: Division, level: int, everyone: bool) -> bool:
+        """In a stage of this level that is cut as it likes: one that is there, or a new one."""
+        held, tiles, product = division
+        kind = tuple(map(program.extents, held)), product, everyone
+        for stage in self._stages[level][-_MOST_STRANGERS:]:
+            alike = (stage.extents, stage.product, stage.everyone) == kind
+            fits = product or not stage.settled or list(tiles) >= stage.tiles
+            roomy = len(stage.members) < _MOST_STRANGERS
+            if alike and fits and roomy and self._join(stage, assign, held):
+                return True
+        rows = bool(product and (found := self._divider.product(assign)) and found.m)
+        number = len(self._stages[level])
+        stage = Stage(level, number, kind[0], list(tiles), product, rows, everyone, product)
+        self._stages[level].append(stage)
+        if not (joined := self._join(stage, assign, held)):
+            self._stages[level].pop()
+        return joined
+
+    def _join(self, stage: Stage, assign: Assign, held: Held) -> bool:
+        copies: dict[Buffer, Member] = {}
+        split = any(axis in assign.reduce_axes for axes in held for axis in axes)
+        roomy = len(stage.members) < _MOST_MEMBERS
+        if not (roomy and self._gather(stage, assign, held, copies, not split)):
+            return False
+        if not self._affords(stage, copies):
+            return False
+        for copy in copies.values():
+            self._enter(stage, copy)
+        if held and not stage.settled:
+            every = (Member(assign, held), *(copy for copy in copies.values() if copy.held[-1]))
+            stage.tiles[-1] = min(stage.tiles[-1], *(self._divider.tile(*x[:2]) for x in every))
+        if split:
+            self._in_parts(stage, assign, held)
+        else:
+            self._enter(stage, Member(assign, held))
+        return True
+
+    def _gather(
+        self, stage: Stage, assign: Assign, held: Held, copies: dict[Buffer, Member], stores: bool
+    ) -> bool:
+        """Whether a task has all that the statement needs, given copies of some statements."""
+        for buffer, at, writes in _accesses(assign):
+            if writes and not stores:
+                continue
+            touches = [t for t in self._conflicts(buffer, writes) if t.stage.level >= stage.level]
+            dims = dims_of(at, held)
+            if self._is_ordered(buffer):
+                places = ((t.stage.level, t.stage.number) for t in touches)
+                fine = all(place <= (stage.level, stage.number) for place in places)
+            elif own := stage.defined.get(buffer) or copies.get(buffer):
+                pairs = zip(dims_of(own.assign.at, own.held), dims, strict=True)
+                fine = all(theirs in ((), mine) for theirs, mine in pairs)
+            else:
+                fine = all(touch == (stage, dims) for touch in touches)
+                fine = fine or self._copy(stage, buffer, dims, copies)
+            if not fine:
+                return False
+        return True
+
+    def _copy(self, stage: Stage, buffer: Buffer, dims: Dims, copies: dict[Buffer, Member]) -> bool:
+        source, versions = self._sources.get(buffer, (None, {}))
+        stale = any(self._versions[read] != n for read, n in versions.items())
+        if source is None or stale or len(copies) >= _MOST_COPIES:
+            return False
+        pairs = zip((tuple(source.axes[d] for d in ds) for ds in dims), stage.extents, strict=True)
+        held = tuple(axes if program.extents(axes) == shape else () for axes, shape in pairs)
+        light = self._divider.work(source, held) <= MOST_WORK
+        if done := light and self._gather(stage, source, held, copies, stores=False):
+            copies[buffer] = Member(source, held, is_copy=True)
+        return done
+
+    def _affords(self, stage: Stage, copies: dict[Buffer, Member]) -> bool:
+        divider, total = self._divider, 0
+        for assign, held, _ in copies.values():
+            shares = list(enumerate(held))
+            tiles = (stage.tiles[k] for k, axes in shares[stage.has_rows :] if axes)
+            work = divider.work(assign, held) * (math.prod(tiles) if stage.settled else 1)
+            times = math.prod(divider.guess(stage.count(k)) for k, axes in shares if not axes)
+            total += work
+            if total > MOST_WORK or (work > _TRIFLE and work * times > 256 * MOST_WORK):
+                return False
+        return True
+
+    def _enter(self, stage: Stage, member: Member) -> None:
+        assign, held, is_copy = member
+        stage.members.append(member)
+        for buffer, at, writes in _accesses(assign):
+            if buffer not in stage.defined and not (writes and is_copy):
+                dims, touches = dims_of(at, held), self._touches[buffer, writes]
+                if touches and next(iter(touches)).stage.level < stage.level:
+                    touches.clear()
+                if not touches or next(iter(touches)).stage.level == stage.level:
+                    touches[_Touch(stage, dims if all(dims) else None)] = None
+        target = assign.target
+        self._versions[target] += not is_copy
+        if target in self._single and target not in self._uniform:
+            stage.defined[target] = member
+            if not is_copy and not self._divider.product(assign):
+                read = {b: self._versions[b] for b in program.reads((assign,)) if b.kind == "local"}
+                self._sources[target] = assign, read
+
+    def _in_parts(self, stage: Stage, assign: Assign, held: Held) -> None:
+        """Each task reduces its share, and another statement then reduces those parts."""
+        stage.settled, op = True, assign.reduce_op
+        name = f"{assign.target.name}_{next(self._divider.serial)}"
+        cuts = [k for k, axes in enumerate(held) if axes[0] in assign.reduce_axes]
+        over = tuple(Axis.named(f"{PARTS}{k}", stage.count(k)) for k in cuts)
+        own, tasks = program.indices(assign.axes), (expr.index(stage.task(k)) for k in cuts)
+        parts = Buffer(
+            f"{name}_parts", "local", assign.value.dtype, program.extents(over + assign.axes)
+        )
+        part = replace(assign, target=parts, at=(*tasks, *own), predicate=TRUE)
+        self._enter(stage, Member(replace(part, reduce_op=ARG_OPS.get(op, op)), held))
+        value = parts[*program.indices(over), *own]
+        if op not in ARG_OPS:
+            return self.place(replace(assign, value=value, reduce_axes=over))
+        places = replace(parts, name=f"{name}_places", dtype=INT64)
+        self._enter(stage, Member(replace(part, target=places), held))
+        best = Buffer(f"{name}_best", "local", INT64, program.extents(assign.axes))
+        self._single.add(best)
+        self.place(Assign(assign.axes, best, own, value, TRUE, op, over))
+        place = best[own] * stage.tiles[cuts[0]] + places[best[own], *own]
+        return self.place(replace(assign, value=place, reduce_op="", reduce_axes=()))
+
+    def stages(self, wanted: Set[Buffer]) -> list[Stage]:
+        """In order, less what only copies use. Later code reads the `wanted` buffers."""
+        found, needed = [], set[Buffer]()
+        for stage in (s for level in sorted(self._stages)[::-1] for s in self._stages[level][::-1]):
+            kept, inside = [], set[Buffer]()
+            for member in reversed(stage.members):
+                target = member.assign.target
+                shared = not member.is_copy and (target in needed or target in wanted)
+                if target not in stage.defined or shared or target in inside:
+                    kept.append(member)
+                    inside.update(program.reads((member.assign,)))
+                    stage.private |= {target} if target in stage.defined and not shared else set()
+            needed |= inside - stage.defined.keys()
+            stage.members = kept[::-1]
+            found += [stage] * bool(kept)
+        return found[::-1]

@@ -1,0 +1,115 @@
+"""The loop over a launch's steps, which every schedule has."""
+
+from dataclasses import dataclass
+
+from ... import symbolic as sym
+from ..cxx import bare, integer
+from ..ir import program
+from ..ir.expr import TRUE
+from ..ir.program import Loop, Program
+from ..passes.work import metered
+from . import barriers
+from .barriers import Actions
+from .code import Code
+from .hoisting import Keeper
+
+
+def is_fuelled(row: Program) -> bool:
+    return any(isinstance(found, Loop) and metered(found) for found in program.walk(row.loop.body))
+
+
+def code_for(row: Program) -> Code:
+    return Code({fault: str(k + 1) for k, fault in enumerate(row.faults)}, is_fuelled(row))
+
+
+def is_stateless(row: Program) -> bool:
+    return not row.states and not row.after and row.loop.go == TRUE and not row.loop.growing
+
+
+@dataclass(frozen=True)
+class StepLoop:
+    code: Code
+    loop: Loop
+    body: Actions
+    first: str = "first"
+    last: str = "last"
+
+    def begin(self) -> None:
+        """What the code before the loop may need."""
+        self.code.line(f"i64 t = {self.first};")
+        if self.code.fuelled:
+            self.code.line("i64 left = fuel;")
+        self._grow("i64 ")
+
+    def _grow(self, kind: str = "") -> None:
+        for size in self.loop.growing:
+            self.code.line(f"{kind}{size.symbol} = {bare(integer(size.at(sym.symbol('t'))))};")
+
+    @property
+    def going(self) -> list[str]:
+        go = [self.code.text(self.loop.go)] * (self.loop.go != TRUE)
+        return go + ["left >= 0"] * self.code.fuelled
+
+    def running(self, steps: int = 1) -> str:
+        return " && ".join([f"t + {steps} <= {self.last}", *self.going])
+
+    def step(self) -> None:
+        if self.code.fuelled:
+            self.code.line("left = fuel;")
+        barriers.emit(self.code, self.body)
+        self.code.line("++t;")
+        self._grow()
+
+    def run(self) -> None:
+        with self.code.braces(f"while ({self.running()})", 1):
+            self.step()
+
+    def run_ahead(self, keeper: Keeper, depth: int, unrolled: bool) -> None:
+        """Loads for the next `depth` steps are under way during these.
+
+        While the end is far, `unrolled` code tests nothing, and two queues take turns.
+        """
+        code, loads = self.code, keeper.ahead.values()
+        if not loads:
+            return self.run()
+
+        def fetch(queue: str, ahead: int, tested: bool) -> None:
+            with code.counting("d", depth):
+                code.define("later", f"t + {ahead} + d")
+                with code.braces(f"if (later < {self.last})" * tested):
+                    code.define("t", "later")
+                    for found in loads:
+                        found.fill(code, f"{found.name}_{queue}[d][{{}}]")
+
+        def step(place: str) -> None:
+            for found in loads:
+                code.line(f"const auto& {found.name} = {found.name}_{place};")
+            self.step()
+
+        for found in loads:
+            queues = (f"{found.name}_{queue}[{depth}][{found.passes}] = {{}}" for queue in "ab")
+            code.line(f"{found.fetch.kind} {', '.join(queues)};")
+        fetch("a", 0, True)
+        if unrolled:
+            with code.braces(f"while ({self.running(3 * depth)})", 1):
+                for now, then in "ab", "ba":
+                    fetch(then, depth, False)
+                    with code.counting("d", depth), code.provided(*self.going):
+                        step(f"{now}[d]")
+        with code.braces(f"while ({self.running()})", 1):
+            fetch("b", depth, True)
+            with code.braces(f"for (int d = 0; d < {depth} && {self.running()}; ++d)", 1):
+                step("a[0]")
+                code.line(" ".join(f"shift({found.name}_a);" for found in loads))
+            code.line(" ".join(f"hand_over({x.name}_a, {x.name}_b);" for x in loads))
+        return None
+
+    def end(self, *leader: str) -> None:
+        """Tells the host how it went."""
+        if self.code.fuelled:
+            with self.code.provided("left < 0"):
+                self.code.line("status->starved = 1;")
+        if self.loop.go != TRUE:
+            with self.code.provided(*leader):
+                self.code.line("status->steps = t;")
+                self.code.line(f"status->go = {self.code.text(self.loop.go)};")

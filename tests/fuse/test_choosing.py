@@ -1,0 +1,160 @@
+"""What a GPU would do with loops of real sizes. Nothing here runs a kernel."""
+
+import re
+import sys
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from bench.fused import large
+from bench.fused import models as bench
+from ortgpu_helpers import device
+from ortgpu_helpers.fuse import loop
+from ortgpu_helpers.fuse.aot import limits_of
+from ortgpu_helpers.fuse.backend import Slower, choose
+from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from tests.fuse.decoders import Decoder
+from tests.fuse.models import resized, stack
+from tests.fuse.support import parse, planned, wrapped
+
+recurrent = cache(lambda cell, width: cell(3, 5, width))
+
+
+def plan(case, batch, steps=1000, **options):
+    model, shapes = resized(case, batch, steps)
+    return planned(model, *shapes, **options)
+
+
+def barriers(chosen):
+    return int(re.findall(r"(\d+) grid barriers", str(chosen))[-1])
+
+
+@pytest.mark.parametrize("cell", [bench.lstm, bench.gru])
+def test_a_wide_cell_fuses_for_one_row_and_not_for_many(cell):
+    case = recurrent(cell, 512)
+    assert wrapped(case.model, force=False)[1][0].fused
+    chosen, _ = plan(case, 1)
+    assert barriers(chosen) == 1 and "kept on chip" in str(chosen).split("and then")[-1]
+    with pytest.raises(Slower, match="cuBLAS"):
+        plan(case, 512)
+    assert plan(case, 512, cpu_alternative=True)
+
+
+def test_the_card_decides_and_the_emulator_stands_for_an_h100():
+    case = recurrent(bench.lstm, 256)
+    for limits in limits_of("sm_90"), device.get("emulator").limits:
+        assert plan(case, 128, limits=limits)
+    assert plan(case, 1, limits=limits_of("sm_75"))
+    with pytest.raises(Slower):
+        plan(case, 128, limits=limits_of("sm_75"))
+
+
+def test_source_is_the_same_for_all_cards_of_an_architecture():
+    lowered = loop.parse(wrapped(recurrent(bench.lstm, 512).model)[2][0]).declared
+    card = limits_of("sm_90")
+    other = replace(card, multiprocessors=114, hertz=1.7e9, bandwidth=2e12)
+    offered = (CudaBackend(x).candidates(lowered, {}, set()).values() for x in (card, other))
+    a, b = ([k.text for x in each if not isinstance(x, str) for k in x.kernels] for each in offered)
+    assert a and a == b
+
+
+def test_halves_take_tensor_cores_from_8_rows_and_from_sm_80():
+    case = large.in_half(recurrent(bench.lstm, 64))
+    for arch, batch, wanted in ("sm_80", 8, True), ("sm_80", 7, False), ("sm_75", 8, False):
+        chosen, _ = plan(case, batch, limits=limits_of(arch))
+        assert ("mma.sync" in chosen.kernels[-1].text) == wanted
+
+
+def until_settled(shape, step, **given):
+    state = f"float{shape}"
+    more = "".join(f", float{size} {name}" for name, size in given.items())
+    text = f"""g ({state} start{more}) => ({state} end) {{
+      end = Loop("", yes, start) <body=b (int64 t, bool go, {state} z) => (bool on, {state} next) {{
+        {step}  gap = Sub(next, z)  size = Abs(gap)  worst = ReduceMax <keepdims=0> (size)
+        on = Greater(worst, small) }}> }}"""
+    return parse(text, yes=True, small=np.float32(1e-6), three=np.float32(3))
+
+
+@pytest.mark.parametrize("row", [(32768,), (176, 176)])
+def test_one_long_row_that_stops_gets_many_blocks(row):
+    model = until_settled(f"[B, {str(list(row))[1:]}", "a = Mul(z, three)  next = Cos(a)")
+    chosen, (launch,) = planned(model, (1, *row))
+    assert launch.blocks >= 24 and barriers(chosen) == 1
+
+
+def test_square_products_are_tiled_or_left_to_cublas():
+    newton = "a = MatMul(A, z)  c = MatMul(z, a)  d = Mul(z, three)  next = Sub(d, c)"
+    layer = "a = Gemm <transB=1> (z, W, x)  next = Tanh(a)"
+    for model, shapes in [
+        (until_settled("[400, 400]", newton, A="[400, 400]"), [(400, 400)] * 2),
+        (until_settled("[N, N]", newton, A="[N, N]"), [(400, 400)] * 2),
+        (until_settled("[B, 128]", layer, x="[B, 128]", W="[128, 128]"), [(12288, 128)] * 2),
+    ]:
+        try:
+            chosen, _ = planned(model, *shapes)
+        except Slower:
+            continue
+        assert "tasks of 8 of" in str(chosen)
+
+
+def test_inner_steps_do_not_count_as_width():
+    text = """g (float[256] u0, int64 n) => (float[256] uT) {
+      uT = Loop(n, "", u0) <body=b (int64 t, bool go, float[256] u) => (bool go, float[256] w) {
+        w = Loop(many, "", u) <body=c (int64 j, bool on, float[256] v) => (bool on, float[256] x) {
+          wide = Pad(v, pads)  left = Slice(wide, zero, back)  right = Slice(wide, two, end)
+          x = Mean(left, v, right) }> }> }"""
+    model = parse(text, many=1000, pads=[1, 1], zero=[0], two=[2], back=[-2], end=[999])
+    assert planned(model, (256,), np.int64(100))[1] == [("block", 1, 256)]
+
+
+@pytest.mark.parametrize(("rows", "axis"), [(1, 0), (8, 1)])
+def test_a_long_recurrence_with_few_rows_fills_the_card(rows, axis):
+    case = bench.moving_average(3, 5, axis)
+    chosen, (launch,) = plan(case, rows, 10**6)
+    assert launch.blocks >= 132 and rows * 10**6 / (launch.blocks * launch.threads) <= 2000
+    assert plan(case, rows, 10)[0] is chosen
+    assert plan(case, rows, 10**6, parallel_scan=False)[1] == [("thread", 1, 64)]
+
+
+def test_rows_go_to_several_lanes():
+    for case, batch in (
+        (bench.mamba(3, 5, 1536), 8),
+        (large.linear_attention(3, 5, 2, 128, False), 32),
+    ):
+        assert plan(case, batch)[0].name == "warp"
+
+
+def test_a_long_row_s_largest_is_found_by_many_blocks_in_one_pass():
+    case = large.greedy(1, 100, 64, 32_000)
+    chosen, (launch,) = planned(case.model, *case.feeds.values())
+    assert launch.blocks >= 64 and barriers(chosen) <= 4
+    chosen, _ = plan(large.viterbi(3, 5, 64), 32)
+    assert chosen.kernels[0].text.count(".take(") == chosen.kernels[0].text.count("deliver<") - 1
+    assert "[64, 64]" not in str(chosen)
+
+
+@pytest.mark.parametrize("options", [{"groups": 4}, {"cross": True}])
+def test_a_decoder_s_layers_share_their_code_and_have_few_barriers(options):
+    found = []
+    for layers in 3, 4:
+        decoder = Decoder(layers, 8, 64, 32_001, rotary=True, hollow=True, **options)
+        chosen, _ = planned(decoder.model(), *decoder.feeds(1, 64, 8))
+        found.append([barriers(chosen), chosen.kernels[-1].text.count("FUNCTION void stage")])
+    assert found[1][0] - found[0][0] == 5 + ("cross" in options) and found[0][1] == found[1][1]
+
+
+def test_generating_a_kernel_is_linear_in_nodes():
+    def calls(layers):
+        lowered, count = loop.StoredLoop(wrapped(stack(layers, 128)[0])[2][0]).declared, [0]
+        sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
+        try:
+            assert choose(
+                CudaBackend(limits_of("sm_90")), lowered, lowered.usual(1), force=True
+            ).kernels
+        finally:
+            sys.setprofile(None)
+        return count[0]
+
+    assert calls(160) < 2.1 * calls(80)

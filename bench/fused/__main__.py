@@ -14,7 +14,7 @@ from bench import common
 from ortgpu_helpers import device
 from ortgpu_helpers.tables import table
 
-from . import contenders
+from . import contenders, cpu
 from .large import cases
 from .models import Case
 
@@ -108,21 +108,29 @@ def summary(records: list[dict[str, Any]]) -> str:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.fused", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
-    parser.add_argument("--device", choices=("auto", "cuda", "emulator"), default="auto")
-    parser.add_argument("--json", type=Path, help="also save every sample here")
+    parser.add_argument("--device", choices=("auto", "cuda", "cpu", "emulator"), default="auto")
+    parser.add_argument(
+        "--threads", type=int, default=1, help="on the CPU: compare so many with one"
+    )
+    parser.add_argument(
+        "--json", type=Path, help="save the times here; on the CPU, a plot beside it"
+    )
     parser.add_argument("--number", type=int, nargs="+", help="only these cases, counted from 0")
     args = parser.parse_args(argv)
     chosen = device.get(args.device)
-    on = "cuda" if chosen.name.startswith("cuda") else "emulator"
+    on = "cuda" if chosen.name.startswith("cuda") else chosen.name
+    every = (cpu.cases if on == "cpu" else cases)(small=args.quick or on == "emulator")
+    if not all(0 <= number < len(every) for number in args.number or ()):
+        parser.error(f"there are {len(every)} cases")
+    builders = [every[number] for number in args.number or range(len(every))]
+    if on == "cpu":
+        return cpu.main(builders, args.threads, args.json, quick=args.quick)
     if on == "emulator":
         print("No GPU is used, so nothing is timed but the start. Small sizes run on the emulator.")
     else:
         print(f"{chosen.description}, driver {common.driver_version()}")
     records = []
-    every = cases(small=args.quick or on == "emulator")
-    if not all(0 <= number < len(every) for number in args.number or ()):
-        parser.error(f"there are {len(every)} cases")
-    for build in [every[number] for number in args.number or range(len(every))]:
+    for build in builders:
         records.append(measure(build(), on, 2 if args.quick else 20))
         if args.json:
             about = common.environment() | {"device": device.get(on).description}

@@ -171,16 +171,15 @@ def plot(records: Sequence[dict[str, Any]], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def main(words: Sequence[str], threads: int, output: Path | None, *, quick: bool) -> int:
+def main(
+    builders: Sequence[Callable[[], Case]], threads: int, output: Path | None, *, quick: bool
+) -> int:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])  # JAX counts its cores.
     about = common.environment() | {"vectors": processor.best().name, "threads": threads}
     print(title := f"On the CPU: {about['host']}, {about['vectors']}, {threads} thread(s)")
     if not find_spec("jax"):
         print("JAX is left out. Run: pip install jax")
-    chosen = (
-        case for build in cases(quick) if any(w in (case := build()).name for w in words or [""])
-    )
-    records = [measure(case, threads, 1 if quick else _ROUNDS) for case in chosen]
+    records = [measure(build(), threads, 1 if quick else _ROUNDS) for build in builders]
     print(summary(records))
     if output:
         common.save_json(output, about | {"cases": records})

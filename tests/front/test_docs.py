@@ -55,4 +55,4 @@ def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):
     }
     assert {"text/html", "image/png"} <= shown
     printed = "".join(out.get("text", "") for cell in notebook.cells for out in cell.outputs)
-    assert "ONNX Runtime" in printed and "__global__ void" in printed
+    assert "ONNX Runtime" in printed and 'extern "C"' in printed

@@ -268,3 +268,36 @@ def test_the_first_launch_is_short_where_a_step_is_long():
         return Job(loaded, sizes, first_pace(loaded, sizes)).first_plan.last
 
     assert first_span(4) > 10_000 > 2000 > first_span(16384)
+
+
+def check_memory_limit(*args, **keywords):
+    """With 1 MiB, which is less than an output of unknown length is first given."""
+    text = COUNT_UP.replace("uint8[T]", "int64[T, N]").replace("uint8 small", "int64[N] small")
+    made = parse(text.replace("Cast <to=2> (t)", "Identity(w)"), one=1)
+    session = oh.InferenceSession(made, *args, **keywords, loops="fused")
+    feeds = {"most": 2**62, "start": True, "stop": 9, "x": [0] * 512}
+    with pytest.raises(Exception, match="Available memory"):
+        session.run(None, {k: np.array(v) for k, v in feeds.items()})
+    feeds["most"] = 20
+    assert session.run(None, {k: np.array(v) for k, v in feeds.items()})[0][0] == 45
+
+
+def test_scratch_past_the_session_s_limit_is_an_error():
+    support.succeeds(
+        """
+        import onnxruntime as ort
+        from tests.fuse.test_control import check_memory_limit
+        arena = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+        place = ort.OrtMemoryInfo("Cpu", arena, 0, ort.OrtMemType.DEFAULT)
+        ort.create_and_register_allocator(place, ort.OrtArenaCfg({"max_mem": 1 << 20}))
+        options = ort.SessionOptions()
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        check_memory_limit(options, device="cpu")
+        """
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.guest
+def test_scratch_past_gpu_mem_limit_is_an_error():
+    check_memory_limit(providers=[("CUDAExecutionProvider", {"gpu_mem_limit": 1 << 20})])

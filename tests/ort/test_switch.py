@@ -76,7 +76,7 @@ def test_the_cost_model_itself_leaves_a_large_batch_to_the_slots():
     made = parse(CELL, W=normal(256, 256, scale=0.05))
     session, feeds = (
         oh.InferenceSession(made, device="emulator"),
-        {"h": normal(2048, 256), "x": normal(2048, 2, 256)},
+        {"h": normal(8192, 256), "x": normal(8192, 2, 256)},
     )
     assert_same(session.run(None, feeds), stock(made, *feeds.values()))
     assert last_path(session) == "helpers" and session.report().counts["transpose"] == 2

@@ -20,6 +20,7 @@ FUNCTIONS = {
         "GetDimensionsCount": 61,
         "GetDimensions": 62,
         "GetSymbolicDimensions": 63,
+        "AllocatorAlloc": 75,
         "AllocatorFree": 76,
         "AllocatorGetInfo": 77,
         "GetAllocatorWithDefaultOptions": 78,

@@ -20,7 +20,7 @@ _SLOTS = 64  # as in shim.h
 _SHIM_API = """CreateStatus ReleaseStatus GetErrorMessage GetTensorData GetTensorSizeInBytes
     GetTensorElementTypeAndShapeDataReference KernelContext_GetInput KernelContext_GetOutput
     KernelContext_GetGPUComputeStream KernelContext_GetScratchBuffer KernelContext_GetAllocator
-    KernelContext_ParallelFor AllocatorFree ReleaseAllocator SyncStream_GetHandle
+    KernelContext_ParallelFor AllocatorAlloc AllocatorFree ReleaseAllocator SyncStream_GetHandle
     SyncStream_GetSyncId GetSyncIdForLastWaitOnSyncStream Value_GetMemoryDevice
     MemoryDevice_GetDeviceType MemoryDevice_GetMemoryType MemoryDevice_GetVendorId
     MemoryDevice_GetDeviceId""".split()

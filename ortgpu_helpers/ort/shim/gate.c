@@ -12,9 +12,14 @@ struct Api ortgpu_api;
 #define PARAMETERS word a, word b, word c, word d, word e, word f, word g, word h
 typedef word (*Callback)(PARAMETERS);
 
-// An allocator tells ORT of a failure by throwing: ORT would use a null address like any other.
 enum Result { PLAIN, STATUS, MEMORY };
 EXPORT void (*ortgpu_throw_bad_alloc)(void);  // the C++ library's, set from Python
+_Thread_local bool expects_null;
+
+word out_of_memory(void) {
+  if (!expects_null) ortgpu_throw_bad_alloc();
+  return 0;
+}
 
 static struct {
   Callback target;
@@ -33,8 +38,7 @@ static word pass(int gate, PARAMETERS) {
   else if (gates[gate].result == STATUS)
     result = (word)ortgpu_api.CreateStatus(ORT_FAIL, "ortgpu_helpers: Python is exiting");
   inside--;
-  if (!result && gates[gate].result == MEMORY) ortgpu_throw_bad_alloc();
-  return result;
+  return !result && gates[gate].result == MEMORY ? out_of_memory() : result;
 }
 
 #define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)

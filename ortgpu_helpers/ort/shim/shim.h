@@ -37,6 +37,7 @@ struct Api {
   void* (*KernelContext_GetScratchBuffer)(const void* context, const void* memory, size_t bytes, word* address);
   void* (*KernelContext_GetAllocator)(const void* context, const void* memory, void** allocator);
   void* KernelContext_ParallelFor;
+  void* (*AllocatorAlloc)(void* allocator, size_t bytes, word* address);
   void* (*AllocatorFree)(void* allocator, word address);
   void (*ReleaseAllocator)(void* allocator);
   void* (*SyncStream_GetHandle)(const void* stream);
@@ -55,6 +56,11 @@ typedef const char* Error;
 Error fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 Error error_of(void* status);  // releases it
 void* status_of(Error error);
+
+// An allocator tells ORT of a failure by throwing: ORT would use a null address like any other.
+// This does so, or returns 0 while this thread has set `expects_null`.
+word out_of_memory(void);
+extern _Thread_local bool expects_null;
 
 struct Tensor {
   const void* data;

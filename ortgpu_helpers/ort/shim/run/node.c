@@ -50,7 +50,17 @@ static Error take(struct Run* run, size_t bytes, word* address) {
   }
   if (!self->allocator)
     TRY(error_of(ortgpu_api.KernelContext_GetAllocator(self->ort.context, self->node->memory, &self->allocator)));
-  TRY(error_of(ortgpu_api.KernelContext_GetScratchBuffer(self->ort.context, self->node->memory, bytes, address)));
+  // GetScratchBuffer knows the stream, but ends the process if the allocator throws. Ours can be
+  // told not to. Another's is first asked in a way that gives an error.
+  if (!run->link->streams) {
+    TRY(error_of(ortgpu_api.AllocatorAlloc(self->allocator, bytes, address)));
+    if (self->small) return NULL;  // The host has no streams.
+    run->give(run, *address);
+  }
+  expects_null = true;
+  void* status = ortgpu_api.KernelContext_GetScratchBuffer(self->ort.context, self->node->memory, bytes, address);
+  expects_null = false;
+  TRY(error_of(status));
   return *address ? NULL : fail("there is no memory for %zu bytes of scratch", bytes);
 }
 

@@ -28,12 +28,10 @@ struct Pool {
 // ort/standalone/allocator.py
 struct Allocator {
   const struct Link* link;
-  word (*grow)(void* self, size_t size);  // It makes room and tries again, or throws.
+  word (*grow)(void* self, size_t size);  // It makes room and tries again.
   void (*shrink)(void* self, word address);
   struct Pool* pool;
 };
-
-extern void (*ortgpu_throw_bad_alloc)(void);
 
 static int by_address(const void* a, const void* b) { return (*(word*)a > *(word*)b) - (*(word*)a < *(word*)b); }
 static int top_bit(size_t size) { return 63 - __builtin_clzll(size); }
@@ -88,15 +86,15 @@ static word grow(void* self, size_t size) {
   const struct Allocator* allocator = own(self);
   struct Pool* pool = allocator->pool;
   word address = allocate_block(allocator->link, size);
-  if (!address) address = allocator->grow(self, size);
+  if (!address && !(address = allocator->grow(self, size))) return 0;
   struct Block* block = malloc(sizeof *block);
   if (block) *block = (struct Block){address, size};
   pthread_mutex_lock(&pool->lock);
   const bool known = block && tsearch(block, &pool->by_address, by_address);
   if (known) pool->held += size, note_use(pool, size);
   pthread_mutex_unlock(&pool->lock);
-  if (!known) free(block), allocator->shrink(self, address), ortgpu_throw_bad_alloc();
-  return address;
+  if (!known) free(block), allocator->shrink(self, address);
+  return known ? address : out_of_memory();
 }
 
 EXPORT word ortgpu_allocate_on_stream(void* self, size_t bytes, const void* outer) {

@@ -87,3 +87,5 @@ def _take_constants(graph: ir.Graph, top: ir.Graph) -> None:
                     own[value] = ir.node("Constant", [], source.attributes)
                     graph.insert_before(node, own[value])
                 node.replace_input_with(k, own[value].outputs[0])
+                if not value.uses() and not value.is_graph_output():
+                    ops.discard(source)  # ORT would log a warning.

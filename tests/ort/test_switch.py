@@ -144,5 +144,8 @@ def test_the_second_session_has_the_caller_s_options_and_is_waited_for(refusing,
 
 
 def test_opening_both_forms_logs_nothing(place, refusing, capfd):
-    oh.InferenceSession(parse(CELL.replace("Tanh(q)", "Mul(q, half)"), W=normal(256, 256), half=np.float32(0.5)), **place)
+    oh.InferenceSession(
+        parse(CELL.replace("Tanh(q)", "Mul(q, half)"), W=normal(256, 256), half=np.float32(0.5)),
+        **place,
+    )
     assert capfd.readouterr().err == ""

@@ -45,8 +45,10 @@ def _streams(sweep: Sweep) -> Iterator[Expr]:
 class Function(Writer):
     """A call passes `threads`, the `buffers` and the `symbols`."""
 
-    def __init__(self, stage: Sweep | MatrixProduct, vector_bytes: int, shared: bool) -> None:
-        """If it is `shared`, a sweep also takes a range of its first axis. See `sharing`."""
+    def __init__(
+        self, stage: Sweep | MatrixProduct, vector_bytes: int, shared: Axis | None, far: bool
+    ) -> None:
+        """A sweep also takes a range of its `shared` axis. `far` weights do not stay in L2."""
         super().__init__()
         block, self.shared = statements(stage), shared
         values = stage.values if isinstance(stage, Sweep) else set()
@@ -55,7 +57,7 @@ class Function(Writer):
         self.symbols = free_symbols(block)
         self._names = {buffer: f"p{k}" for k, buffer in enumerate(self.buffers)}
         self._values = {b: f"v{k}" for k, b in enumerate(b for b in used if b in values)}
-        self._vector_bytes = vector_bytes
+        self._vector_bytes, self._far = vector_bytes, far
         with self.braces():
             if isinstance(stage, MatrixProduct):
                 self._product(stage)
@@ -72,12 +74,15 @@ class Function(Writer):
             )
         formals += (f"const i64 {name}" for name in self.symbols)
         self._formals = ", ".join(formals)
-        self.text = f"({self._formals}{', i64 low, i64 high' * shared}) " + "\n".join(self.lines)
+        self.text = f"({self._formals}{', i64 low, i64 high' * bool(shared)}) " + "\n".join(
+            self.lines
+        )
 
     def sharing(self, sweep: Sweep, name: str) -> str:
         """A function that shares the range among threads, given the name of this one."""
-        first = sweep.axes[0]
-        sizes = integer(first.extent), "16" if first == sweep.along else "1", integer(sweep.cycles)
+        axis = self.shared
+        assert axis is not None
+        sizes = integer(axis.extent), "16" if axis == sweep.along else "1", integer(sweep.cycles)
         passed = ", ".join(formal.split()[-1] for formal in self._formals.split(","))
         part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({passed}, low, high); }}"
         return f"({self._formals}) {{\n  threads.share({', '.join(sizes)}, {part});\n}}"
@@ -93,7 +98,7 @@ class Function(Writer):
         """The axis of a sweep's vectors is innermost."""
         along = sweep.along if sweep else None
         for axis in sorted(axes, key=lambda axis: axis == along):
-            name, ranged = axis.symbol, self.shared and sweep and axis in sweep.axes[:1]
+            name, ranged = axis.symbol, axis == self.shared
             low, high = ("low", "high") if ranged else ("0", integer(axis.extent))
             step = sweep.lanes if sweep and axis == along else 1
             stack.enter_context(
@@ -235,7 +240,7 @@ class Function(Writer):
         parts = operand(product.a, row, k), operand(product.b, k, n), operand(product.c, row)
         sizes = integer(product.rows), integer(n.extent), length
         lanes = self._vector_bytes // int(product.c.dtype.itemsize)
-        cycles = f"(p.m + 4) * p.n * p.k / {2 * lanes}"
+        cycles = f"(p.m + {16 if self._far else 4}) * p.n * p.k / {2 * lanes}"
         flags = f"{int(product.rows == 1)}, {int(product.fetches)}"
         call = f"product::{product.kind}<{product.vectors}, {flags}>"
         with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """From a schedule to the source of a kernel: its parameters, its tiles, and the loop over steps."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from ..cxx.prelude import prelude
 from ..cxx.writer import Writer
 from ..ir import program
 from ..ir.expr import TRUE, Buffer, Expr
-from ..ir.program import If, Program
-from ..ir.shapes import Values, typical
+from ..ir.program import Axis, If, Program
+from ..ir.shapes import Values, typical, value
 from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
 from ..passes import work
 from . import sweeps
@@ -211,8 +212,10 @@ class _Steps(Writer):
                     self._stages(stage.parts[0])
 
     def _call(self, stage: Sweep | MatrixProduct) -> None:
-        shared = isinstance(stage, Sweep) and not self._schedule.cuts and _is_worth_sharing(stage)
-        function = Function(stage, self._schedule.processor.vector_bytes, shared)
+        schedule, shared = self._schedule, None
+        if isinstance(stage, Sweep) and not schedule.cuts:
+            shared = _axis_to_share(stage, schedule.usual)
+        function = Function(stage, schedule.processor.vector_bytes, shared, schedule.far_weights)
         name = self._named_function(function.text)
         if isinstance(stage, Sweep) and shared:
             name = self._named_function(function.sharing(stage, name))
@@ -225,14 +228,12 @@ class _Steps(Writer):
         return self._functions.setdefault(text, f"stage{len(self._functions)}")
 
 
-def _is_worth_sharing(sweep: Sweep) -> bool:
-    """Only where each value of the first axis writes places of its own."""
-    apart = bool(sweep.axes) and all(sweep.axes[0].index in a.at for a in sweep.assigns)
-    return (
-        apart
-        and not sweeps.turning(sweep.assigns[0])
-        and typical(sweep.cycles, 1024) > _SHARED_CYCLES
-    )
+def _axis_to_share(sweep: Sweep, usual: Values) -> Axis | None:
+    """The first that is usually longer than 1, of those whose values write places of their own."""
+    if sweeps.turning(sweep.assigns[0]) or typical(sweep.cycles, 1024) <= _SHARED_CYCLES:
+        return None
+    apart = [*takewhile(lambda x: all(x.index in a.at for a in sweep.assigns), sweep.axes)]
+    return min(apart, key=lambda axis: value(axis.extent, usual) <= 1, default=None)
 
 
 def _table(buffer: Buffer) -> str:

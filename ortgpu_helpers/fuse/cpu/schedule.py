@@ -67,6 +67,7 @@ class TileSchedule:
         self.products = [
             s for s, _ in sweeps.leaves(self.early + self.body) if isinstance(s, MatrixProduct)
         ]
+        self.usual, self.far_weights = usual, value(self._weight_bytes, usual) > L2_BYTES
 
     @property
     def free_cuts(self) -> list[Cut]:

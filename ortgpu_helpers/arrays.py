@@ -28,7 +28,7 @@ _HOST = None, "auto", "cpu"  # the names under which NumPy arrays stay on the CP
 _in_flight: deque[tuple[Event, list[View]]] = deque()
 
 
-class _Call:
+class _Arguments:
     """The arguments that the three calls share, checked."""
 
     def __init__(self, arrays: list[Any], out: Any, stream: object, device: str | None) -> None:
@@ -180,7 +180,7 @@ def transpose(
         return _with_masks(
             lambda parts: transpose(parts[0], axes, stream=stream, device=device), [a]
         )
-    call = _Call([a], out, stream, device)
+    call = _Arguments([a], out, stream, device)
     source = call.inputs[0]
     order = permutation(axes, len(source.shape))
     to = call.target(tuple([source.shape[axis] for axis in order]))
@@ -209,7 +209,7 @@ def concatenate(
         return _with_masks(
             lambda parts: concatenate(parts, axis, stream=stream, device=device), arrays
         )
-    call = _Call(arrays, out, stream, device)
+    call = _Arguments(arrays, out, stream, device)
     if axis is not None:
         return call.join(call.inputs, normalize_axis_index(axis, len(call.inputs[0].shape), "axis"))
     if any(view.strides for view in call.inputs):
@@ -238,7 +238,7 @@ def stack(
             return result
     if _has_masks(arrays, out):
         return _with_masks(lambda parts: stack(parts, axis, stream=stream, device=device), arrays)
-    call = _Call(arrays, out, stream, device)
+    call = _Arguments(arrays, out, stream, device)
     views, shape = call.inputs, call.inputs[0].shape
     axis = normalize_axis_index(axis, len(shape) + 1, "axis")
     for position, view in enumerate(views):

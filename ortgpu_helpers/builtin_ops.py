@@ -9,10 +9,10 @@ from . import arrays
 from .ort.custom import OpArg, OpContext, custom_op
 
 DOMAIN = "ortgpu"
-Shape = tuple[int, ...]
+ArrayShape = tuple[int, ...]
 
 
-def _transposed(shape: Shape, *, perm: Sequence[int] | None = None) -> Shape:
+def _transposed(shape: ArrayShape, *, perm: Sequence[int] | None = None) -> ArrayShape:
     return tuple(shape[axis] for axis in arrays.permutation(perm, len(shape)))
 
 
@@ -21,7 +21,7 @@ def _transpose(x: Any, *, out: Any, context: OpContext, perm: Sequence[int] | No
     arrays.transpose(x, perm, out=out, stream=context.stream, device=context.device)
 
 
-def _joined(*shapes: Shape, axis: int = 0) -> Shape:
+def _joined(*shapes: ArrayShape, axis: int = 0) -> ArrayShape:
     first = shapes[0]
     axis = normalize_axis_index(axis, len(first), "axis")
     total = sum(shape[axis] for shape in shapes if len(shape) == len(first))

@@ -56,7 +56,7 @@ def compile_model(
         graph_optimization_level: ORT's own optimisations to store; by default none.
     """
     runtime = loader.runtime()
-    layout = _Layout.of(output, embed, context_directory, context_name, external_initializers)
+    layout = _Destinations.of(output, embed, context_directory, context_name, external_initializers)
     if layout.model and error_if_output_exists and layout.model.exists():
         raise FileExistsError(f"{str(layout.model)!r} already exists")
     archs, source = aot.architectures(arch), io.Source(model)
@@ -142,7 +142,7 @@ def compile_model(
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Destinations:
     """Where the output's files go."""
 
     model: Path | None
@@ -158,7 +158,7 @@ class _Layout:
         directory: PathLike | None,
         name: str | None,
         weights: PathLike | None,
-    ) -> "_Layout":
+    ) -> "_Destinations":
         if not (output is None or callable(output) or isinstance(output, str | os.PathLike)):
             raise TypeError(f"output must be a path, a function or None, not {output!r}")
         model = Path(output).absolute() if isinstance(output, str | os.PathLike) else None
@@ -182,7 +182,7 @@ class _Layout:
         data = inside(weights, "external_initializers") if weights else None
         if model and data == Path(model.name):
             raise ValueError("external_initializers names the output itself")
-        return _Layout(model, folder, prefix, Path(name or model or "model").stem, data)
+        return _Destinations(model, folder, prefix, Path(name or model or "model").stem, data)
 
     def named(self, weights: Path | None) -> list[Path]:
         """All but the side files, which are named by their content and so replace nothing else."""

@@ -11,12 +11,12 @@ from ..moves import dispatch
 from . import samples
 from .demo import try_sample
 
-Shape = tuple[int, ...]
+Extents = tuple[int, ...]
 
 
 def _compare(
     gpu: Gpu,
-    shapes: Sequence[Shape],
+    shapes: Sequence[Extents],
     dtype: str,
     move: Callable[[list[int], int, int], None],
     reference: Callable[[list[Any]], Any],
@@ -35,14 +35,14 @@ def _compare(
     return f"{wrong:,} of {got.size:,} items are wrong" if wrong else ""
 
 
-def _transpose(gpu: Gpu, shape: Shape, axes: Shape, dtype: str) -> str:
+def _transpose(gpu: Gpu, shape: Extents, axes: Extents, dtype: str) -> str:
     def move(sources: list[int], to: int, size: int) -> None:
         dispatch.transpose(gpu, sources[0], to, shape, axes, size, None, 0)
 
     return _compare(gpu, [shape], dtype, move, lambda arrays: arrays[0].transpose(axes))
 
 
-def _concatenate(gpu: Gpu, shapes: Sequence[Shape], axis: int, dtype: str) -> str:
+def _concatenate(gpu: Gpu, shapes: Sequence[Extents], axis: int, dtype: str) -> str:
     def move(sources: list[int], to: int, size: int) -> None:
         dispatch.concatenate(gpu, sources, to, shapes, axis, size, None, 0)
 

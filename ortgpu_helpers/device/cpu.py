@@ -19,7 +19,7 @@ class _HostMemory:
         self.ptr = -(-self._room.ctypes.data // _ALIGNMENT) * _ALIGNMENT
 
 
-class _Function:
+class _HostKernel:
     """Like a GPU's kernel, it takes pointers to its arguments. Its `stream` is a `struct Host*`."""
 
     def __init__(self, function: Any) -> None:
@@ -74,4 +74,4 @@ class Cpu(Device):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _Function(compiler.library(source, [*options, *compiler.LIBRARIES])[entry])
+        return _HostKernel(compiler.library(source, [*options, *compiler.LIBRARIES])[entry])

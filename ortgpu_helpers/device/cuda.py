@@ -57,7 +57,7 @@ def header_folder() -> str | None:
     return folder
 
 
-class _Stream:
+class _BorrowedStream:
     """A borrowed handle, in both forms that CuPy takes."""
 
     __slots__ = ("ptr",)
@@ -132,7 +132,7 @@ class _CudaKernel:
         stream: int,
         cooperative: bool,
     ) -> None:
-        self._function(grid, block, args, shared_bytes, _Stream(stream), cooperative)
+        self._function(grid, block, args, shared_bytes, _BorrowedStream(stream), cooperative)
 
     @_on_device
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
@@ -177,7 +177,7 @@ class Cuda(Gpu):
     @_on_device
     def release_pooled(self, stream: int) -> None:
         if stream:  # The default stream's share of the pool is the user's.
-            cupy.get_default_memory_pool().free_all_blocks(_Stream(stream))
+            cupy.get_default_memory_pool().free_all_blocks(_BorrowedStream(stream))
 
     @_on_device
     def malloc(self, nbytes: int) -> int:
@@ -265,7 +265,7 @@ class Cuda(Gpu):
         return int(attributes.device)
 
     def _wrap(self, stream: int) -> Any:
-        return cupy.cuda.Stream.from_external(_Stream(stream))
+        return cupy.cuda.Stream.from_external(_BorrowedStream(stream))
 
     def _driver(self) -> dict[str, int]:
         functions = native.addresses(

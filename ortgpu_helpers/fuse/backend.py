@@ -109,6 +109,10 @@ class Backend(ABC):
     def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
         """The estimated time of a step on ORT's own kernels, and what could make that the less."""
 
+    def surely_wins(self, lowered: Lowered, values: Values) -> bool:
+        """True only if that is plain with no candidate worked out."""
+        return False
+
 
 class Offer(NamedTuple):
     name: str
@@ -130,6 +134,14 @@ def offers(
         except NotFusable as reason:
             found.append(Offer(name, None, float("inf"), str(reason)))
     return sorted(found, key=lambda offer: offer.seconds)
+
+
+def require_fit(
+    backend: Backend, lowered: Lowered, sizes: Values, constants: Set[int], *, force: bool
+) -> None:
+    """Raises what `choose` would."""
+    if not backend.surely_wins(lowered, lowered.for_estimates(sizes)):
+        choose(backend, lowered, sizes, constants, force=force)
 
 
 def choose(

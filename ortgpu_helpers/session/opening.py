@@ -17,7 +17,7 @@ from ..ort.claims import StringLoopError
 from ..ort.registry import UncopyableError
 from ..ort.state import Outcome, State, Target
 from . import errors, probes, staging
-from .staging import Outline, Plan, Recipe
+from .staging import Loading, Outline, Recipe
 
 _CPU_PROVIDER = "CPUExecutionProvider"
 _SEALED = "it is in ORT's own format, which cannot be edited"
@@ -30,7 +30,7 @@ class Opened:
     target: Target
     why: str  # this target
     state: State
-    plan: Plan
+    plan: Loading
     has_ops: bool
     changed_options: bool  # The session's own are not the caller's.
     untouched: str = ""  # why
@@ -126,7 +126,7 @@ class _Opener:
         with staging.edited(recipe, found, self.target, saved=False) as plan:
             return self._create(plan, found, **changes)
 
-    def _create(self, plan: Plan, found: Outline, **properties: Any) -> Opened:
+    def _create(self, plan: Loading, found: Outline, **properties: Any) -> Opened:
         recipe, target, others = self.recipe, self.target, dict(self.theirs)
         if target.gpu and target.mode == "guest":
             chosen = state.cuda_options(target.gpu.index)
@@ -162,7 +162,7 @@ class _Opener:
                 made = self._make(plan, settings, orders[-1])
         return Opened(target, self.why, made, replace(plan, model=b""), bool(found.ops), changed)
 
-    def _make(self, plan: Plan, settings: Any, providers: options.Providers) -> State:
+    def _make(self, plan: Loading, settings: Any, providers: options.Providers) -> State:
         made = State(self.recipe.loops, settings.intra_op_num_threads if settings else 0)
         made.folder, made.unfused, made.branches = self.recipe.folder, plan.unfused, plan.switches
         made.cuda_options = providers.get("CUDAExecutionProvider", {})

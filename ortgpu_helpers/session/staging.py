@@ -142,7 +142,7 @@ def outline(recipe: Recipe) -> Outline:
 
 
 @dataclass
-class Plan:
+class Loading:
     model: str | bytes
     entries: dict[str, str] = field(default_factory=dict)  # to add to the session's
     with_us: bool = False  # Our provider is in the session.
@@ -153,9 +153,9 @@ class Plan:
     switches: dict[str, Branch] = field(default_factory=dict)
 
 
-def untouched(recipe: Recipe, found: Outline) -> Plan:
+def untouched(recipe: Recipe, found: Outline) -> Loading:
     model = recipe.model if isinstance(recipe.model, bytes) else str(recipe.model)
-    return Plan(model, with_us=bool(found.ops) or found.sealed)
+    return Loading(model, with_us=bool(found.ops) or found.sealed)
 
 
 def is_huge(recipe: Recipe) -> bool:
@@ -164,10 +164,10 @@ def is_huge(recipe: Recipe) -> bool:
 
 
 @contextmanager
-def edited(recipe: Recipe, found: Outline, target: Target, *, saved: bool) -> Iterator[Plan]:
+def edited(recipe: Recipe, found: Outline, target: Target, *, saved: bool) -> Iterator[Loading]:
     """With `saved`, it is a model that ORT can save: unfused, and with no temporary weights."""
     with ExitStack() as stack:
-        with recipe.source() as source:
+        with recipe.source() as source, _without_collections():
             plan = _edit(recipe, found, target, saved, source, stack)
             garbage = source.parsed_bytes
         if garbage > _MUCH_GARBAGE:
@@ -175,9 +175,21 @@ def edited(recipe: Recipe, found: Outline, target: Target, *, saved: bool) -> It
         yield plan
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """They would take nearly half of the time for a large model, and free little."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _edit(
     recipe: Recipe, found: Outline, target: Target, saved: bool, source: io.Source, stack: ExitStack
-) -> Plan:
+) -> Loading:
     extra = recipe.given(source)
     staged = pipeline.load(source, recipe.folder, extra)
     model = staged.model
@@ -211,7 +223,7 @@ def _edit(
     claims = any(stored.is_ours(n) or (ops.is_loop(n) and _of_tensors(n)) for n in nodes)
     branches = {name: Branch(s.fixed, s.loops()) for name, s in staged.switches.items()}
     records = staged.rewrites, staged.repairs, staged.unfused, branches
-    return Plan(ready.data, entries, True, claims or bool(found.ops), *records)
+    return Loading(ready.data, entries, True, claims or bool(found.ops), *records)
 
 
 def _allows_switches(recipe: Recipe) -> bool:

@@ -30,10 +30,13 @@ def test_a_page_s_examples_run(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(
-        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_every_public_name_is_documented():

@@ -118,7 +118,7 @@ class EmulatedMemory:
         return address - self._view + self._alias if self.holds(address) else address
 
 
-class _Buffer:
+class _EmulatedMemory:
     def __init__(self, ptr: int) -> None:
         self.ptr = ptr
 
@@ -139,7 +139,7 @@ class Emulator(Gpu):
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
         self.record(stream)  # It must be one.
-        buffer = _Buffer(address := self.malloc(nbytes))
+        buffer = _EmulatedMemory(address := self.malloc(nbytes))
         weakref.finalize(buffer, _call, "free_after", address, stream).atexit = False
         return buffer
 

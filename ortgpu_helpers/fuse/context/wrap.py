@@ -11,7 +11,7 @@ from ...graph import ops
 from ...graph.analysis import Analysis
 from ...graph.edit import names
 from .. import loop
-from ..backend import Backend, Lowered, choose
+from ..backend import Backend, Lowered, require_fit
 from ..ir.program import NotFusable
 from ..lower import functions
 from ..lower.blockers import Undecided, accept, refusal, unknown_operators
@@ -145,11 +145,11 @@ def _refuse_if_always_slower(
 ) -> None:
     *larger, smallest = lowered.samples()
     try:
-        choose(backend, lowered, smallest, weights, force=force)
+        require_fit(backend, lowered, smallest, weights, force=force)
     except NotFusable:
         for sizes in larger:
             with suppress(NotFusable):
-                choose(backend, lowered, sizes, weights, force=force)
+                require_fit(backend, lowered, sizes, weights, force=force)
                 return
         raise
 

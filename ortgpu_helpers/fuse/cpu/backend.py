@@ -22,6 +22,7 @@ from .schedule import HERTZ, TileSchedule
 from .tiles import Cut
 
 _ITERATION, _NODE = 2e-6, 0.7e-6  # seconds for ORT to start an iteration, and a node
+_FEW_USES = 4
 _USUAL_SIZES = (1, 2, 4, 8, 16, 64, 1024)
 
 
@@ -106,6 +107,20 @@ class CpuBackend(Backend):
         )
         why = "its products or convolutions are large, so ORT's own kernels should be faster"
         return _ITERATION + lowered.nodes * _NODE + cycles / HERTZ, why
+
+    def surely_wins(self, lowered: Lowered, values: Values) -> bool:
+        """ORT can win only by a product that uses each element of its factors many times."""
+        for assign in program.assignments(lowered.program.loop.body):
+            if assign.is_product:
+                loads = (x for x in assign.value.nodes() if x.buffer is not None)
+                axes = assign.axes + assign.reduce_axes
+                uses = (
+                    sym.product(a.extent for a in axes if a.symbol not in x.symbols) for x in loads
+                )
+                matrices = len(assign.reduce_axes) == 1
+                if not matrices or min((value(n, values) for n in uses), default=0) > _FEW_USES:
+                    return False
+        return True
 
     def _cycles_on_ort(self, assign: Assign, values: Values) -> float:
         """Generous to us, but for the products and convolutions that ORT does at full speed."""

@@ -69,7 +69,7 @@ class Barrier(Action):
 
 
 @dataclass(frozen=True)
-class Branch(Action):
+class IfAction(Action):
     statement: If
     then: Actions
     otherwise: Actions
@@ -130,7 +130,7 @@ def structured(
                 arms = (
                     structured(x, straight, private, counters) for x in (old.then, old.otherwise)
                 )
-                found.append(Branch(old, next(arms), next(arms), read))
+                found.append(IfAction(old, next(arms), next(arms), read))
             else:
                 inner = (*counters, old.counter) if is_short(old) else counters
                 found.append(Repeat(old, structured(old.body, straight, private, inner), read))
@@ -140,7 +140,7 @@ def structured(
 def flatten(actions: Actions) -> Iterator[Action]:
     for action in actions:
         yield action
-        if isinstance(action, Branch):
+        if isinstance(action, IfAction):
             yield from flatten(action.then + action.otherwise)
         elif isinstance(action, Repeat):
             yield from flatten(action.body)
@@ -182,7 +182,7 @@ def _fence(actions: Actions, barrier: Barrier, entry: _Pending) -> tuple[Actions
             result.append(barrier)
             pending = {}
         _joined(pending, action.accesses)
-        if isinstance(action, Branch):
+        if isinstance(action, IfAction):
             then, a = _fence(action.then, barrier, pending)
             otherwise, b = _fence(action.otherwise, barrier, pending)
             action = replace(action, then=then, otherwise=otherwise)

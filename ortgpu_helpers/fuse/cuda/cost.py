@@ -18,13 +18,11 @@ from .cards import architecture
 
 @dataclass
 class Prices:
-    """All that a benchmark on a card can measure. The rest comes from its `Limits`."""
+    """All that `bench.hardware.prices` measures on a card. The rest comes from its `Limits`."""
 
     node: float = 5e-6  # seconds for ORT's CUDA provider to launch a node
     iteration: float = 15e-6  # and to end an iteration
-    library_share: float = (
-        0.35  # of the data sheet's rate, that cuBLAS reaches in a step's products
-    )
+    library_share: float = 0.35  # of the data sheet's rate, that cuBLAS reaches in a step
     cpu_node: float = 1e-6  # seconds for ORT's CPU provider to start a node
     cpu_operations: float = 5e10  # a second, on that provider
     grid_barrier: float = 1.5e-6  # seconds
@@ -37,8 +35,8 @@ class Prices:
 
 PRICES = Prices()
 
-_LONG = dict.fromkeys(("exp", "div", "sqrt"), 10)
-_LONG |= dict.fromkeys(("sigmoid", "tanh", "log", "erf", "sin", "cos", "rem", "mod", "pow"), 20)
+LONG = dict.fromkeys(("exp", "div", "sqrt"), 10)
+LONG |= dict.fromkeys(("sigmoid", "tanh", "log", "erf", "sin", "cos", "rem", "mod", "pow"), 20)
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def instructions(x: Expr, card: Limits) -> float:
     """For its arithmetic, in float32 instructions."""
     arch, nodes = architecture(card.arch), set(x.nodes())
     return sum(
-        _LONG.get(node.op, 1) * (arch.lanes / arch.double_lanes if node.dtype == DOUBLE else 1)
+        LONG.get(node.op, 1) * (arch.lanes / arch.double_lanes if node.dtype == DOUBLE else 1)
         for node in nodes
         if node.args and node.buffer is None
     )

@@ -26,7 +26,7 @@ from .group import BLOCK_BARRIER, ThreadGroup
 from .hoisting import Keeper
 from .reduction import ROWS, suits_tensor_cores
 from .spread import is_multiple
-from .stages import Stage
+from .stages import GridStage
 
 THREADS = 256
 _READ_ONLY = ("input", "table")
@@ -48,7 +48,7 @@ class Fittings:
     varying: Set[sym.Symbol] = frozenset()
 
 
-def outline(stage: Stage, fittings: Fittings) -> tuple[Hashable, list[Buffer | Expr]]:
+def outline(stage: GridStage, fittings: Fittings) -> tuple[Hashable, list[Buffer | Expr]]:
     """All that its code depends on; and the buffers and floats that it leaves open."""
     slots: dict[Buffer | Expr, int] = {}
 
@@ -80,7 +80,7 @@ class Routine:
     """`uses` has the open buffers and floats of each stage that calls it, this one's first."""
 
     def __init__(
-        self, name: str, stage: Stage, uses: Sequence[list[Buffer | Expr]], fittings: Fittings
+        self, name: str, stage: GridStage, uses: Sequence[list[Buffer | Expr]], fittings: Fittings
     ) -> None:
         self.name, self.stage, self._fittings = name, stage, fittings
         self._is_shared = len(uses) > 1
@@ -264,7 +264,7 @@ class StageCall(Action):
     offset = 0
     """Of its weights in shared memory."""
 
-    def __init__(self, stage: Stage, uniform: Set[Buffer]) -> None:
+    def __init__(self, stage: GridStage, uniform: Set[Buffer]) -> None:
         self.stage = stage
         every = (Access(b, writes) for x in stage.members for b, _, writes in accesses(x.assign))
         shared = (a for a in every if a.buffer not in uniform and a.buffer not in stage.private)

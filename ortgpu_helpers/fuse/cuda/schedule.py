@@ -58,6 +58,11 @@ class Setting:
             raise NotFusable(f"it has over {_MOST_INLINE} statements, too many for one function")
 
 
+def headers(block: program.Block, tensor_cores: bool = False) -> list[str]:
+    names = ("group.cuh", "tensor.cuh")[: 1 + tensor_cores]
+    return [*prelude(block, _PLATFORM), *(cxx.header(name, str(__package__)) for name in names)]
+
+
 def mean_step(whole: Program, values: Values, seconds: Callable[[Values], float]) -> float:
     """Where sizes grow, the first step may be unlike the rest, as it takes a whole prompt."""
     usual = seconds(values)
@@ -133,8 +138,7 @@ class Schedule(Candidate):
         tensors = any("on_tensor_cores" in line for line in (*functions, *code.lines))
         bounds = f"{self.threads}, {self.least_resident}"
         lines = [
-            *prelude(whole.block, _PLATFORM),
-            *(cxx.header(f"{n}.cuh", str(__package__)) for n in ("group", "tensor")[: 1 + tensors]),
+            *headers(whole.block, tensors),
             *functions,
             *(_table(buffer) for buffer in used if buffer.kind == "table"),
             *(

@@ -38,7 +38,7 @@ class Member(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stage:
+class GridStage:
     level: int
     number: int
     extents: tuple[Shape, ...]
@@ -63,7 +63,7 @@ class Stage:
 
 
 class _Touch(NamedTuple):
-    stage: Stage
+    stage: GridStage
     dims: Dims | None
 
 
@@ -78,7 +78,7 @@ class Planner:
 
     def __init__(self, divider: Divider, single: set[Buffer], uniform: Set[Buffer]) -> None:
         self._divider, self._single, self._uniform = divider, single, uniform
-        self._stages: dict[int, list[Stage]] = defaultdict(list)
+        self._stages: dict[int, list[GridStage]] = defaultdict(list)
         self._touches: dict[tuple[Buffer, bool], dict[_Touch, None]] = defaultdict(dict)
         self._versions: dict[Buffer, int] = defaultdict(int)
         self._sources: dict[Buffer, tuple[Assign, dict[Buffer, int]]] = {}
@@ -146,13 +146,13 @@ class Planner:
                 return True
         rows = bool(product and (found := self._divider.product(assign)) and found.m)
         number = len(self._stages[level])
-        stage = Stage(level, number, kind[0], list(tiles), product, rows, everyone, product)
+        stage = GridStage(level, number, kind[0], list(tiles), product, rows, everyone, product)
         self._stages[level].append(stage)
         if not (joined := self._join(stage, assign, held)):
             self._stages[level].pop()
         return joined
 
-    def _join(self, stage: Stage, assign: Assign, held: Held) -> bool:
+    def _join(self, stage: GridStage, assign: Assign, held: Held) -> bool:
         copies: dict[Buffer, Member] = {}
         split = any(axis in assign.reduce_axes for axes in held for axis in axes)
         roomy = len(stage.members) < _MOST_MEMBERS
@@ -172,7 +172,12 @@ class Planner:
         return True
 
     def _gather(
-        self, stage: Stage, assign: Assign, held: Held, copies: dict[Buffer, Member], stores: bool
+        self,
+        stage: GridStage,
+        assign: Assign,
+        held: Held,
+        copies: dict[Buffer, Member],
+        stores: bool,
     ) -> bool:
         """Whether a task has all that the statement needs, given copies of some statements."""
         for buffer, at, writes in _accesses(assign):
@@ -193,7 +198,9 @@ class Planner:
                 return False
         return True
 
-    def _copy(self, stage: Stage, buffer: Buffer, dims: Dims, copies: dict[Buffer, Member]) -> bool:
+    def _copy(
+        self, stage: GridStage, buffer: Buffer, dims: Dims, copies: dict[Buffer, Member]
+    ) -> bool:
         source, versions = self._sources.get(buffer, (None, {}))
         stale = any(self._versions[read] != n for read, n in versions.items())
         if source is None or stale or len(copies) >= _MOST_COPIES:
@@ -205,7 +212,7 @@ class Planner:
             copies[buffer] = Member(source, held, is_copy=True)
         return done
 
-    def _affords(self, stage: Stage, copies: dict[Buffer, Member]) -> bool:
+    def _affords(self, stage: GridStage, copies: dict[Buffer, Member]) -> bool:
         divider, total = self._divider, 0
         for assign, held, _ in copies.values():
             shares = list(enumerate(held))
@@ -217,7 +224,7 @@ class Planner:
                 return False
         return True
 
-    def _enter(self, stage: Stage, member: Member) -> None:
+    def _enter(self, stage: GridStage, member: Member) -> None:
         assign, held, is_copy = member
         stage.members.append(member)
         for buffer, at, writes in _accesses(assign):
@@ -235,7 +242,7 @@ class Planner:
                 read = {b: self._versions[b] for b in program.reads((assign,)) if b.kind == "local"}
                 self._sources[target] = assign, read
 
-    def _in_parts(self, stage: Stage, assign: Assign, held: Held) -> None:
+    def _in_parts(self, stage: GridStage, assign: Assign, held: Held) -> None:
         """Each task reduces its share, and another statement then reduces those parts."""
         stage.settled, op = True, assign.reduce_op
         name = f"{assign.target.name}_{next(self._divider.serial)}"
@@ -258,7 +265,7 @@ class Planner:
         place = best[own] * stage.tiles[cuts[0]] + places[best[own], *own]
         return self.place(replace(assign, value=place, reduce_op="", reduce_axes=()))
 
-    def stages(self, wanted: Set[Buffer]) -> list[Stage]:
+    def stages(self, wanted: Set[Buffer]) -> list[GridStage]:
         """In order, less what only copies use. Later code reads the `wanted` buffers."""
         found, needed = [], set[Buffer]()
         for stage in (s for level in sorted(self._stages)[::-1] for s in self._stages[level][::-1]):

@@ -31,7 +31,7 @@ _LISTED = [t for t in ir.DataType if ir.DataType.FLOAT <= t <= ir.DataType.UINT6
 
 
 @dataclass(frozen=True)
-class _Growth:
+class _Appended:
     """A state that is only added to at its end, and read only there."""
 
     dtype: ir.DataType
@@ -62,7 +62,7 @@ def split(analysis: Analysis, node: ir.Node, *, tensors: bool) -> Iterator[Rewri
             yield note(node, "blocks", f"it runs in blocks of {BLOCK}, which keep {what} short")
 
 
-def _growth(analysis: Analysis, node: ir.Node, state: ops.Carried) -> _Growth | None:
+def _growth(analysis: Analysis, node: ir.Node, state: ops.Carried) -> _Appended | None:
     """`None` for a state that does not grow. `Unknown` if it does, and has to be kept whole."""
     is_list, dtype = analysis[state.initial].sequence, analysis[state.initial].dtype
     tracer = tracer_of(analysis) if is_list else concat.tracer_of(analysis, state)
@@ -87,12 +87,12 @@ def _growth(analysis: Analysis, node: ir.Node, state: ops.Carried) -> _Growth | 
     ):
         raise ops.Unknown("it is not added to and read at its end")
     reach = (concat.reach_of(analysis, node, reader, axis) for reader, _ in readers)
-    return _Growth(dtype, axis, max(reach, default=0))
+    return _Appended(dtype, axis, max(reach, default=0))
 
 
 def _list_growth(
     analysis: Analysis, state: ops.Carried, dtype: ir.DataType, readers: list[ir.Node]
-) -> _Growth:
+) -> _Appended:
     later, reach, joins = [state.final], 0, set()
     for value in later:
         if value.is_graph_output():
@@ -113,7 +113,9 @@ def _list_growth(
     if len(joins) != 1:
         raise ops.Unknown("it is not joined in one way")
     ((axis, new_axis),) = joins
-    return _Growth(dtype, axis, reach, new_axis, [x for x in readers if x.op_type != "SequenceAt"])
+    return _Appended(
+        dtype, axis, reach, new_axis, [x for x in readers if x.op_type != "SequenceAt"]
+    )
 
 
 def _scalar(build: Builder, value: ir.Value) -> ir.Value:
@@ -153,7 +155,7 @@ class _Outer:
         return self.carry(self.before.op("SequenceEmpty", dtype=dtype))
 
 
-def _split(analysis: Analysis, node: ir.Node, found: dict[int, _Growth]) -> None:
+def _split(analysis: Analysis, node: ir.Node, found: dict[int, _Appended]) -> None:
     ports, outer = ops.Ports(node), _Outer(analysis, node)
     before, inside, after = outer.before, outer.inside, outer.after
     limit, go = (x and _scalar(before, x) for x in ports.controls)
@@ -193,7 +195,7 @@ def _split(analysis: Analysis, node: ir.Node, found: dict[int, _Growth]) -> None
     outer.body.outputs.extend([more, *results, *others])
 
 
-def _shelve(outer: _Outer, growth: _Growth, rest: ir.Value, body: ir.Graph) -> list[ir.Value]:
+def _shelve(outer: _Outer, growth: _Appended, rest: ir.Value, body: ir.Graph) -> list[ir.Value]:
     """Have a state's readers see what was set aside too. Returns the states that hold that."""
     analysis, (shelf, full) = outer.analysis, outer.shelf(growth.dtype)
     if growth.new_axis is None:
@@ -216,7 +218,7 @@ def _shelve(outer: _Outer, growth: _Growth, rest: ir.Value, body: ir.Graph) -> l
 
 def _set_aside(
     build: Builder,
-    growth: _Growth,
+    growth: _Appended,
     value: ir.Value,
     shelf: ir.Value,
     number: ir.Value | None = None,

@@ -25,7 +25,7 @@ _WIDER = 4  # The results for all steps are at most this many times the input an
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Slicing:
     """A value of the body that is a slice of `whole`, which is made outside it."""
 
     whole: ir.Value
@@ -59,7 +59,7 @@ def hoist(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
         yield note(node, "input-product", detail, made=False)
 
 
-def _step(analysis: Analysis, node: ir.Node, value: ir.Value) -> _Step | None:
+def _step(analysis: Analysis, node: ir.Node, value: ir.Value) -> _Slicing | None:
     ports, squeeze = ops.Ports(node), ops.is_made_of(value, "Squeeze")
     taken = ops.source((squeeze and squeeze.inputs[0]) or value)
     if analysis.shape(taken)[-1:] != analysis.shape(value)[-1:]:
@@ -67,7 +67,7 @@ def _step(analysis: Analysis, node: ir.Node, value: ir.Value) -> _Step | None:
     if taken in ports.slices:
         k = ports.slices.index(taken)
         axis = ops.axis(ops.ScanLayout.of(node).input_axes[k], len(analysis.shape(taken)) + 1)
-        return _Step(ports.scanned[k], axis, taken, squeeze)
+        return _Slicing(ports.scanned[k], axis, taken, squeeze)
     gather, facts = ops.is_made_of(taken, "Gather"), analysis.loops[node]
     whole, index = gather.inputs if gather and gather.graph is ports.body else (None, None)
     (counter,) = sym.symbols(facts.counter)
@@ -78,7 +78,7 @@ def _step(analysis: Analysis, node: ir.Node, value: ir.Value) -> _Step | None:
     if not sure or analysis.varies(first, ports.body) or not sym.le(0, analysis[index].scalar or 0):
         return None
     axis = ops.axis(ops.attribute(gather, "axis", 0), len(analysis.shape(whole)))
-    return _Step(whole, axis, taken, squeeze, first if step == 1 else first + 1 - facts.trips)
+    return _Slicing(whole, axis, taken, squeeze, first if step == 1 else first + 1 - facts.trips)
 
 
 def _hoist(analysis: Analysis, node: ir.Node, product: ir.Node) -> bool:
@@ -145,7 +145,7 @@ def _hoist(analysis: Analysis, node: ir.Node, product: ir.Node) -> bool:
     return True
 
 
-def _pays(analysis: Analysis, node: ir.Node, step: _Step, depth: int, width: int) -> bool:
+def _pays(analysis: Analysis, node: ir.Node, step: _Slicing, depth: int, width: int) -> bool:
     shape, ports = analysis.shape(step.whole), ops.Ports(node)
     rows = sym.product(analysis.shape(step.value)[:-1])
     stacked = [
@@ -161,7 +161,7 @@ def _pays(analysis: Analysis, node: ir.Node, step: _Step, depth: int, width: int
 
 
 def _sliced(
-    analysis: Analysis, node: ir.Node, step: _Step, multiply: Callable[[ir.Value], ir.Value]
+    analysis: Analysis, node: ir.Node, step: _Slicing, multiply: Callable[[ir.Value], ir.Value]
 ) -> ir.Value:
     """The step's slice of the product of all the slices that the loop reads."""
     ports, gather = ops.Ports(node), step.value.producer()

@@ -23,7 +23,7 @@ _FURTHEST = 16  # How many iterations back a body may read. Each costs a state.
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _MovingWrite:
     """A write whose index on `axis` is `first + step * iteration`."""
 
     write: Write
@@ -54,7 +54,7 @@ def _producer(node: ir.Node) -> ir.Node | None:
     return None if node.inputs[0] is None else node.inputs[0].producer()
 
 
-def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _Sweep:
+def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _MovingWrite:
     write, *others = {piece.where for piece in chain.pieces(links)}
     if others or not isinstance(write, Write) or not chain.is_single(links):
         raise ops.Unknown("an iteration does not overwrite one index and all of the other axes")
@@ -70,7 +70,7 @@ def _sweep(analysis: Analysis, node: ir.Node, links: list[chain.Link]) -> _Sweep
         if len(moving) == 1 and isinstance(step, int) and step and not analysis.varies(first, body):
             wraps = not (sym.le(0, index) or sym.lt(index, 0))
             if not wraps or abs(step) == 1:
-                return _Sweep(write, axis, first, step, wraps)
+                return _MovingWrite(write, axis, first, step, wraps)
     raise ops.Unknown("its index is not proved to move by a fixed step")
 
 
@@ -157,7 +157,7 @@ def collect(analysis: Analysis, node: ir.Node, state: ops.Carried) -> str | None
 
 
 def _write(
-    build: Builder, buffer: ir.Value, stacked: ir.Value, sweep: _Sweep, shape: Shape
+    build: Builder, buffer: ir.Value, stacked: ir.Value, sweep: _MovingWrite, shape: Shape
 ) -> ir.Value:
     """The buffer after the loop."""
     write, size = sweep.write, shape[sweep.axis]
@@ -205,7 +205,7 @@ def _write(
 
 
 def _distance(
-    analysis: Analysis, node: ir.Node, tracer: Tracer, use: ops.Use, sweep: _Sweep
+    analysis: Analysis, node: ir.Node, tracer: Tracer, use: ops.Use, sweep: _MovingWrite
 ) -> int:
     """How many iterations ago the index that a node reads was written; negative if not yet."""
     (reader, slot), rank, index = use, len(sweep.write.indices), None
@@ -240,7 +240,7 @@ def _distance(
 
 
 def _earlier(
-    build: Builder, buffer: ir.Value, sweep: _Sweep, distance: int, *, filled: bool
+    build: Builder, buffer: ir.Value, sweep: _MovingWrite, distance: int, *, filled: bool
 ) -> ir.Value:
     """A slice behind the first index. One out of range is empty, so reading it fails as it did."""
     fact, shape = build.analysis[buffer], build.analysis.shape(buffer)
@@ -255,7 +255,7 @@ def _earlier(
     return build.op("Gather", both, build.constant([0]), axis=sweep.axis)
 
 
-def _as_slice(analysis: Analysis, link: chain.Link, sweep: _Sweep, shape: Shape) -> ir.Value:
+def _as_slice(analysis: Analysis, link: chain.Link, sweep: _MovingWrite, shape: Shape) -> ir.Value:
     """The piece, shaped as a slice of the buffer."""
     assert isinstance(link, Piece)
     build, order = Builder.before(analysis, link.node), (sweep.axis, *sweep.write.order)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from ..capi import api, values
 from . import CustomOp, parameters
 
-Shape = tuple[Any, ...]
+DeclaredShape = tuple[Any, ...]
 _serial = itertools.count()
 
 
@@ -90,7 +90,7 @@ def _attributes(context: int, names: list[str]) -> dict[str, Any]:
     return found
 
 
-def _read(info: int) -> Shape:
+def _read(info: int) -> DeclaredShape:
     rank = api.get("GetDimensionsCount", info)
     sizes, names = (ctypes.c_int64 * rank)(), (ctypes.c_char_p * rank)()
     api.call("GetDimensions", info, sizes, rank)
@@ -98,7 +98,7 @@ def _read(info: int) -> Shape:
     return tuple(n if n >= 0 else _Open(name or b"") for n, name in zip(sizes, names, strict=True))
 
 
-def _write(context: int, index: int, shape: Shape) -> None:
+def _write(context: int, index: int, shape: DeclaredShape) -> None:
     sizes = [-1 if isinstance(size, _Open) else operator.index(size) for size in shape]
     # ORT would store a nameless open size as -1, so each gets a name that equals no other.
     names = [

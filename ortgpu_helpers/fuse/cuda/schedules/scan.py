@@ -161,7 +161,7 @@ class ScanSchedule(Schedule):
 
     def _ending(self) -> barriers.Actions:
         last = expr.index(sym.symbol("chunk") + 1).equals(expr.index(_CHUNKS))
-        return (barriers.Branch(program.If(last, (), ()), self._real.after, (), ()),)
+        return (barriers.IfAction(program.If(last, (), ()), self._real.after, (), ()),)
 
     def _run(self, code: Code, way: ThreadSchedule, start: str, end: str) -> None:
         """One chunk. The two texts are done for each value of state, the first after chunk 0."""

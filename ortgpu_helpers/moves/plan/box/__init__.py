@@ -41,7 +41,7 @@ def plan(
     return Step(variants.box(width), (blocks,), (threads,), np.void(geometry), why, shared_bytes)
 
 
-def _side(side: Side, strides: list[int], layout: banks.Layout, width: int) -> bytes:
+def _side(side: Side, strides: list[int], layout: banks.BankLayout, width: int) -> bytes:
     """The kernel's Side."""
     slots = np.zeros((MOST_SLOTS, len(strides)), np.int64)
     rest = np.arange(side.slot_count)

@@ -15,7 +15,7 @@ _GOOD_ENOUGH = 1.1  # mean ways
 
 
 @dataclass(frozen=True)
-class Layout:
+class BankLayout:
     """One or more layouts, by [layout, axis]. Step i is at i * stride + (i >> shift) * pad."""
 
     strides: Ints
@@ -34,7 +34,7 @@ class Layout:
         return total
 
 
-def arrange(box: Box, width: int) -> Layout:
+def arrange(box: Box, width: int) -> BankLayout:
     """Pad one axis at a time, each time as a count of a few warps' conflicts advises."""
     rank, word = len(box.extents), max(width, 4)
     loads = _requests(box.loads, rank, width, 1)
@@ -75,14 +75,14 @@ def _choices(box: Box, axis: int, extent: int, stride: int, width: int) -> list[
     ]
 
 
-def _layouts(box: Box, width: int, shifts: Ints, pads: Ints) -> Layout:
+def _layouts(box: Box, width: int, shifts: Ints, pads: Ints) -> BankLayout:
     strides, size = np.zeros_like(pads), np.full(len(pads), width)
     for axis, extent, stride in box.edges:
         if box.loads.inner:  # Words that are aligned in the source are aligned here too.
             size = size + (stride - size) % 4
         strides[:, axis] = size
         size = size * extent + (extent >> shifts[:, axis]) * pads[:, axis]
-    return Layout(strides, shifts, pads, size + 4)
+    return BankLayout(strides, shifts, pads, size + 4)
 
 
 def _requests(side: Side, rank: int, width: int, items: int) -> Ints:

@@ -1,0 +1,105 @@
+"""Measures the constants of the GPU's cost model, and prints them beside those that it assumes."""
+
+import argparse
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ortgpu_helpers import device
+from ortgpu_helpers.fuse.cuda import cost, schedule
+from ortgpu_helpers.fuse.cuda.cards import architecture
+from ortgpu_helpers.tables import table
+
+from ..fused import contenders
+from ..fused.models import Case
+
+Found = Iterator[tuple[str, float]]
+
+
+def _each(prepare: Callable[[int], Callable[[], object]], count: int) -> float:
+    """The seconds that one more repeat adds."""
+    few, many = (min(timeit.repeat(prepare(n), number=1, repeat=4)) for n in (count, 2 * count))
+    return max(many - few, 1e-12) / count
+
+
+def of_kernels(gpu: device.Gpu, quick: bool) -> Found:
+    card, words = gpu.limits, 1 << (12 if quick else 18)
+    source = "\n".join([*schedule.headers(()), Path(__file__).with_suffix(".cu").read_text()])
+    memory = gpu.allocate(4 * words + 256, 0)
+    gpu.fill(memory.ptr, 0, 4 * words + 256, 0)
+
+    def cycles(entry: str, blocks: int, threads: int, count: int) -> float:
+        kernel = gpu.load(source, schedule.OPTIONS, entry)
+
+        def run(n: int) -> None:
+            arguments = [*map(np.uint64, (n, memory.ptr, words, memory.ptr + 4 * words))]
+            gpu.launch(kernel, (blocks, 1, 1), (threads, 1, 1), arguments, cooperative=blocks > 1)
+            gpu.synchronize(0)
+
+        return card.hertz * _each(lambda n: partial(run, n), 1 if quick else count)
+
+    blocks = 1 if quick else card.multiprocessors
+    yield "grid_barrier", cycles("grid_barriers", blocks, 256, 10_000) / card.hertz
+    yield "block_barrier", cycles("block_barriers", 1, 256, 1_000_000)
+    yield "round_trip", cycles("round_trips", 1, 1, 100_000)
+    counted = 2 + cost.LONG["tanh"]
+    yield "lone_issue", cycles("instructions", 1, 32, 200_000) / counted
+    warps = 1024 / architecture(card.arch).lanes
+    yield "issue", cycles("instructions", 1, 1024, 50_000) / counted / warps
+    yield "block_bytes", 4 * words / cycles("reads", 1, 1024, 1000)
+
+
+def _step(provider: str, nodes: int, width: int, count: int) -> float:
+    """The seconds of an iteration on stock ORT. Its nodes are products if `width` is over 1."""
+    op = "MatMul(v{}, W)" if width > 1 else "Sin(v{})"
+    body = " ".join(f"v{k + 1} = {op.format(k)}" for k in range(nodes))
+    kind, eye = f"float[{width}, {width}]", np.eye(width, dtype=np.float32)
+
+    def prepare(steps: int) -> Callable[[], object]:
+        text = f"""g ({kind} x) => ({kind} y) {{
+          y = Loop(n, "", x) <body = b (int64 t, bool go, {kind} v0)
+              => (bool on, {kind} v{nodes}) {{ on = Identity(go) {body} }}> }}"""
+        weights = {"n": np.array(steps), **({"W": eye} if width > 1 else {})}
+        return contenders.stock(Case("", text, weights, {"x": eye}, tuple), provider).run
+
+    return _each(prepare, count)
+
+
+def of_providers(gpu: device.Gpu, quick: bool) -> Found:
+    count, width = (2, 8) if quick else (200, 1024)
+    one, many = (_step(contenders.CPU, nodes, 1, count) for nodes in (1, 21))
+    yield "cpu_node", (many - one) / 20
+    yield "cpu_operations", width**3 / _step(contenders.CPU, 1, width, 2)
+    with suppress(contenders.Absent):
+        one, many = (_step(contenders.CUDA, nodes, 1, count) for nodes in (1, 21))
+        yield "node", (node := (many - one) / 20)
+        yield "iteration", one - node
+        card = gpu.limits
+        rated = architecture(card.arch).tensor_lanes * card.multiprocessors * card.hertz
+        yield "library_share", 8 * width**3 / _step(contenders.CUDA, 8, width, count) / rated
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.hardware.prices", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="only to see that it works")
+    quick = parser.parse_args(argv).quick
+    gpu = device.get("cuda")
+    assert isinstance(gpu, device.Gpu)
+    found = dict([*of_kernels(gpu, quick), *of_providers(gpu, quick)])
+    rows = [
+        (name, f"{assumed:.3g}", f"{found[name]:.3g}" if name in found else "needs onnxruntime-gpu")
+        for name, assumed in asdict(cost.PRICES).items()
+    ]
+    print(
+        f"{gpu.description}. With --quick, the figures mean nothing." if quick else gpu.description
+    )
+    print(table(("Prices, in fuse/cuda/cost.py", "assumed", "measured"), rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -84,6 +84,19 @@ def test_a_fed_initializer_reaches_all_of_its_readers(way):
         assert not minus.any()
 
 
+def test_a_fed_initializer_reaches_a_loop_though_a_repair_reads_its_shape(way):
+    made = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 17]>
+        g (int64 n, float[N] h) => (float[?, ?] all) <float[2] h = {0, 0}> {
+          last, all = Loop(n, "", h) <body = b (int64 t, bool go, float[?] v)
+              => (bool on, float[?] w, float[?] k) {
+            on = Identity(go)  w = Neg(v)  k = Identity(v) }> }"""
+    )
+    h = np.array([1, 2], "f4")
+    (found,) = oh.InferenceSession(made, **way).run(None, {"n": np.array(2), "h": h})
+    assert_same(found, np.stack([h, -h]))
+
+
 def test_sizes_by_name_and_by_denotation(way):
     made, settings = cell(), options()
     made.graph.input[1].type.tensor_type.shape.dim[0].denotation = "DATA_TIME"

@@ -15,9 +15,8 @@ def repair(model: ir.Model) -> list[Rewrite]:
     """Repair a model from `io.load` in place, fused or not. Repeating it adds nothing."""
     nodes = ops.nodes(model.graph)
     found = [node for node in nodes if ops.is_loop(node) and "body" in node.attributes]
-    records = list(aliases.join_defaults(model))
-    if found:
-        records += _repair_loops(model, nodes, found)
+    records = _repair_loops(model, nodes, found) if found else []
+    records += aliases.join_defaults(model)  # last, as other repairs add readers
     if found or records:
         names.make_unique(model)
     return records

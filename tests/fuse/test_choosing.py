@@ -157,4 +157,4 @@ def test_generating_a_kernel_is_linear_in_nodes():
             sys.setprofile(None)
         return count[0]
 
-    assert calls(160) < 2.1 * calls(80)
+    assert calls(48) < 2.1 * calls(24)

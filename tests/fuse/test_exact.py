@@ -175,13 +175,13 @@ def test_the_verifier_names_what_is_wrong():
             )
 
 
-def test_an_inner_loop_may_stack_more_in_each_step():
+def test_an_inner_loop_may_stack_more_in_each_step(engine):
     text = """g (int64 n) => (int64[T] sums) { sums = Loop(n, "") <body=b (int64 t, bool go)
       => (bool go, int64 sum) {
         all = Loop(t, "") <body=c (int64 k, bool on) => (bool on, int64 p) { p = Mul(k, t) }>
         sum = ReduceSum <keepdims=0> (all) }> }"""
     t = np.arange(6)
-    assert_same(Fused(parse(text))(6), [t * t * (t - 1) // 2])
+    assert_same(Fused(parse(text), engine)(6), [t * t * (t - 1) // 2])
 
 
 @pytest.mark.parametrize("kind", ["float", "double"])

@@ -132,12 +132,12 @@ def test_a_window_grows_until_it_is_full(engine, monkeypatch):
         assert_same(fused(steps, normal(length)), stock(model, steps, normal(length)))
 
 
-def test_a_state_may_count_what_has_been_seen():
+def test_a_state_may_count_what_has_been_seen(engine):
     nodes = """size = Size(x)  j = Add(i, size)  c = Unsqueeze(j, zero)  all = Slice(w, zero, c)
         places = Range(i, j, unit)  new = Gather(w, places)  z = Mul(x, new)
         y = Slice(z, minus, far)  sum = ReduceSum <keepdims=0> (all)"""
     model = growing(nodes, counts=True, w=normal(40), unit=1)
-    assert_same(Fused(model)(6, normal(4)), stock(model, 6, normal(4)))
+    assert_same(Fused(model, engine)(6, normal(4)), stock(model, 6, normal(4)))
 
 
 def test_a_range_may_start_anywhere_if_its_length_is_known():
@@ -153,12 +153,12 @@ def test_an_index_past_a_growing_axis_is_named(engine):
         Fused(growing(nodes, ones=np.ones(1, "f4")), engine)(5, normal(2))
 
 
-def test_only_one_of_two_extensions_takes_the_room():
+def test_only_one_of_two_extensions_takes_the_room(engine):
     nodes = """other = Concat <axis=0> (x, three)  rival = Concat <axis=0> (x, first)
         half = Concat <axis=0> (x, second)  y = Concat <axis=0> (half, first)
         both = Concat <axis=0> (other, rival, half)  sum = ReduceSum <keepdims=0> (both)"""
     model = growing(nodes, three=normal(3), first=normal(1), second=normal(1, seed=1))
-    assert_same(Fused(model)(4, normal(2)), stock(model, 4, normal(2)))
+    assert_same(Fused(model, engine)(4, normal(2)), stock(model, 4, normal(2)))
 
 
 def test_the_shapes_after_the_first_step_are_proved_too():

@@ -5,7 +5,10 @@ shared memory. It also notes how much of each allocation was loaded, and how wid
 """
 
 import ctypes
+import re
+import traceback
 from collections import Counter
+from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -63,6 +66,36 @@ class Lab(Gpu):
         super().__init__()
         self.limits = replace(limits_of("sm_90"), multiprocessors=multiprocessors)
         self.memory, self.launches = ptxlab.Memory(), []
+        self._loaded, self._zero = [], ctypes.create_string_buffer(256)
+
+    def _driver(self):
+        """What the shim calls."""
+
+        def launch(handle, blocks, _y, _z, threads, _v, _w, shared_bytes, _stream, pointers):
+            count, run = self._loaded[handle]
+            args = [np.uint64(pointers[k][0]) for k in range(count)]
+            run((blocks, 1, 1), (threads, 1, 1), args, shared_bytes)
+
+        def checked(function, *types):
+            def call(*args):
+                try:
+                    function(*args)
+                except Exception:
+                    traceback.print_exc()
+                    return 1
+                return 0
+
+            return CFUNCTYPE(c_int, *types)(call)
+
+        launcher = checked(launch, c_size_t, *[c_uint] * 7, c_size_t, POINTER(POINTER(c_size_t)))
+        self._calls = {
+            "launch": launcher,
+            "launch_cooperative": launcher,
+            "copy": checked(self.copy, *[c_size_t] * 4),
+            "explain": checked(lambda: None),
+        }
+        found = {name: ctypes.cast(x, ctypes.c_void_p).value for name, x in self._calls.items()}
+        return {**found, "zeros": ctypes.addressof(self._zero)}
 
     def allocate(self, nbytes, stream):
         array = self.memory.copy(np.full(nbytes, 0xFF, np.uint8), writable=True)
@@ -85,9 +118,10 @@ class Lab(Gpu):
         pass
 
     def _load(self, source, options, entry, binary):
-        module = ptxlab.Module(nvrtc.compile(source, options, "compute_90").decode().rstrip("\0"))
+        text = nvrtc.compile(source, options, "compute_90").decode().rstrip("\0")
+        module = ptxlab.Module(text)
 
-        def launch(grid, block, args, shared_bytes, stream, cooperative):
+        def launch(grid, block, args, shared_bytes):
             starts = np.sort([array.ctypes.data for array, _ in self.memory.mapped])
             sizes = {array.ctypes.data: array.nbytes for array, _ in self.memory.mapped}
             loaded, check = Counter(), memory.GlobalSpace.check
@@ -109,8 +143,9 @@ class Lab(Gpu):
                 memory.GlobalSpace.check = check
             self.launches.append(SimpleNamespace(report=report, blocks=grid[0], loaded=loaded))
 
+        self._loaded.append((len(re.findall(rf"\.param .* {entry}_param_", text)), launch))
         return SimpleNamespace(
-            launch=launch, resident_blocks=lambda *_: 2 * self.limits.multiprocessors
+            handle=len(self._loaded) - 1, resident_blocks=lambda *_: 2 * self.limits.multiprocessors
         )
 
 

@@ -63,8 +63,13 @@ def test_a_cache_is_appended_to_and_never_copied():
 def test_a_step_that_outgrows_a_table_is_left_to_ort(device):
     session = oh.InferenceSession(decoder(), device=device)
     names = [value.name for value in session.get_inputs()]
-    with pytest.raises(Exception, match="out of data bounds"):
-        session.run(None, dict(zip(names, map(np.asarray, prompt(30, 5)), strict=True)))
+    too_long = dict(zip(names, map(np.asarray, prompt(30, 5)), strict=True))
+    if session.report().mode == "guest":  # The CUDA provider's Gather gives zeros, and no error.
+        session.run(None, too_long)
+        assert session.report().nodes[0].path != "fused"
+    else:
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, too_long)
     assert (
         len(session.run(None, dict(zip(names, map(np.asarray, prompt(8, 5)), strict=True)))[1]) == 8
     )

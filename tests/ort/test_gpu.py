@@ -12,6 +12,7 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import driver
 from ortgpu_helpers.fuse import runtime
+from ortgpu_helpers.fuse.context import switch
 from ortgpu_helpers.ort.capi import native
 from tests.support import (
     assert_same,
@@ -257,6 +258,7 @@ def test_a_guest_runs_an_unfit_loop_on_the_cuda_provider(monkeypatch):
     def refuse(*_, **__):
         raise runtime.NotFusable("it was refused")
 
+    monkeypatch.setattr(switch, "_may_refuse", lambda *_: False)
     session, x = oh.InferenceSession(repeat_loop(), device="cuda"), whole_numbers((2, 3))
     monkeypatch.setattr(runtime, "choose", refuse)
     for count in 3, 0:

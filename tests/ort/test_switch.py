@@ -149,3 +149,13 @@ def test_opening_both_forms_logs_nothing(place, refusing, capfd):
         **place,
     )
     assert capfd.readouterr().err == ""
+
+
+def test_a_refused_scan_keeps_a_rank_that_only_its_declaration_gives(place, refusing):
+    model = parse("""g (float[T, B, 3] x, int64[2, K] at) => (float[T, ?, ?] y) {
+      y = Scan(x) <num_scan_inputs=1, body=b (float[B, 3] v) => (float[?, ?] w) {
+        w = GatherND(v, at) }> }""")
+    session, at = oh.InferenceSession(model, **place), np.array([[1], [0]])
+    for batch in 7, 2:
+        x = whole_numbers((4, batch, 3))
+        assert_same(session.run(None, {"x": x, "at": at}), [x[:, [1, 0]]])

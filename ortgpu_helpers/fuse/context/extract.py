@@ -316,7 +316,8 @@ class _Extractor:
         fact = self.analysis[value]
         if fact.sequence or (fact.dtype and fact.dtype not in DTYPES):
             self._check(value, fact)
-        rank = fact.rank if value.shape is None or value.producer() else len(value.shape)
+        proved = value.producer() is not None and fact.rank is not None
+        rank = fact.rank if value.shape is None or proved else len(value.shape)
         copy.doc_string = value.name  # for messages
         copy.type = None if fact.dtype is None else ir.TensorType(fact.dtype)
         copy.shape = None if rank is None or fact.dtype is None else ir.Shape([None] * rank)

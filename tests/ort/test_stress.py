@@ -190,6 +190,21 @@ def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(where, loops):
     )
 
 
+def test_ctrl_c_means_after_a_run_what_the_caller_last_chose():
+    code = """
+        import signal
+        session, heard = oh.InferenceSession(support.running_sum(), loops="helpers"), []
+        own = lambda *_: heard.append(1)
+        for handler in own, signal.SIG_IGN, signal.SIG_IGN, own, own, signal.SIG_DFL:
+            signal.signal(signal.SIGINT, handler)
+            support.check_running_sum(session)
+            print(len(heard), end=" ", flush=True)
+            signal.raise_signal(signal.SIGINT)
+    """
+    done = python(code)
+    assert (done.stdout, done.returncode) == ("0 1 1 1 2 3 ", -signal.SIGINT)
+
+
 def test_ctrl_c_goes_to_the_caller_s_own_handler():
     succeeds(
         """

@@ -49,11 +49,16 @@ EXPORT void ortgpu_hold(void) {
   if (depth++) return;
   if (!watching) start_watching();
   ortgpu_presses = 0;
-  sigaction(SIGINT, NULL, &previous);
+  // The handler is mostly the one of the run before, and then one system call will do.
+  const struct sigaction last = previous;
+  struct sigaction wanted = last;
+  wanted.sa_handler = on_interrupt;
+  sigaction(SIGINT, installed ? &wanted : NULL, &previous);
+  if (installed && previous.sa_handler == last.sa_handler && previous.sa_flags == last.sa_flags) return;
   installed = !(previous.sa_flags & SA_SIGINFO) && previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN;
-  struct sigaction ours = previous;
-  ours.sa_handler = on_interrupt;
-  if (installed) sigaction(SIGINT, &ours, NULL);
+  wanted = previous;
+  if (installed) wanted.sa_handler = on_interrupt;
+  sigaction(SIGINT, &wanted, NULL);
 }
 
 // Returns the presses that were held back.

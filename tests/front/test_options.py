@@ -97,6 +97,32 @@ def test_a_fed_initializer_reaches_a_loop_though_a_repair_reads_its_shape(way):
     assert_same(found, np.stack([h, -h]))
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_fed_initializer_reaches_all_readers_inside_one_subgraph(way, optimize):
+    made = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 17]>
+        g (bool c, int64 n, float[2] h) => (float[2] y) <float[2] h = {0, 0}> {
+          y = If(c) <else_branch = e () => (float[2] z) { z = Neg(h) },
+            then_branch = p () => (float[2] sum) {
+              last = Loop(n, "", h) <body = b (int64 t, bool go, float[2] v)
+                => (bool on, float[2] w) { on = Identity(go)  w = Add(v, v) }>
+              sum = Add(last, h) }> }"""
+    )
+    feeds = {"c": np.array(True), "n": np.array(2), "h": np.array([1, 2], "f4")}
+    (found,) = oh.InferenceSession(made, optimize=optimize, **way).run(None, feeds)
+    assert_same(found, 5 * feeds["h"])
+
+
+def test_a_fed_initializer_reaches_one_loop_as_its_count_and_as_its_state(way):
+    made = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 17]>
+        g (int64 n) => (int64 y) <int64 n = {1}> {
+          y = Loop(n, "", n) <body = b (int64 t, bool go, int64 v) => (bool on, int64 w) {
+            on = Identity(go)  w = Add(v, v) }> }"""
+    )
+    assert oh.InferenceSession(made, **way).run(None, {"n": np.array(3)}) == [24]
+
+
 def test_sizes_by_name_and_by_denotation(way):
     made, settings = cell(), options()
     made.graph.input[1].type.tensor_type.shape.dim[0].denotation = "DATA_TIME"

@@ -47,19 +47,20 @@ def separate_controls(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
 
 
 def join_defaults(model: ir.Model) -> Iterator[Rewrite]:
-    """For readers on two providers, ORT makes a second initializer, which no feed overrides."""
+    """For reads on two devices, ORT makes a second initializer, which no feed overrides."""
     graph = model.graph
     defaults = {value: value.const_value for value in graph.inputs if value.is_initializer()}
-    readers: dict[ir.Value, list[ir.Node]] = {value: [] for value in defaults}
-    for node in graph if defaults and "" in model.opset_imports else ():
-        for value in readers.keys() & ops.reads(node):
-            readers[value].append(node)
-    for value, nodes in readers.items():
-        ours, tensor = [node for node in nodes if _may_be_ours(node)], defaults[value]
+    readers: dict[tuple[ir.Value, ir.Graph], list[ir.Node]] = {}  # It does so in each graph.
+    for node in ops.nodes(graph) if defaults and "" in model.opset_imports else ():
+        for value in filter(defaults.__contains__, ops.reads(node)):
+            readers.setdefault((value, ops.home(node)), []).append(node)
+    for (value, _), nodes in readers.items():
+        ours = [node for node in nodes if _may_be_ours(node)]
         if len(nodes) < 2 or not ours or all(node.op_type == "EPContext" for node in nodes):
             continue
+        tensor = defaults.pop(value, None)
         if tensor is None or tensor.dtype not in ops.RESHAPED:
-            continue  # No node of ours takes it.
+            continue  # It has been joined, or no node of ours takes it.
         uses = value.uses()
         copy = _copy(Builder(Analysis(model.opset_imports), graph, graph[0], None), value)
         copy.type, copy.shape = value.type, value.shape

@@ -227,6 +227,12 @@ def as_atom(x: Int) -> Atom | None:
     return None
 
 
+def is_product(x: Int) -> bool:
+    """Whether this is a number times some symbols."""
+    terms = _terms(x)
+    return len(terms) < 2 and all(isinstance(a, Symbol) for atoms, _ in terms for a in atoms)
+
+
 def _terms(x: Int) -> Terms:
     return x.terms if isinstance(x, Polynomial) else (((), int(x)),)
 

@@ -51,18 +51,38 @@ class Lowered:
         others = {symbol for size in sizes for symbol in sym.symbols(size)}
         return {symbol.name for symbol in sym.symbols(loop.counter.extent) - others}
 
+    @cached_property
+    def _widths(self) -> set[str]:
+        """The sizes that are only ever factors of an extent, so that rounding empties no axis."""
+        whole = self.program
+        extents = {n for size in whole.loop.growing for n in (size.first, size.base, size.step)}
+        for found in walk(whole.block):
+            if isinstance(found, Assign):
+                extents.update(axis.extent for axis in found.axes + found.reduce_axes)
+            elif isinstance(found, Loop):
+                extents.add(found.counter.extent)
+        others = {s.name for n in extents if not sym.is_product(n) for s in sym.symbols(n)}
+        return {*self.signature.symbols} - others
+
     def rounded(self, sizes: Values) -> Values:
-        """Lengths go up to a power of two, so that most new ones need no new estimates."""
+        """So that most new shapes need no new estimates.
+
+        A length goes up to a power of two, and a width to a number of three binary digits.
+        """
+        sizes = {name: _short(n) if name in self._widths else n for name, n in sizes.items()}
         if len(lengths := [name for name in self._lengths if sizes[name] > 2]) != 1:
             return sizes
         return {**sizes, lengths[0]: 1 << (sizes[lengths[0]] - 1).bit_length()}
 
     def for_estimates(self, sizes: Values) -> Values:
         """A run's sizes, with the whole run as one span."""
-        sizes = self.rounded(sizes)
-        count = value(self.program.loop.counter.extent, sizes)
-        steps = max(count if count <= _LONGEST_ESTIMATED else TYPICAL, 1)
+        steps = self.likely_steps(sizes := self.rounded(sizes))
         return self.for_span(sizes, 0, steps, (steps + 1) // 2)
+
+    def likely_steps(self, sizes: Values) -> int:
+        """A huge trip count stands for a loop that stops by itself."""
+        count = value(self.program.loop.counter.extent, sizes)
+        return max(count if count <= _LONGEST_ESTIMATED else TYPICAL, 1)
 
     def for_span(self, sizes: Values, first: int, last: int, step: int) -> Values:
         """Every symbol's value in a launch, and in one of its steps."""
@@ -71,6 +91,11 @@ class Lowered:
             values[size.symbol.name] = value(size.at(step), sizes)
             values[str(size.room)] = max(value(size.at(t), sizes) for t in (first, last))
         return values
+
+
+def _short(size: int) -> int:
+    shift = max(size.bit_length() - 3, 0)
+    return -(-size >> shift) << shift
 
 
 class Candidate(ABC):

@@ -14,6 +14,7 @@ from ortgpu_helpers import device
 from ortgpu_helpers.fuse import loop
 from ortgpu_helpers.fuse.aot import limits_of
 from ortgpu_helpers.fuse.backend import Slower, choose
+from ortgpu_helpers.fuse.context.sizing import input_shapes
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from tests.fuse.decoders import Decoder
 from tests.fuse.models import resized, stack
@@ -158,3 +159,28 @@ def test_generating_a_kernel_is_linear_in_nodes():
         return count[0]
 
     assert calls(48) < 2.1 * calls(24)
+
+
+def test_like_batches_share_their_estimates_but_a_size_that_is_cut_stays_exact():
+    text = """g (float[B, 4] h, float[T, B, N] x) => (float[B, 4] y) {
+      y = Scan(h, x) <num_scan_inputs=1, body=b (float[B, 4] s, float[B, N] v) => (float[B, 4] w) {
+        rest = Slice(v, start, end, one)  sum = ReduceSum(rest, one)  w = Add(s, sum) }> }"""
+    stored = loop.parse(wrapped(parse(text, start=[17], end=[2**62], one=[1]))[2][0])
+
+    def rounded(batch, width):
+        lowered, sizes = stored.for_shapes([(batch, 4), (64, batch, width)])
+        return sorted(lowered.rounded(sizes).values())
+
+    batches = [rounded(batch, 1000)[0] for batch in range(2, 17)]
+    assert batches == [2, 3, 4, 5, 6, 7, 8, 10, 10, 12, 12, 14, 14, 16, 16]
+    assert rounded(1000, 17) == [17, 64, 1024]
+
+
+def test_a_later_loop_is_sized_by_the_exact_length_of_an_earlier_one():
+    text = """g (int64 n, float[4] x) => (float[4, T] z) {
+      last, y = Loop(n, "", x) <body=b (int64 t, bool go, float[4] v)
+        => (bool go, float[4] w, float[4] k) { w = Neg(v)  k = Abs(v) }>
+      z = Scan(y) <num_scan_inputs=1, scan_input_axes=[1],
+        body=c (float[T] p) => (float[T] q) { q = Abs(p) }> }"""
+    sized = input_shapes(wrapped(parse(text))[0], {"n": np.array(37), "x": np.zeros(4, "f4")})
+    assert sized["z"].shapes == [(37, 4)]

@@ -51,8 +51,8 @@ class _Sizing(Analysis):
             lowered, known = loop.parse(stored.read_node(node, None).loop).for_shapes(shapes)
         except NotFusable:
             return
-        whole, values = lowered.program, lowered.for_estimates(known)
-        values = lowered.for_span(known, 0, steps := values["last"], steps)
+        whole, steps = lowered.program, lowered.likely_steps(known)
+        values = lowered.for_span(known, 0, steps, steps)
         for out, buffer in zip(node.outputs, whole.outputs, strict=True):
             shape = [value(n, values) for n in buffer.shape]
             shape[: buffer in whole.stacked] = [steps] * (buffer in whole.stacked)

@@ -191,3 +191,12 @@ def test_a_log_softmax_beside_an_infinity_is_ort_s(kind):
         np.array([[np.inf, 1, 2]], kind[0]),
     )
     assert_same(Fused(model)(x), stock(model, x))
+
+
+@pytest.mark.parametrize(("rows", "declared"), [(5, 5), (5, "N"), (8, "N")])
+def test_a_scatter_into_the_first_rows_leaves_the_others(engine, rows, declared):
+    model = parse(f"""g (float[T, 8, 3] x, int64[{declared}, 1] at, float[{declared}, 1] new)
+      => (float[T, 8, 3] y) {{ y = Scan(x) <num_scan_inputs=1, body=b (float[8, 3] v)
+        => (float[8, 3] w) {{ w = ScatterElements <axis=1> (v, at, new) }}> }}""")
+    inputs = normal(2, 8, 3), np.arange(rows)[:, None] % 3, normal(rows, 1)
+    assert_same(Fused(model, engine)(*inputs), stock(model, *inputs))

@@ -55,7 +55,10 @@ class _AxisClasses:
         if isinstance(statement, Assign):
             own = {(a.index, a.extent): (id(statement), k) for k, a in enumerate(statement.axes)}
             accesses.append((statement.target, statement.at))
-            if statement.target.kind != "fault":
+            if statement.target.kind == "local":  # A row cannot fill only its part of a whole.
+                filled = {*zip(statement.at, statement.target.shape, strict=True)}
+                mixed += (member for pair, member in own.items() if pair not in filled)
+            elif statement.target.kind != "fault":
                 mixed += (member for (i, _), member in own.items() if i not in statement.at)
         for buffer, at in accesses:
             for k, pair in enumerate(zip(at, buffer.shape, strict=True)):

@@ -25,6 +25,14 @@ const char* ortgpu_instruction_set(size_t index) { return nth(index) ? nth(index
 
 const struct Kernels* kernels(void) { return nth(ortgpu_settings.instruction_set); }
 
+// Longer runs of the output take more rows of the source at once. That pays on Zen 4, but not on Ice Lake.
+int64_t least_streamed_run(int64_t item) {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return 4 * LINE;
+#endif
+  return item == 1 ? LINE : 2 * LINE;
+}
+
 // Ordinary stores suit long runs well. They are the better on pages that the system has yet to
 // supply, since it clears those into the cache.
 bool long_runs_stream(const char* dst, size_t bytes) {

@@ -59,6 +59,7 @@ extern const struct Kernels portable, avx2;
 
 // machine.c
 const struct Kernels* kernels(void);
+int64_t least_streamed_run(int64_t item);
 bool long_runs_stream(const char* dst, size_t bytes);
 typedef bool Work(const void* job, int64_t first, int64_t last);
 // Calls `work` on parts of the range up to `count`, which together move `bytes`.

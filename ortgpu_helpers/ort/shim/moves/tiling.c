@@ -6,7 +6,7 @@
 #include "parts.h"
 
 enum {
-  STREAMS = 32,              // rows of a streamed tile, where those fill two cache lines
+  STREAMS = 32,              // rows of a streamed tile, where those make a long enough run
   MOST_STREAMS = 64,         // More than these,
   SHORTEST_STREAM = 1536,    // or shorter ones, are better fetched one after another,
   FETCHED_BYTES = 96 << 10,  // in panels of up to this size.
@@ -60,7 +60,7 @@ static struct Stretch stretch(const struct Tiling* t, const int64_t* box) {
 // The bytes that a streamed tile should have in each run of the output.
 static int64_t streamed_run(struct Tiling* t) {
   const int64_t item = t->axes[0].extent;
-  const int64_t run = item == 1 ? LINE : MIN(MAX(STREAMS * item, 2 * LINE), (int64_t)ortgpu_settings.tile_bytes / 2);
+  const int64_t run = MIN(MAX(STREAMS * item, least_streamed_run(item)), (int64_t)ortgpu_settings.tile_bytes / 2);
   // Tiles carry a run on until it meets an axis that a panel spans, and leave partial lines there.
   // Those are slow, so a short sweep is taken whole.
   int64_t sweep = item;

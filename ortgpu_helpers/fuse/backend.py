@@ -64,19 +64,20 @@ class Lowered:
         others = {s.name for n in extents if not sym.is_product(n) for s in sym.symbols(n)}
         return {*self.signature.symbols} - others
 
-    def rounded(self, sizes: Values) -> Values:
+    def rounded(self, sizes: Values, *, widths: bool = True) -> Values:
         """So that most new shapes need no new estimates.
 
         A length goes up to a power of two, and a width to a number of three binary digits.
         """
-        sizes = {name: _short(n) if name in self._widths else n for name, n in sizes.items()}
+        if widths:
+            sizes = {name: _short(n) if name in self._widths else n for name, n in sizes.items()}
         if len(lengths := [name for name in self._lengths if sizes[name] > 2]) != 1:
             return sizes
         return {**sizes, lengths[0]: 1 << (sizes[lengths[0]] - 1).bit_length()}
 
-    def for_estimates(self, sizes: Values) -> Values:
+    def for_estimates(self, sizes: Values, *, widths: bool = True) -> Values:
         """A run's sizes, with the whole run as one span."""
-        steps = self.likely_steps(sizes := self.rounded(sizes))
+        steps = self.likely_steps(sizes := self.rounded(sizes, widths=widths))
         return self.for_span(sizes, 0, steps, (steps + 1) // 2)
 
     def likely_steps(self, sizes: Values) -> int:
@@ -181,8 +182,6 @@ def choose(
     best, *_ = found = offers(backend, lowered, sizes, constants)
     if best.candidate is None:
         raise NotFusable("; ".join(dict.fromkeys(offer.refusal for offer in found)))
-    if not force:
-        seconds, why = backend.step_by_step(lowered, lowered.for_estimates(sizes))
-        if seconds < best.seconds:
-            raise Slower(why)
+    if not force and backend.step_by_step(lowered, lowered.for_estimates(sizes))[0] < best.seconds:
+        raise Slower(backend.step_by_step(lowered, lowered.for_estimates(sizes, widths=False))[1])
     return best.candidate

@@ -8,6 +8,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from bench.fused import cpu as benchmark
+from bench.fused.__main__ import main
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse import launch, preview
 from ortgpu_helpers.fuse.backends import backend_for
@@ -170,7 +171,7 @@ def test_without_a_working_compiler_it_runs_step_by_step_and_says_why(compiler, 
 def test_the_benchmark_checks_its_results(capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "find_spec", lambda _: None)
     monkeypatch.setattr(benchmark.os, "sched_setaffinity", lambda *_: None)
-    assert benchmark.main(["GAE", "GRU"], 1, None, quick=True) == 0
+    assert main(["--quick", "--device", "cpu", "--number", "2", "7"]) == 0
     assert "ORT's node" in capsys.readouterr().out
 
 

@@ -91,12 +91,16 @@ class FusedLoop:
         if isinstance(self._backend, str):
             raise NotFusable(self._backend)
         lowered, sizes = self._stored.for_shapes(shapes)
-        alike = lowered.rounded(sizes)
-        if (key := (lowered, *alike.values())) not in self._verdicts:
+        # A refusal quotes figures, so it serves only the same widths.
+        fit, unfit = (
+            (lowered, x, *lowered.rounded(sizes, widths=x).values()) for x in (True, False)
+        )
+        if (verdict := self._verdicts.get(fit, self._verdicts.get(unfit))) is None:
             if len(self._verdicts) >= MOST:
                 self._verdicts.clear()
-            self._verdicts[key] = self._judge(self._backend, lowered, alike)
-        if isinstance(verdict := self._verdicts[key], NotFusable):
+            verdict = self._judge(self._backend, lowered, sizes)
+            self._verdicts[unfit if isinstance(verdict, NotFusable) else fit] = verdict
+        if isinstance(verdict, NotFusable):
             raise type(verdict)(*verdict.args)
         return Job(verdict[0], sizes, verdict[1])
 

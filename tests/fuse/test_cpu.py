@@ -199,3 +199,16 @@ def test_time_as_the_last_axis_is_turned_in_blocks(kind, dtype):
     x = (np.random.default_rng(0).integers(0, 40, (77, 203)) + np.arange(203)).astype(dtype)
     got = Fused(parse(text), device.get("cpu"), only=WAYS[1])(x[:, 0].copy(), x)
     assert_same(got, [np.maximum.accumulate(x, 1)], rtol=0, atol=0)
+
+
+def test_a_sum_of_reversed_pairs_counts_each_once(cpu):
+    model = parse(
+        """g (float[T, N, 2] x) => (float[T] y) {
+      y = Scan(x) <num_scan_inputs=1, body=b (float[N, 2] v) => (float w) {
+        back = Slice(v, minus, lowest, minus, minus)  w = ReduceSum <keepdims=0> (back) }> }""",
+        minus=[-1],
+        lowest=[-(2**62)],
+    )
+    for rows in 1, 2, 3, 5:
+        x = support.whole_numbers((3, rows, 2))
+        assert_same(Fused(model, cpu, only=WAYS[0])(x), [x.sum((1, 2))])

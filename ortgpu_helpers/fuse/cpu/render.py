@@ -24,7 +24,11 @@ from .sweeps import Nested, Stage, Sweep
 from .tiles import AHEAD, FROM, STEPS
 
 # No fast-math: these only say that nothing reads errno or the exception flags.
-OPTIONS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv")
+OPTIONS = (
+    *("-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fwrapv"),
+    # Our loops have their vectors already, and GCC 12's own get a sum of reversed pairs wrong.
+    *("-fno-tree-vectorize", "-ftree-slp-vectorize"),
+)
 
 SCOPE = "cpu"
 

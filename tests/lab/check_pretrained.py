@@ -11,7 +11,7 @@ import torch
 
 import ortgpu_helpers as oh
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
 import generate
 
 STEPS = 24

@@ -1,4 +1,4 @@
-"""A corpus's kernels as real PTX, through real CuPy: mocked.py CORPUS
+"""A corpus's kernels as real PTX, through real CuPy: check_mocked.py CORPUS
 
 The mock driver faults on a stray access or a race.
 """

@@ -1,4 +1,4 @@
-"""Which path each model of a corpus takes, and the same models compiled: corpus.py CORPUS OUT
+"""Which path each model of a corpus takes, and the same models compiled: check_corpus.py CORPUS OUT
 
 OUT gets each model compiled twice, beside its data sets, for `ortgpu-helpers check`.
 """

@@ -1,6 +1,6 @@
 """The GPU schedules at real sizes, as machine code: no spill anywhere, and the counts on sm_90.
 
-It needs sasslab on the path, and nvdisasm and cuobjdump on the PATH. Counts are not times.
+It needs nvdisasm and cuobjdump on the PATH. Counts are not times.
 """
 
 import re

@@ -1,6 +1,6 @@
 """Every GPU schedule as real PTX for sm_90, against stock ORT, and the counts that it must keep.
 
-ptxlab must be on the path. Words on the command line pick the checks whose names hold them.
+Words on the command line pick the checks whose names hold them.
 """
 
 import sys
@@ -8,7 +8,7 @@ import time
 from collections import Counter
 
 import numpy as np
-from lab import Lab
+from ptx_device import Lab
 
 from bench.fused import large, models
 from tests.fuse.decoders import Decoder

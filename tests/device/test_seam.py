@@ -123,6 +123,47 @@ def test_faults_are_named(emulator):
         launch(emulator, "no_barrier", 1, 1, np.int32(0))
 
 
+DIVIDED = r"""
+int total(unsigned mask, int x, emu::Caller = __builtin_LINE()) {
+  return x + __shfl_xor_sync(mask, x, 1);
+}
+extern "C" __global__ void divided(int way, unsigned mask, int* out) {
+  const int t = threadIdx.x;
+  const unsigned named = t < 16 || mask == ~0u ? mask : ~mask;
+  if (t < 16) {
+    if (way == 0) out[t] = __ballot_sync(named, 1);
+    if (way == 1) __syncwarp(named);
+    if (way >= 2) out[t] = total(named, t);
+  } else if (way == 3) {
+    out[t] = total(named, t);
+  } else if (way == 4) {
+    out[t] = __shfl_up_sync(named, t, 1, 16);
+  }
+  if (way == 5) __syncthreads();
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("way", "why"),
+    [
+        *((way, "names lanes 0x....0000, which have exited") for way in range(3)),
+        *((way, "which are at another one") for way in (3, 4)),
+        (5, "names lanes that wait elsewhere"),
+    ],
+)
+def test_a_warp_instruction_may_name_only_the_lanes_that_reach_it(emulator, way, why):
+    kernel, out = emulator.load(DIVIDED, (), "divided"), np.zeros(32, "i4")
+
+    def run(mask):
+        emulator.launch(kernel, (1,), (32,), [np.int32(way), np.uint32(mask), address(out)])
+
+    run(0xFFFF)
+    assert out[3] == {0: 0xFFFF, 1: 0}.get(way, 2 + 3)
+    with pytest.raises(DeviceError, match=why):
+        run(0xFFFFFFFF)
+
+
 def test_the_host_cannot_read_device_memory():
     code = (
         "import ctypes; from ortgpu_helpers import device\n"

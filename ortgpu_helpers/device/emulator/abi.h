@@ -11,6 +11,7 @@ namespace emu {
 struct State {
   uint3 thread, block, block_size, grid_size;
   unsigned lane;
+  unsigned long long callers;  // a hash of the lines of the calls that `emu::Caller` has noted
   void* dynamic_shared;
 };
 
@@ -31,7 +32,7 @@ struct Votes {
 extern "C" {
 extern emu::State emu_state;
 emu::Votes emu_barrier(int vote, int line);
-const emu::Exchange* emu_exchange(unsigned mask, unsigned long long value);
+const emu::Exchange* emu_exchange(unsigned mask, unsigned long long value, int line = __builtin_LINE());
 void emu_sleep();
 [[noreturn]] void emu_fault(const char* what);
 }

@@ -46,9 +46,17 @@ template <class To, class From> To bits(From from) {
   return to;
 }
 
-template <class T> T shuffle(unsigned mask, T value, int lane) {
-  return bits<T>(emu_exchange(mask, bits<unsigned long long>(value))->values[lane]);
+template <class T> T shuffle(unsigned mask, T value, int lane, int line) {
+  return bits<T>(emu_exchange(mask, bits<unsigned long long>(value), line)->values[lane]);
 }
+
+// Lanes must meet at the same shuffle, which is known by its line. A function that shuffles for its
+// callers takes `emu::Caller = __builtin_LINE()`, so that the line of the call counts as well.
+struct Caller {
+  const unsigned long long outer = emu_state.callers;
+  Caller(int line) { emu_state.callers = outer * 1000003 + line; }
+  ~Caller() { emu_state.callers = outer; }
+};
 
 // What `cvt` does for float16: to the nearest, ties to even.
 inline unsigned short to_half(float x) {
@@ -91,40 +99,41 @@ template <class... P> struct Entry<void(P...)> {
   EMU_EXPORT void* emu_anchor() { thread_local char anchor; return &anchor; }
 
 // Barriers and warps.
-inline void __syncthreads(int line = __builtin_LINE()) { emu_barrier(0, line); }
-inline int __syncthreads_count(int vote, int line = __builtin_LINE()) { return emu_barrier(vote, line).yes; }
-inline int __syncthreads_or(int vote, int line = __builtin_LINE()) { return emu_barrier(vote, line).yes != 0; }
-inline int __syncthreads_and(int vote, int line = __builtin_LINE()) { return emu_barrier(!vote, line).yes == 0; }
-inline void __syncwarp(unsigned mask = ~0u) { emu_exchange(mask, 0); }
+#define EMU_LINE int line = __builtin_LINE()
+inline void __syncthreads(EMU_LINE) { emu_barrier(0, line); }
+inline int __syncthreads_count(int vote, EMU_LINE) { return emu_barrier(vote, line).yes; }
+inline int __syncthreads_or(int vote, EMU_LINE) { return emu_barrier(vote, line).yes != 0; }
+inline int __syncthreads_and(int vote, EMU_LINE) { return emu_barrier(!vote, line).yes == 0; }
+inline void __syncwarp(unsigned mask = ~0u, EMU_LINE) { emu_exchange(mask, 0, line); }
 inline void __nanosleep(unsigned) { emu_sleep(); }
 inline void __threadfence() { asm volatile("" ::: "memory"); }
 inline void __threadfence_block() { __threadfence(); }
 inline void __threadfence_system() { __threadfence(); }
 [[noreturn]] inline void __trap() { emu_fault("__trap"); }
 
-template <class T> T __shfl_sync(unsigned mask, T value, int lane, int width = 32) {
-  return emu::shuffle(mask, value, (emu_state.lane & -width) | (lane & (width - 1)));
+template <class T> T __shfl_sync(unsigned mask, T value, int lane, int width = 32, EMU_LINE) {
+  return emu::shuffle(mask, value, (emu_state.lane & -width) | (lane & (width - 1)), line);
 }
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32) {
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int bits, int width = 32, EMU_LINE) {
   int self = emu_state.lane, lane = (self ^ bits) & 31;
-  return emu::shuffle(mask, value, lane <= (self | (width - 1)) ? lane : self);
+  return emu::shuffle(mask, value, lane <= (self | (width - 1)) ? lane : self, line);
 }
-template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+template <class T> T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = 32, EMU_LINE) {
   unsigned self = emu_state.lane;
-  return emu::shuffle(mask, value, self % width + delta < unsigned(width) ? self + delta : self);
+  return emu::shuffle(mask, value, self % width + delta < unsigned(width) ? self + delta : self, line);
 }
-template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32) {
+template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32, EMU_LINE) {
   unsigned self = emu_state.lane;
-  return emu::shuffle(mask, value, self % width >= delta ? self - delta : self);
+  return emu::shuffle(mask, value, self % width >= delta ? self - delta : self, line);
 }
-inline unsigned __ballot_sync(unsigned mask, int vote) {
-  const emu::Exchange* all = emu_exchange(mask, vote != 0);
+inline unsigned __ballot_sync(unsigned mask, int vote, EMU_LINE) {
+  const emu::Exchange* all = emu_exchange(mask, vote != 0, line);
   unsigned yes = 0;
   for (int lane = 0; lane < 32; lane++) yes |= unsigned(all->values[lane] & 1) << lane;
   return yes & all->lanes;
 }
-inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
-inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
+inline int __any_sync(unsigned mask, int vote, EMU_LINE) { return __ballot_sync(mask, vote, line) != 0; }
+inline int __all_sync(unsigned mask, int vote, EMU_LINE) { return __ballot_sync(mask, !vote, line) == 0; }
 
 // Memory. Only one thread runs at a time, so an atomic is a plain update.
 #define EMU_LOAD(name) template <class T> T name(const T* from) { return *from; }

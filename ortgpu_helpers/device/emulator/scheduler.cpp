@@ -32,7 +32,10 @@ struct Fiber {
 
 struct Thread {
   uint3 index;
-  unsigned number, mask;  // `mask` is that of the exchange it waits in, else 0
+  unsigned number;
+  unsigned long long callers;  // as in `emu::State`
+  unsigned mask;               // This and the next two are of the exchange that it waits in.
+  int line;
   unsigned long long value;
   Fiber* fiber;
   emu::Exchange* result;
@@ -42,7 +45,7 @@ struct Block {
   uint3 index;
   std::vector<Thread> threads;
   std::vector<Thread*> ready, at_barrier, asleep;
-  std::vector<unsigned> alive, waiting;  // lanes, by warp
+  std::vector<unsigned> launched, alive, waiting;  // lanes, by warp
   std::vector<unsigned char> saved;
   unsigned running;
   int yes, line;
@@ -71,10 +74,16 @@ void enter(Thread* next) {
   thread = next;
   emu_state.thread = next->index;
   emu_state.lane = next->number % 32;
+  emu_state.callers = next->callers;
 }
 
 __attribute__((noinline)) void jump(jmp_buf from, jmp_buf to) {
   if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+void suspend() {
+  thread->callers = emu_state.callers;
+  jump(thread->fiber->at, scheduler);
 }
 
 void wake(std::vector<Thread*>& threads) {
@@ -83,20 +92,33 @@ void wake(std::vector<Thread*>& threads) {
   threads.clear();
 }
 
-// Ends each exchange of a warp whose lanes have all come or exited.
+[[noreturn]] void fault_for_lanes(Thread* waiter, unsigned absent, const char* how) {
+  char what[160];
+  snprintf(what, sizeof what, "the shuffle, vote or __syncwarp in line %d names lanes %#010x, which %s", waiter->line,
+           absent, how);
+  enter(waiter);
+  emu_fault(what);
+}
+
+// Ends each exchange of a warp whose lanes have all come. A GPU can hang if a named lane never does.
 void settle(unsigned warp) {
   Thread* lanes = &block->threads[warp * 32];
   for (unsigned left = block->waiting[warp]; left;) {
-    unsigned mask = lanes[__builtin_ctz(left)].mask, members = mask & block->alive[warp];
-    left &= ~members;
-    if (members & ~block->waiting[warp]) continue;
+    Thread* first = &lanes[__builtin_ctz(left)];
+    const unsigned members = first->mask;
+    if (unsigned exited = members & ~block->alive[warp]) fault_for_lanes(first, exited, "have exited");
     emu::Exchange outcome;
     memset(&outcome, POISON, sizeof outcome);
-    outcome.lanes = members;
-    bool agreed = true;
-    for (unsigned lane = 0; lane < 32; lane++)
-      if (members >> lane & 1) outcome.values[lane] = lanes[lane].value, agreed &= lanes[lane].mask == mask;
-    if (!agreed) continue;
+    outcome.lanes = 0;
+    unsigned elsewhere = 0;
+    for (unsigned lane = 0; lane < 32; lane++) {
+      if (!((members & block->waiting[warp]) >> lane & 1) || lanes[lane].mask != members) continue;
+      outcome.values[lane] = lanes[lane].value, outcome.lanes |= 1u << lane;
+      elsewhere |= unsigned(lanes[lane].line != first->line || lanes[lane].callers != first->callers) << lane;
+    }
+    if (elsewhere) fault_for_lanes(first, elsewhere, "are at another one");
+    left &= ~outcome.lanes;
+    if (outcome.lanes != members) continue;
     for (unsigned turn = dice(), i = 0; i < 32; i++)
       if (unsigned lane = (i ^ turn) % 32; members >> lane & 1)
         *lanes[lane].result = outcome, block->ready.push_back(&lanes[lane]);
@@ -152,6 +174,7 @@ void start(Block& fresh, unsigned long long number) {
   fresh.ready.clear(), fresh.at_barrier.clear(), fresh.asleep.clear();
   fresh.alive.assign((count + 31) / 32, ~0u), fresh.waiting.assign((count + 31) / 32, 0);
   if (count % 32) fresh.alive.back() >>= 32 - count % 32;
+  fresh.launched = fresh.alive;
   fresh.running = count, fresh.yes = 0;
   for (unsigned z = 0, i = 0; z < size.z; z++)
     for (unsigned y = 0; y < size.y; y++)
@@ -171,7 +194,8 @@ void advance() {
   while (block->running) {
     if (block->ready.empty()) {
       if (!block->asleep.empty()) break;
-      if (block->at_barrier.size() != block->running) emu_fault("deadlock: threads wait at different barriers or shuffles");
+      if (block->at_barrier.size() != block->running)
+        emu_fault("deadlock: a shuffle, vote or __syncwarp names lanes that wait elsewhere");
       block->votes = {int(block->running), block->yes};
       block->yes = 0, progress++;
       wake(block->at_barrier);
@@ -231,25 +255,26 @@ emu::Votes emu_barrier(int vote, int line) {
   if (!block->at_barrier.empty() && block->line != line) emu_fault("threads of a block are at different __syncthreads");
   block->line = line, block->yes += vote != 0;
   block->at_barrier.push_back(thread);
-  jump(thread->fiber->at, scheduler);
+  suspend();
   return block->votes;
 }
 
-const emu::Exchange* emu_exchange(unsigned mask, unsigned long long value) {
+const emu::Exchange* emu_exchange(unsigned mask, unsigned long long value, int line) {
   static emu::Exchange latest;
   emu::Exchange result;
   if (!(mask >> emu_state.lane & 1)) emu_fault("a thread is missing from its own shuffle mask");
   unsigned warp = thread->number / 32;
-  thread->mask = mask, thread->value = value, thread->result = &result;
+  thread->mask = mask & block->launched[warp], thread->line = line, thread->value = value, thread->result = &result;
   block->waiting[warp] |= 1u << emu_state.lane;
+  thread->callers = emu_state.callers;
   if (!(mask & block->alive[warp] & ~block->waiting[warp])) settle(warp);
-  jump(thread->fiber->at, scheduler);
+  suspend();
   return &(latest = result);
 }
 
 void emu_sleep() {
   block->asleep.push_back(thread);
-  jump(thread->fiber->at, scheduler);
+  suspend();
 }
 
 void emu_fault(const char* what) {

@@ -121,10 +121,10 @@ template <class T, class Place, bool LARGEST> struct Best {
   }
 };
 
-GENERIC T swapped(T x, int apart) { return T(__shfl_xor_sync(~0u, +x, apart)); }
+GENERIC T swapped(T x, int apart, u32 lanes = ~0u) { return T(__shfl_xor_sync(lanes, +x, apart)); }
 template <class T, class Place, bool LARGEST>
-FUNCTION Best<T, Place, LARGEST> swapped(Best<T, Place, LARGEST> x, int apart) {
-  return {swapped(x.value, apart), swapped(x.place, apart)};
+FUNCTION Best<T, Place, LARGEST> swapped(Best<T, Place, LARGEST> x, int apart, u32 lanes = ~0u) {
+  return {swapped(x.value, apart, lanes), swapped(x.place, apart, lanes)};
 }
 
 // Choosing between whole structs would go by their addresses, and so through local memory.
@@ -134,11 +134,22 @@ FUNCTION Best<T, Place, LARGEST> chosen(bool first, Best<T, Place, LARGEST> a, B
   return {chosen(first, a.value, b.value), chosen(first, a.place, b.place)};
 }
 
+#ifdef ORTGPU_EMULATOR
+#define AND_CALLER , emu::Caller = __builtin_LINE()
+#else
+#define AND_CALLER
+#endif
+
+// A shuffle may name only lanes that reach it, and the rows of a warp can take different branches.
+// A kernel with no branch says so here, as naming the whole warp takes fewer instructions.
+template <int LANES> constexpr bool ROWS_KEEP_IN_STEP = LANES == 32;
+
 // Every lane gets the same result. The larger of 0 and -0 depends on their order; a sum does not.
-template <int LANES, bool IS_SUM = false, class T, class Fold> FUNCTION T across_lanes(T value, Fold fold) {
+template <int LANES, bool IS_SUM = false, class T, class Fold> FUNCTION T across_lanes(T value, Fold fold AND_CALLER) {
+  const u32 lanes = ROWS_KEEP_IN_STEP<LANES> ? ~0u : ~0u >> (32 - LANES) << (threadIdx.x % 32 & -LANES);
 #pragma unroll
   for (int apart = 1; apart < LANES; apart *= 2) {
-    const T other = swapped(value, apart);
+    const T other = swapped(value, apart, lanes);
     const bool upper = !IS_SUM && threadIdx.x & apart;
     value = fold(chosen(upper, other, value), chosen(upper, value, other));
   }

@@ -120,7 +120,7 @@ class ScanSchedule(Schedule):
         return Geometry(-(-chunks * across // self.threads), chunks > 1, sizes)
 
     def functions(self) -> list[str]:
-        return [cxx.header("scan.cuh", str(__package__))]
+        return [*self._plain.functions(), cxx.header("scan.cuh", str(__package__))]
 
     def write(self) -> tuple[Code, list[Parameter]]:
         code, plain = code_for(self._plain.row), self._plain

@@ -84,6 +84,14 @@ class WarpSchedule(ThreadSchedule):
         states = tuple(wide.get(state, state) for state in row.states)
         return (*rows[:-1], last), replace(row.with_block(block), states=states)
 
+    def functions(self) -> list[str]:
+        row = self.row
+        if all(
+            isinstance(statement, Assign) for statement in row.before + row.loop.body + row.after
+        ):
+            return [f"template <> constexpr bool ROWS_KEEP_IN_STEP<{self.lanes}> = true;"]
+        return []
+
     @property
     def owner(self) -> str:
         return f"{self.lanes} lanes"

@@ -29,7 +29,10 @@ class DeviceError(RuntimeError):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a schedule and its cost depend on. The defaults are an H100's."""
+    """What a schedule and its cost depend on. The defaults are an H100's.
+
+    The last three are 0 if the driver does not know them.
+    """
 
     arch: str
     multiprocessors: int
@@ -192,10 +195,6 @@ class Gpu(Device):
     @abstractmethod
     def malloc(self, nbytes: int) -> int:
         """Memory with no pool and no stream, for an allocator to manage."""
-
-    @abstractmethod
-    def native_malloc(self) -> int:
-        """The address of `malloc` as a C function shaped like cudaMalloc, or 0."""
 
     @abstractmethod
     def free(self, address: int) -> None:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from math import prod
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -183,13 +183,6 @@ class Cuda(Gpu):
     def malloc(self, nbytes: int) -> int:
         return int(runtime.malloc(nbytes))
 
-    def native_malloc(self) -> int:
-        try:  # CuPy has a runtime inside it, and so works without this one.
-            found = ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path)
-        except DynamicLibNotFoundError:
-            return 0
-        return native.addresses(found, malloc="cudaMalloc")["malloc"]
-
     @_on_device
     def free(self, address: int) -> None:
         runtime.free(address)
@@ -278,6 +271,11 @@ class Cuda(Gpu):
             push="cuCtxPushCurrent_v2",
             pop="cuCtxPopCurrent_v2",
         )
+        with suppress(DynamicLibNotFoundError):  # CuPy has its own runtime, and needs no other.
+            cudart = ctypes.CDLL(load_nvidia_dynamic_lib("cudart").abs_path)
+            functions |= native.addresses(
+                cudart, allocate="cudaMalloc", clear_error="cudaGetLastError"
+            )
         return {**functions, "context": primary_context(self.index), "zeros": self._zeros()}
 
     @_on_device

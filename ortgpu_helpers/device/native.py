@@ -15,7 +15,7 @@ class DriverTable(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
         *((name, c_size_t) for name in "launch launch_cooperative copy wait allocate".split()),
-        *((name, c_size_t) for name in "explain push pop context zeros".split()),
+        *((name, c_size_t) for name in "clear_error explain push pop context zeros".split()),
     )
 
 
@@ -26,6 +26,7 @@ class DeviceLink(ctypes.Structure):
         ("driver", POINTER(DriverTable)),
         ("counts", POINTER(counters.NativeCounts)),
         ("streams", c_size_t),
+        ("unfinished", c_size_t),
     )
 
 

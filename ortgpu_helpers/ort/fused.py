@@ -14,6 +14,7 @@ from .capi import api, values
 from .capi.native import Struct, hook, slot
 from .fallback import Stepwise
 from .provider_base import ProviderBase
+from .slabs import Slabs
 from .state import Branch, Outcome
 
 
@@ -65,7 +66,13 @@ class FusedNode(Struct):
     in_shim: ClassVar = {"Compute": "fused_node"}
 
     def __init__(
-        self, provider: ProviderBase, name: str, context: stored.Context, node: int, fused: int
+        self,
+        provider: ProviderBase,
+        name: str,
+        context: stored.Context,
+        node: int,
+        fused: int,
+        slabs: Slabs | None,
     ) -> None:
         model = stored.model_of(name, context)
         self._inputs = [at for at in _positions("Inputs", node, fused) if at is not None]
@@ -96,7 +103,7 @@ class FusedNode(Struct):
         super().__init__(ReleaseState=0)
         positions = [-1 if at is None else at for at in self._inputs + self._outputs]
         self.set_own(
-            *(provider.link, self._loop.plans.address, provider.scratch_place),
+            *(provider.link, self._loop.plans.address, provider.scratch_place, slabs or 0),
             *(len(self._inputs), len(self._outputs), (c_int64 * len(positions))(*positions)),
             *(self.plan, self.take_over),
         )

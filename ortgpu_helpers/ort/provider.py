@@ -11,6 +11,7 @@ from .custom import kernel
 from .fused import FusedNode
 from .provider_base import ProviderBase
 from .registry import registry
+from .slabs import Slabs
 from .standalone.allocator import Allocator, Decoy
 from .standalone.streams import Stream, Streams
 from .state import State, Target
@@ -30,10 +31,12 @@ class Provider(ProviderBase):
         compatibility = f"ortgpu_helpers;format={stored.VERSION}"
         super().__init__(target, state, streams, GetCompiledModelCompatibilityInfo=compatibility)
         self._memory_info, self.scratch_place = memory_info, scratch_place
+        self._slabs = Slabs()
 
     def release(self) -> None:
         super().release()
         if self.target.gpu:
+            self._slabs.free(self.target.gpu)
             for stream in self.streams_used:
                 self.target.gpu.release_pooled(stream)
 
@@ -78,7 +81,8 @@ class Provider(ProviderBase):
             graph, outer = api.word_at(graphs, index), api.word_at(fused, index)
             (node,) = api.get_list("Graph_GetNodes", graph)
             name, context = contexts.read(node, self._folder(graph))
-            self.fused[name] = FusedNode(self, name, context, node, outer).address
+            slabs = self._slabs if self.target.mode == "guest" else None
+            self.fused[name] = FusedNode(self, name, context, node, outer, slabs).address
             api.put(infos, self.fused[name], index)
             if self.state.config.get("ep.context_enable") == "1":
                 api.put(saved, contexts.save(name, context, node, outer, self.state), index)

@@ -9,8 +9,9 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.device import counters, driver, interop
+from ortgpu_helpers.device import counters, driver, interop, nvrtc
 from ortgpu_helpers.device.base import source_key
+from ortgpu_helpers.fuse.backends import backend_for
 from tests import support
 
 SOURCE = 'extern "C" __global__ void put_{0}(int* to) {{ *to = {0}; }}'
@@ -114,3 +115,23 @@ def test_a_dlpack_producer_is_asked_with_its_gpu_current(cupy):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(interop.view, Producer(), devices.get("cuda"), 0).result()
     assert seen.value == driver.primary_context(0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("figure", [13, 36, "memoryBusWidth", "l2CacheSize"])
+def test_a_figure_that_the_driver_leaves_at_0_is_taken_from_the_data_sheet(
+    cupy, monkeypatch, figure
+):
+    """The numbers are the attributes for the two clocks."""
+    runtime = cupy.cuda.runtime
+    attribute, properties = runtime.deviceGetAttribute, runtime.getDeviceProperties
+    monkeypatch.setattr(
+        runtime, "deviceGetAttribute", lambda key, index: (key != figure) * attribute(key, index)
+    )
+    monkeypatch.setattr(runtime, "getDeviceProperties", lambda k: properties(k) | {figure: 0})
+    gpu = devices.get("cuda")
+    monkeypatch.setattr(gpu, "limits", type(gpu)(0, nvrtc.compile_for).limits)
+    card = backend_for(gpu).card
+    assert min(card.hertz, card.bandwidth, card.cache_bytes) > 0
+    support.check_running_sum(session := oh.InferenceSession(support.running_sum(), device="cuda"))
+    assert session.report().nodes[0].path == "fused"

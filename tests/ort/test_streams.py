@@ -48,7 +48,7 @@ def two_streams(tmp_path, late_input, device="emulator", parallel=False):
 def grown(gpu, monkeypatch):
     """The sizes of the blocks that allocators ask the device for."""
     oh.InferenceSession(running_sum(), providers=["CPUExecutionProvider"], device=gpu.name)
-    sizes, real = [], CFUNCTYPE(c_int, c_size_t, c_size_t)(gpu.native_malloc())
+    sizes, real = [], CFUNCTYPE(c_int, c_size_t, c_size_t)(gpu.table.allocate)
     spy = native.c_function(lambda out, nbytes: sizes.append(nbytes) or real(out, nbytes), 2)
     monkeypatch.setattr(gpu.table, "allocate", spy)
     return sizes

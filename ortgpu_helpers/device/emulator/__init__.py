@@ -147,9 +147,6 @@ class Emulator(Gpu):
         _call("malloc", byref(address := c_size_t()), min(nbytes, 2**63))
         return address.value
 
-    def native_malloc(self) -> int:
-        return native.addresses(build.scheduler(), malloc="emu_malloc")["malloc"]
-
     def free(self, address: int) -> None:
         _call("free", address)
 
@@ -187,6 +184,7 @@ class Emulator(Gpu):
             launch_cooperative="emu_launch_cooperative",
             copy="emu_copy",
             wait="emu_wait",
+            allocate="emu_malloc",
             explain="emu_explain",
         )
 

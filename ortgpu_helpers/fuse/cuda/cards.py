@@ -1,5 +1,6 @@
 """What the data sheets say of each architecture, and of a typical card that has it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...device.base import Limits
@@ -46,6 +47,17 @@ def limits_of(arch: str) -> Limits:
     card = architecture(arch)
     speeds = 1e9 * card.gigahertz, 1e9 * card.gigabytes_a_second
     return Limits(arch, card.multiprocessors, card.shared_kib << 10, *speeds, card.cache_mib << 20)
+
+
+def completed(limits: Limits) -> Limits:
+    """Some drivers give 0 for a clock or a size. The typical card's figure then stands for it."""
+    typical = limits_of(limits.arch)
+    return replace(
+        limits,
+        hertz=limits.hertz or typical.hertz,
+        bandwidth=limits.bandwidth or typical.bandwidth,
+        cache_bytes=limits.cache_bytes or typical.cache_bytes,
+    )
 
 
 def resident_blocks(limits: Limits, threads: int, shared_bytes: int, registers: int = 32) -> int:

@@ -12,7 +12,7 @@ from ..ir.shapes import Values, value
 from ..passes import work
 from ..passes.resumable import resumable
 from . import cost
-from .cards import limits_of
+from .cards import completed, limits_of
 from .schedule import Setting, mean_step
 from .schedules import SCHEDULES
 
@@ -32,8 +32,10 @@ class CudaBackend(Backend):
     def __init__(
         self, limits: Limits, *, parallel_scan: bool = True, cpu_alternative: bool = False
     ) -> None:
-        self.limits = self.card = limits
-        if not limits.arch.startswith("sm_"):
+        self.limits = limits
+        if limits.arch.startswith("sm_"):
+            self.card = completed(limits)
+        else:
             self.card = replace(limits_of("sm_90"), shared_bytes=limits.shared_bytes)
         self._parallel_scan, self._cpu_alternative = parallel_scan, cpu_alternative
 

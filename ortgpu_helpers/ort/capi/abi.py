@@ -54,7 +54,6 @@ FUNCTIONS = {
         "SetSymbolicDimensions": 271,
         "ReadOpAttr": 272,
         "KernelContext_ParallelFor": 274,
-        "KernelContext_GetScratchBuffer": 277,
         "GetValueInfoName": 289,
         "GetValueInfoTypeInfo": 290,
         "GetModelEditorApi": 291,

@@ -19,7 +19,7 @@ PLAIN, STATUS, MEMORY = range(3)  # what a callback returns, as in gate.c
 _SLOTS = 64  # as in shim.h
 _SHIM_API = """CreateStatus ReleaseStatus GetErrorMessage GetTensorData GetTensorSizeInBytes
     GetTensorElementTypeAndShapeDataReference KernelContext_GetInput KernelContext_GetOutput
-    KernelContext_GetGPUComputeStream KernelContext_GetScratchBuffer KernelContext_GetAllocator
+    KernelContext_GetGPUComputeStream KernelContext_GetAllocator
     KernelContext_ParallelFor AllocatorAlloc AllocatorFree ReleaseAllocator SyncStream_GetHandle
     SyncStream_GetSyncId GetSyncIdForLastWaitOnSyncStream Value_GetMemoryDevice
     MemoryDevice_GetDeviceType MemoryDevice_GetMemoryType MemoryDevice_GetVendorId

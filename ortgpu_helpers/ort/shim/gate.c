@@ -14,10 +14,9 @@ typedef word (*Callback)(PARAMETERS);
 
 enum Result { PLAIN, STATUS, MEMORY };
 EXPORT void (*ortgpu_throw_bad_alloc)(void);  // the C++ library's, set from Python
-_Thread_local bool expects_null;
 
 word out_of_memory(void) {
-  if (!expects_null) ortgpu_throw_bad_alloc();
+  ortgpu_throw_bad_alloc();
   return 0;
 }
 

@@ -34,7 +34,6 @@ struct Api {
   void* (*KernelContext_GetInput)(const void* context, size_t index, const void** value);
   void* (*KernelContext_GetOutput)(void* context, size_t index, const int64_t* shape, size_t rank, void** value);
   void* (*KernelContext_GetGPUComputeStream)(const void* context, void** stream);
-  void* (*KernelContext_GetScratchBuffer)(const void* context, const void* memory, size_t bytes, word* address);
   void* (*KernelContext_GetAllocator)(const void* context, const void* memory, void** allocator);
   void* KernelContext_ParallelFor;
   void* (*AllocatorAlloc)(void* allocator, size_t bytes, word* address);
@@ -58,9 +57,7 @@ Error error_of(void* status);  // releases it
 void* status_of(Error error);
 
 // An allocator tells ORT of a failure by throwing: ORT would use a null address like any other.
-// This does so, or returns 0 while this thread has set `expects_null`.
 word out_of_memory(void);
-extern _Thread_local bool expects_null;
 
 struct Tensor {
   const void* data;

@@ -17,7 +17,6 @@ class Streams:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.address = gpu, allocated(function("new_streams", 0)())
-        gpu.table.allocate = gpu.native_malloc()
         self.link = link(gpu.table, None, self.address)  # for work that is no session's
 
     @contextmanager

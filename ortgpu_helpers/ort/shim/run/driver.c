@@ -21,6 +21,11 @@ static Error explained(const struct Driver* driver, const char* action, int fail
   return fail("%s: %s failed with error %d: %s", driver->name, action, failure, text ? text : "unknown");
 }
 
+static void note_queued(const struct Link* link, void* stream) {
+  if (link->streams) ortgpu_queued(link->streams, stream);
+  if (link->unfinished) *link->unfinished = true;
+}
+
 Error queue_launch(const struct Link* link, const struct Launch* l, void** arguments, void* stream) {
   const struct Driver* d = link->driver;
   tally(link, LAUNCHES);
@@ -31,7 +36,7 @@ Error queue_launch(const struct Link* link, const struct Launch* l, void** argum
   else if (!failure)
     failure =
         leave(d, d->launch(l->kernel, l->blocks, 1, 1, l->threads, 1, 1, l->shared_bytes, stream, arguments, NULL));
-  if (link->streams) ortgpu_queued(link->streams, stream);
+  note_queued(link, stream);
   return explained(d, "a launch", failure);
 }
 
@@ -39,7 +44,7 @@ Error queue_copy(const struct Link* link, word to, word from, size_t bytes, void
   const struct Driver* d = link->driver;
   int failure = enter(d);
   if (!failure) failure = leave(d, d->copy(to, from, bytes, stream));
-  if (link->streams) ortgpu_queued(link->streams, stream);
+  note_queued(link, stream);
   return explained(d, "a copy", failure);
 }
 
@@ -47,6 +52,7 @@ Error wait_for(const struct Link* link, void* stream) {
   const struct Driver* d = link->driver;
   if (!d->wait) return NULL;
   tally(link, SYNCS);
+  if (link->unfinished) *link->unfinished = false;
   int failure = enter(d);
   if (!failure) failure = leave(d, d->wait(stream));
   return explained(d, "work on a stream", failure);
@@ -55,7 +61,11 @@ Error wait_for(const struct Link* link, void* stream) {
 word allocate_block(const struct Link* link, size_t bytes) {
   const struct Driver* d = link->driver;
   word address;
-  return d->allocate && !enter(d) && !leave(d, d->allocate(&address, bytes)) ? address : 0;
+  if (!d->allocate || enter(d)) return 0;
+  const int failure = d->allocate(&address, bytes);
+  // Other libraries share CUDA's runtime, and would take its last error for their own.
+  if (failure && d->clear_error) d->clear_error();
+  return leave(d, failure) ? 0 : address;
 }
 
 // On the host, a kernel's stream is its way to ONNX Runtime's threads.

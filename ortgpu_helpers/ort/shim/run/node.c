@@ -2,20 +2,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "run.h"
+#include "scratch.h"
 
 // ort/fused.py
 struct Node {
   const struct Link* link;
   struct Cache* cache;
   const void* memory;  // the OrtMemoryInfo of its scratch
+  struct Slab* slabs;
   size_t inputs, outputs;
   const int64_t* positions;  // in ORT's node, of each input and then each output; -1 if nothing reads it
   void* (*plan)(void* self, const word* key, size_t words);
   void* (*take_over)(void* self, struct Run* run, void* context);
 };
 
-enum { SMALL_BYTES = 16 << 10, ALIGNMENT = 256 };
+enum { STACK_BYTES = 16 << 10 };
 
 struct NodeRun {
   struct Run run;
@@ -23,9 +24,7 @@ struct NodeRun {
   struct {
     void *parallel_for, *context;  // as a kernel on the host takes them
   } ort;
-  void* allocator;
-  char* small;  // On the host, the first scratch lies on the stack.
-  size_t small_used;
+  struct Scratch scratch;
 };
 
 static Error output(struct Run* run, size_t number, const int64_t* shape, size_t rank, word* address) {
@@ -40,36 +39,11 @@ static Error output(struct Run* run, size_t number, const int64_t* shape, size_t
   return NULL;
 }
 
-// The rest is the session's own memory, so that its limit holds and ORT can reuse it.
 static Error take(struct Run* run, size_t bytes, word* address) {
-  struct NodeRun* self = (void*)run;
-  if (self->small && bytes <= SMALL_BYTES - self->small_used) {
-    *address = (word)self->small + self->small_used;
-    self->small_used += (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    return NULL;
-  }
-  if (!self->allocator)
-    TRY(error_of(ortgpu_api.KernelContext_GetAllocator(self->ort.context, self->node->memory, &self->allocator)));
-  // GetScratchBuffer knows the stream, but ends the process if the allocator throws. Ours can be
-  // told not to. Another's is first asked in a way that gives an error.
-  if (!run->link->streams) {
-    TRY(error_of(ortgpu_api.AllocatorAlloc(self->allocator, bytes, address)));
-    if (self->small) return NULL;  // The host has no streams.
-    run->give(run, *address);
-  }
-  expects_null = true;
-  void* status = ortgpu_api.KernelContext_GetScratchBuffer(self->ort.context, self->node->memory, bytes, address);
-  expects_null = false;
-  TRY(error_of(status));
-  return *address ? NULL : fail("there is no memory for %zu bytes of scratch", bytes);
+  return take_scratch(&((struct NodeRun*)run)->scratch, bytes, address);
 }
 
-static void give(struct Run* run, word address) {
-  const struct NodeRun* self = (void*)run;
-  if (self->small && address - (word)self->small < SMALL_BYTES) return;
-  void* status = ortgpu_api.AllocatorFree(self->allocator, address);
-  if (status) ortgpu_api.ReleaseStatus(status);
-}
+static void give(struct Run* run, word address) { give_scratch(&((struct NodeRun*)run)->scratch, address); }
 
 // Holds the plan for the inputs' shapes. The key has each one's rank, and then its sizes. So has
 // a switch's `fixed`, but only a -1 for each input that the switch gets.
@@ -111,27 +85,33 @@ EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
   const size_t bases = AREAS + node->inputs + node->outputs;
   word* tables = calloc(2 * bases + node->outputs, sizeof *tables);
   if (!tables) return status_of("out of memory");
-  _Alignas(ALIGNMENT) char small[SMALL_BYTES];
-  struct NodeRun whole = {
-      {node->link, NULL, node->inputs, node->outputs, tables, tables + bases, tables + 2 * bases, output, take, give},
+  _Alignas(SCRATCH_ALIGNMENT) char stack[STACK_BYTES];
+  struct Link link = *node->link;
+  link.unfinished = &(bool){false};
+  struct NodeRun node_run = {
+      {&link, NULL, node->inputs, node->outputs, tables, tables + bases, tables + 2 * bases, output, take, give},
       node,
       {ortgpu_api.KernelContext_ParallelFor, context},
+      {.link = &link, .context = context, .memory = node->memory, .slabs = node->slabs},
   };
-  struct Run* run = &whole.run;
+  struct Run* run = &node_run.run;
+  struct Scratch* scratch = &node_run.scratch;
   void* status = NULL;
-  if (node->link->driver->wait)
+  if (link.driver->wait)
     status = ortgpu_api.KernelContext_GetGPUComputeStream(context, &run->stream);
   else
-    run->stream = &whole.ort, whole.small = small;
+    run->stream = &node_run.ort, scratch->small = (word)stack, scratch->small_bytes = sizeof stack;
+  scratch->stream = run->stream;
   if (!status && !(status = look_up(self, context, NULL, tables + AREAS, &run->entry))) {
     bool done;
     status = status_of(ortgpu_replay(run, &done));
     if (!status && !done) status = node->take_over(self, run, context);
     ortgpu_end(run);
   }
-  if (whole.allocator) ortgpu_api.ReleaseAllocator(whole.allocator);
+  end_scratch(scratch);
   free(tables);
-  return status;
+  if (status && scratch->failure) ortgpu_api.ReleaseStatus(scratch->failure);
+  return status ? status : scratch->failure;
 }
 
 // ort/switch.py

@@ -11,7 +11,8 @@ struct Driver {
                             unsigned shared_bytes, void* stream, void** arguments);
   int (*copy)(word to, word from, size_t bytes, void* stream);
   int (*wait)(void* stream);                     // null on the host, which has no streams
-  int (*allocate)(word* address, size_t bytes);  // for standalone mode; it may be null
+  int (*allocate)(word* address, size_t bytes);  // It may be null.
+  int (*clear_error)(void);                      // which a failed `allocate` leaves behind; it may be null
   int (*explain)(int failure, const char** text);
   int (*push)(word context), (*pop)(word* context);
   word context;  // 0 for a device that has none
@@ -25,6 +26,7 @@ struct Link {
   const struct Driver* driver;
   _Atomic uint64_t* counts;  // or null
   struct Streams* streams;   // In standalone mode, these hear of all work that is queued.
+  bool* unfinished;          // In a run's own copy: whether it has queued work since it last waited.
 };
 
 struct Launch {

@@ -97,11 +97,10 @@ static word grow(void* self, size_t size) {
   return known ? address : out_of_memory();
 }
 
-EXPORT word ortgpu_allocate_on_stream(void* self, size_t bytes, const void* outer) {
+static word allocate(void* self, size_t bytes, const struct Stream* stream) {
   const struct Allocator* allocator = own(self);
   struct Pool* pool = allocator->pool;
   struct Streams* streams = allocator->link->streams;
-  const struct Stream* stream = stream_inside(streams, outer);
   const size_t size = rounded(bytes < SIZE_MAX / 4 ? bytes : SIZE_MAX / 4);  // No device has that much.
   size_t waiting = 0;
   pthread_mutex_lock(&pool->lock);
@@ -118,7 +117,20 @@ EXPORT word ortgpu_allocate_on_stream(void* self, size_t bytes, const void* oute
   return grow(self, size);
 }
 
-EXPORT word ortgpu_allocate(void* self, size_t bytes) { return ortgpu_allocate_on_stream(self, bytes, NULL); }
+static struct Streams* streams_of(void* self) { return ((const struct Allocator*)own(self))->link->streams; }
+
+EXPORT word ortgpu_allocate_on_stream(void* self, size_t bytes, const void* outer) {
+  return allocate(self, bytes, stream_inside(streams_of(self), outer));
+}
+
+_Thread_local struct StreamHint* stream_hint;
+
+EXPORT word ortgpu_allocate(void* self, size_t bytes) {
+  struct StreamHint* hint = stream_hint;
+  stream_hint = NULL;  // Growing may run any Python code.
+  if (hint) hint->taken = true;
+  return allocate(self, bytes, hint ? stream_of(streams_of(self), hint->handle) : NULL);
+}
 
 EXPORT void ortgpu_free(void* self, word address) {
   const struct Allocator* allocator = own(self);

@@ -13,6 +13,13 @@ struct Moment {
 
 struct Stream;
 
+// Tells our allocator which stream this thread's next plain allocation is for.
+struct StreamHint {
+  void* handle;
+  bool taken;
+};
+extern _Thread_local struct StreamHint* stream_hint;
+
 EXPORT void ortgpu_queued(struct Streams* streams, void* handle);
 struct Moment moment_now(struct Streams* streams);
 

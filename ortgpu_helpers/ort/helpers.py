@@ -9,6 +9,7 @@ from ctypes import addressof, c_uint64
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..device import Device, Gpu, counters
 from ..device.native import DeviceLink, link
@@ -36,7 +37,7 @@ class _Helper(Struct):
         """On the host it uses at most `threads` threads, unless that is 0."""
         super().__init__()
         self.device, self.counts = device, counts
-        self._where, self._working = where, working
+        self._where, self._working, self._in_session = where, working, way is not None
         self._plans = PlanCache[None]()
         name, function = self.ordinary
         self.set_own(
@@ -108,7 +109,17 @@ class LoopHelper(_Helper):
                     f"need {count * first.nbytes:,}"
                 )
             if first.nbytes:
-                dispatch.stack(self.device, pointers, output, first.nbytes, stream)
+                self._stack(pointers, output, first.nbytes, stream)
+
+    def _stack(self, pointers: NDArray[np.uint64], output: int, nbytes: int, stream: int) -> None:
+        """In a session a piece can be an input, onto which the caller has bound the output."""
+        device, total = self.device, len(pointers) * nbytes
+        if self._in_session and ((pointers < output + total) & (pointers + nbytes > output)).any():
+            apart = device.allocate(total, stream)
+            dispatch.stack(device, pointers, apart.ptr, nbytes, stream)
+            device.copy(output, apart.ptr, total, stream)
+        else:
+            dispatch.stack(device, pointers, output, nbytes, stream)
 
 
 class ScanHelper(_Helper):

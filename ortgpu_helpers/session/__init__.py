@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from ..graph.io.source import snapshot
 from ..ort import interrupts, loader
 from ..ort.custom import CustomOp
 from . import background, gpu_feeds, narrow, opening, pickling, probes
+from .binding import Binding
 from .report import Report
 from .staging import Recipe
 
@@ -154,12 +156,20 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         found = dict(zip(dict.fromkeys(names), outputs, strict=True))
         return [narrow.result(self, name, found[name], name in dtypes) for name in names]
 
+    def io_binding(self) -> Any:
+        """As ORT's. An output may be bound onto the memory of an input."""
+        opened = self._opened
+        has_loops = opened.state.outcomes or opened.plan.rewrites
+        return Binding(self, opened.target.device) if has_loops else super().io_binding()
+
     def run_with_iobinding(
         self, iobinding: Any, run_options: Any = None, *, stream: object = None
     ) -> None:
         """As ORT's, but after the work queued on `stream`, by default CuPy's current one."""
         gpu_feeds.wait_for_caller(self._opened.target.device, stream)
-        self._call(run_options, False, _Stock.run_with_iobinding, iobinding)
+        in_place = isinstance(iobinding, Binding) and iobinding.outputs_on_inputs()
+        with iobinding.outputs_apart() if in_place else nullcontext():
+            self._call(run_options, False, _Stock.run_with_iobinding, iobinding)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None

@@ -1,5 +1,5 @@
 // Carries out a fused loop's plans: it takes their memory, turns places into addresses, and launches.
-// Outputs are written in place, unless ONNX Runtime cannot yet be asked for them.
+// Outputs are written in place, unless ONNX Runtime cannot yet be asked for them or they lie on an input.
 #include <string.h>
 #include <sys/random.h>
 #include <time.h>
@@ -55,23 +55,34 @@ static Error take(struct Run* run, size_t base, size_t bytes) {
   return NULL;
 }
 
-// Gives each input and output an address that is aligned as the kernels need it.
+// From now on the run reads a copy of this input.
+static Error copy_input(struct Run* run, size_t k) {
+  const word given = run->addresses[AREAS + k], bytes = ((const struct Plan*)plan_in(run->entry))->rest[k];
+  TRY(take(run, AREAS + k, bytes));
+  return queue_copy(run->link, run->addresses[AREAS + k], given, bytes, run->stream);
+}
+
+// A caller may bind an output onto the memory of an input.
+static bool overlaps_input(const struct Run* run, size_t k, word address, size_t bytes) {
+  const word input = run->addresses[AREAS + k], input_bytes = ((const struct Plan*)plan_in(run->entry))->rest[k];
+  return bytes && input_bytes && address < input + input_bytes && input < address + bytes;
+}
+
+// Gives each input and output an address that is aligned as the kernels need it, and is its own.
 EXPORT Error ortgpu_begin(struct Run* run) {
   const struct Plan* plan = plan_in(run->entry);
   if (plan->seeded && getrandom(&run->addresses[SEED], 7, 0) != 7) return fail("the system gave no random seed");
-  for (size_t k = 0; k < run->inputs; k++) {
-    const word given = run->addresses[AREAS + k], bytes = plan->rest[k];
-    if (!bytes || !(given & (plan->alignment - 1))) continue;
-    TRY(take(run, AREAS + k, bytes));  // The steps of a Scan round this node can lie anywhere.
-    TRY(queue_copy(run->link, run->addresses[AREAS + k], given, bytes, run->stream));
-  }
+  for (size_t k = 0; k < run->inputs; k++)  // The steps of a Scan round this node can lie anywhere.
+    if (plan->rest[k] && run->addresses[AREAS + k] & (plan->alignment - 1)) TRY(copy_input(run, k));
   const struct Output* output = first_output(run, plan);
   for (size_t k = 0; k < run->outputs; k++, output = next_output(output)) {
     if (!output->in_place) continue;
     TRY(run->output(run, k, output->sizes, output->rank, &run->targets[k]));
     const word given = run->addresses[output->source.base] = run->targets[k];
-    if (!given || given & (plan->alignment - 1))
-      TRY(take(run, output->source.base, bytes_of(output->sizes, output->rank, output->itemsize)));
+    const size_t bytes = bytes_of(output->sizes, output->rank, output->itemsize);
+    bool usable = given && !(given & (plan->alignment - 1));
+    for (size_t i = 0; usable && i < run->inputs; i++) usable = !overlaps_input(run, i, given, bytes);
+    if (!usable) TRY(take(run, output->source.base, bytes));
   }
   return NULL;
 }
@@ -114,12 +125,23 @@ EXPORT word ortgpu_resume(struct Run* run) {
   return piece;
 }
 
+// An input that passes through to this output, or to a later one, must not be overwritten first.
+static Error spare_inputs(struct Run* run, size_t k, const struct Output* output, word to, size_t bytes) {
+  for (size_t later = k; later < run->outputs; later++, output = next_output(output)) {
+    const size_t input = output->source.base - AREAS;
+    const bool stays = later == k && address_of(run, output->source) == to;
+    if (input < run->inputs && !stays && overlaps_input(run, input, to, bytes)) TRY(copy_input(run, input));
+  }
+  return NULL;
+}
+
 // Fills an output from the pieces of earlier spans, and then from this plan's source.
 static Error deliver(struct Run* run, size_t k, const struct Output* output, const int64_t* shape,
                      const struct Piece* earlier, size_t pieces) {
   word to = run->targets[k];
   if (!output->in_place) TRY(run->output(run, k, shape, output->rank, &to));
   size_t left = to ? bytes_of(shape, output->rank, output->itemsize) : 0;  // Nothing may want it.
+  TRY(spare_inputs(run, k, output, to, left));
   for (size_t i = 0; i <= pieces; i++) {
     const word from = i < pieces ? earlier[i].address : address_of(run, output->source);
     const size_t bytes = i < pieces && earlier[i].bytes < left ? earlier[i].bytes : left;

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,10 +87,12 @@ def transform(
     loops: str,
     backend: Backend | str | None = None,
     switches: Mode | None = None,
+    ort_runs: Callable[[bytes], bool] = lambda _: True,
 ) -> None:
     """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is.
 
     `switches` is a session's mode. There a loop that some shapes leave unfused keeps both forms.
+    A stored loop that ORT does not run, as `ort_runs` tells, is fused whatever its speed.
     """
     check_loops(loops)
     if not staged.has_loops:
@@ -108,7 +111,7 @@ def transform(
         staged.unfused = dict.fromkeys(names, no_fusion)
     elif prepared is None or loops == "fused":
         judge = backend if isinstance(backend, Backend) else CudaBackend(aot.limits_of("sm_90"))
-        verdicts = wrap(model, loops == "fused", judge)
+        verdicts = wrap(model, loops == "fused", judge, ort_runs)
         staged.unfused = {v.name: v.reason for v in verdicts if not v.fused}
     else:
         staged.unfused = _read_reasons(prepared)
@@ -116,9 +119,8 @@ def transform(
         reasons = "; ".join(f"{name!r}: {why}" for name, why in staged.unfused.items())
         raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
     if switches and loops == "auto" and isinstance(backend, Backend):
-        # In standalone mode the plain loop's body works on the host, so it needs weights there.
-        how = {"on_gpu": switches != "host", "own_weights": switches == "standalone"}
-        staged.switches = add_switches(model, staged.folder, backend, **how)
+        how = {"on_gpu": switches != "host", "standalone": switches == "standalone"}
+        staged.switches = add_switches(model, staged.folder, backend, ort_runs, **how)
     if optimize and prepared is None:
         staged.rewrites += rewrite_unfused(model)
     staged.repairs = repair(model)

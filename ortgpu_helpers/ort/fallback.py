@@ -4,16 +4,26 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..device import driver
+from ..fuse.context.unwrap import localise_quantised_weights
 from ..graph import io
+from ..graph.edit import names
 from ..graph.repair import repair
 from .capi import values
 from .capi.runs import OrtCall
 from .state import State, Target, cuda_options
+
+
+def refusals() -> tuple[type[Exception], ...]:
+    """What ORT raises for a model that it cannot open, as when it lacks a kernel."""
+    from onnxruntime.capi import onnxruntime_pybind11_state as ort
+
+    return ort.Fail, ort.InvalidGraph, ort.NotImplemented, ort.RuntimeException
 
 
 class Stepwise:
@@ -31,9 +41,12 @@ class Stepwise:
         with self._lock, driver.keeping_current() if self._on_gpu else nullcontext():
             if self._session is None:
                 model = io.load(self._loop)
+                localise_quantised_weights(model.graph.all_nodes())
+                names.make_unique(model)
                 repair(model)
                 options = onnxruntime.SessionOptions()
                 options.intra_op_num_threads = self._state.threads
+                options.log_severity_level = 4  # Its errors are raised as well.
                 given = {**self._state.cuda_options, **cuda_options(self._index)}
                 self._session = onnxruntime.InferenceSession(
                     io.to_proto(model).SerializeToString(),
@@ -42,6 +55,15 @@ class Stepwise:
                     enable_fallback=False,
                 )
         return self._session
+
+    @cached_property
+    def is_possible(self) -> bool:
+        """We fuse some operators and types for which ORT has no kernel."""
+        try:
+            self._open()
+        except refusals():
+            return False
+        return True
 
     def run(
         self,

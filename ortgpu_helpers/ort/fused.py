@@ -86,7 +86,11 @@ class FusedNode(Struct):
         alone = provider.target.mode == "standalone"
         backend = backend_for(device, state.threads, state.config, standalone=alone)
         force = context.force or state.loops == "fused"
-        self._loop = runtime.FusedLoop(context.loop, device, backend, force, _constants(node))
+        stepwise, has_switch = self._stepwise, name in state.branches
+        self._loop = runtime.FusedLoop(
+            *(context.loop, device, backend, force, _constants(node)),
+            has_alternative=lambda: has_switch or stepwise.is_possible,
+        )
         outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
         self._where = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"
         state.outcomes.update({outcome.name: outcome for outcome in outcomes})

@@ -55,6 +55,9 @@ class Provider(ProviderBase):
         for node in api.get_list("Graph_GetNodes", graph):
             op_type = api.get_text("Node_GetOperatorType", node)
             domain = api.get_text("Node_GetDomain", node)
+            if op_type == "If" and self._takes_if(node):
+                api.call("EpGraphSupportInfo_AddSingleNode", support, node)
+                continue
             if domain in _BUILT_IN_DOMAINS and op_type not in claims.FIRST_OPSETS:
                 continue
             owner = api.get_text("Node_GetEpName", node)
@@ -74,6 +77,13 @@ class Provider(ProviderBase):
             elif not owner and (found := api.get("EpGraphSupportInfo_LookUpKernel", support, node)):
                 kernel.check_node(self, graph, node, found)
                 api.call("EpGraphSupportInfo_AddSingleNode", support, node)
+
+    def _takes_if(self, node: int) -> bool:
+        """A switch's If would be the CPU provider's, and so take all its values to the host."""
+        if self.target.mode != "standalone" or api.get_text("Node_GetEpName", node):
+            return False
+        name = api.get_text("Node_GetName", node)
+        return any(branch.choice == name for branch in self.state.branches.values())
 
     @slot("Compile")
     def compile(self, graphs: int, fused: int, count: int, infos: int, saved: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from ..fuse.context.stored import SOURCE
-from ..fuse.context.switch import MOST_INPUTS
+from ..fuse.context.switch import HOST_POSITIONS
 from . import claims, copies
 from .capi import api, native, values
 from .helpers import LoopHelper, ScanHelper
@@ -33,6 +33,10 @@ def _control_flow(provider: ProviderBase, op_type: str, info: int) -> int:
         raise
 
 
+def _if(_provider: ProviderBase, _op_type: str, info: int) -> int:
+    return api.get("CreateIfKernel", info)
+
+
 def _copy(provider: ProviderBase, op_type: str, info: int) -> int:
     type_info = api.get("KernelInfo_GetInputTypeInfo", info, 0)
     kind = values.read_type(type_info)
@@ -49,7 +53,7 @@ def _copy(provider: ProviderBase, op_type: str, info: int) -> int:
 def _switch(provider: ProviderBase, _op_type: str, info: int) -> int:
     name = api.get_bytes("KernelInfoGetAttribute_string", info, b"partition_name")
     text = name.decode(errors="replace")
-    return SwitchNode(provider.fused[text], provider.state.branches[text].fixed).address
+    return SwitchNode(provider.fused[text], provider.state.branches[text].sources).address
 
 
 _Maker = Callable[[ProviderBase, str, int], int]
@@ -57,6 +61,7 @@ _Maker = Callable[[ProviderBase, str, int], int]
 _KERNELS: dict[str, tuple[_Maker, int, tuple[int, ...], tuple[int, ...]]] = {
     "Loop": (_control_flow, claims.FIRST_OPSETS["Loop"], (0, 1), ()),
     "Scan": (_control_flow, claims.FIRST_OPSETS["Scan"], (), ()),
+    "If": (_if, 1, (0,), ()),
     # ORT gives every copy node to the first provider that is not on the CPU.
     "MemcpyFromHost": (_copy, 1, (0,), ()),
     "MemcpyToHost": (_copy, 1, (), (0,)),
@@ -81,8 +86,8 @@ def registry(mode: Mode) -> int:
     for index, (op_type, (maker, first, inputs, outputs)) in enumerate(_KERNELS.items()):
         if maker is _copy and mode == "host":
             continue
-        if maker is _switch and mode == "standalone":  # Its If, and what feeds that, is on the CPU.
-            inputs, outputs = tuple(range(MOST_INPUTS)), (0,)
+        if maker is _switch and mode == "standalone":  # The CPU provider reads its answer.
+            inputs, outputs = tuple(HOST_POSITIONS), (0,)
         builder = api.get("CreateKernelDefBuilder")
         api.call("KernelDefBuilder_SetOperatorType", builder, op_type.encode())
         api.call("KernelDefBuilder_SetDomain", builder, b"com.microsoft" * (maker is _switch))

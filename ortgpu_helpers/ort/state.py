@@ -8,6 +8,7 @@ from typing import Literal
 
 from ..device import Device, Gpu, counters
 from ..fuse.context.stored import SideFiles
+from ..fuse.context.switch import ShapeSource
 from .capi.runs import OrtCall
 
 Mode = Literal["guest", "standalone", "host"]
@@ -50,7 +51,8 @@ class Outcome:
 class Branch:
     """The plain loop that stands beside a fused node, behind a switch."""
 
-    fixed: list[tuple[int, ...] | None]  # the shapes of the inputs that the switch does not get
+    sources: list[ShapeSource]  # for each input of the fused node
+    choice: str  # the name of the If
     loops: dict[str, str]  # for each loop's name there, its name in the report, or nothing
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # by the latter
 

@@ -3,6 +3,7 @@
 from ctypes import c_int64
 from typing import ClassVar
 
+from ..fuse.context.switch import ShapeSource
 from .capi import native
 from .capi.native import Struct, slot
 
@@ -11,9 +12,9 @@ class SwitchNode(Struct):
     layout = "OrtKernelImpl"
     in_shim: ClassVar = {"Compute": "switch_node"}
 
-    def __init__(self, fused: int, fixed: list[tuple[int, ...] | None]) -> None:
+    def __init__(self, fused: int, sources: list[ShapeSource]) -> None:
         super().__init__()
-        words = [n for shape in fixed for n in ((-1,) if shape is None else (len(shape), *shape))]
+        words = [n for x in sources for n in ((~x,) if isinstance(x, int) else (len(x), *x))]
         self.set_own(fused, (c_int64 * len(words))(*words))
 
     @slot("Release", native.PLAIN)

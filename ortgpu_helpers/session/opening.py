@@ -11,7 +11,7 @@ from .. import options, pipeline, plugin
 from ..fuse.context.stored import ContextError
 from ..graph import io
 from ..graph.io.files import OverwriteError
-from ..ort import interrupts, loader, state
+from ..ort import fallback, interrupts, loader, state
 from ..ort.capi.runs import OrtCall
 from ..ort.claims import StringLoopError
 from ..ort.registry import UncopyableError
@@ -123,6 +123,14 @@ class _Opener:
             with staging.edited(recipe, found, host, saved=True) as plan:
                 saver._create(plan, found, enable_profiling=False)
             changes["optimized_model_filepath"] = ""
+        with staging.edited(recipe, found, self.target, saved=False) as plan:
+            try:
+                return self._create(plan, found, **changes)
+            except fallback.refusals():
+                if recipe.loops != "auto" or not (plan.switches or plan.unfused):
+                    raise
+        # ORT may lack a kernel for a plain loop that we could fuse. Finding that out takes time.
+        recipe = replace(recipe, tries_loops=True)
         with staging.edited(recipe, found, self.target, saved=False) as plan:
             return self._create(plan, found, **changes)
 

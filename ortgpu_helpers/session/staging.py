@@ -22,7 +22,8 @@ from ..graph.records import Rewrite
 from ..graph.repair import repair
 from ..ort import loader
 from ..ort.custom import CustomOp
-from ..ort.state import Branch, Target
+from ..ort.fallback import Stepwise
+from ..ort.state import Branch, State, Target
 from . import probes
 
 _LOOPS = ops.ITERATING
@@ -47,6 +48,7 @@ class Recipe:
     loops: str
     optimize: bool
     ops: tuple[CustomOp, ...]
+    tries_loops: bool = False  # Before a loop is left to ORT, see whether ORT can open it alone.
 
     def entry(self, key: str) -> str:
         return options.entry(self.settings, key)
@@ -203,6 +205,7 @@ def _edit(
         loops=loops,
         backend=backend_for(target.device, standalone=target.mode == "standalone"),
         switches=target.mode if _allows_switches(recipe) else None,
+        ort_runs=lambda loop: not recipe.tries_loops or Stepwise(loop, target, State()).is_possible,
     )
     given.release(model, extra)
     if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
@@ -221,7 +224,10 @@ def _edit(
         entries[_CONTEXT_PATH] = path
     nodes = list(model.graph.all_nodes())
     claims = any(stored.is_ours(n) or (ops.is_loop(n) and _of_tensors(n)) for n in nodes)
-    branches = {name: Branch(s.fixed, s.loops()) for name, s in staged.switches.items()}
+    branches = {
+        name: Branch(s.sources, s.choice.name or "", s.loops())
+        for name, s in staged.switches.items()
+    }
     records = staged.rewrites, staged.repairs, staged.unfused, branches
     return Loading(ready.data, entries, True, claims or bool(found.ops), *records)
 

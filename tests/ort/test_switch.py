@@ -1,5 +1,8 @@
 """Shapes that are not fused go through our slots, in the same session."""
 
+import re
+from ctypes import CFUNCTYPE, c_int, c_size_t
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -8,7 +11,8 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import DeviceError
 from ortgpu_helpers.fuse import backend, runtime
-from ortgpu_helpers.fuse.context import switch
+from ortgpu_helpers.fuse.context import switch, wrap
+from ortgpu_helpers.ort.capi import native
 from tests.fuse.support import assert_same, normal, parse, stock
 from tests.ort.support import warm
 from tests.support import check_running_sum, moving_scan, repeat_loop, running_sum, whole_numbers
@@ -19,7 +23,7 @@ def refusing(monkeypatch):
     """Any size of 7 is refused, and so are the widest samples."""
 
     def choose(judge, lowered, sizes, *args, **keywords):
-        if {7, 1 << 14} & set(sizes.values()):
+        if {7, 1 << 14} & set(sizes.values()) and not keywords.get("force"):
             raise backend.Slower("it is too wide")
         return backend.choose(judge, lowered, sizes, *args, **keywords)
 
@@ -55,7 +59,10 @@ def test_a_refused_run_does_the_device_work_of_helpers(any_place, refusing):
     for loops in "auto", "helpers":
         session = oh.InferenceSession(moving_scan(to=2), loops=loops, optimize=False, **any_place)
         assert_same(warm(session, x=x), [np.moveaxis(x, 1, 2)])
-        spent.append({**session.report().counts, "compiles": 0})
+        report = session.report()
+        spent.append({**report.counts, "compiles": 0})
+        if report.mode == "standalone":  # A plain loop's values come and go by way of the GPU.
+            del spent[-1]["syncs"]
     assert spent[0] == spent[1] or ("providers" in any_place and not any(spent[0].values()))
 
 
@@ -159,3 +166,121 @@ def test_a_refused_scan_keeps_a_rank_that_only_its_declaration_gives(place, refu
     for batch in 7, 2:
         x = whole_numbers((4, batch, 3))
         assert_same(session.run(None, {"x": x, "at": at}), [x[:, [1, 0]]])
+
+
+def crossings(session, feeds, monkeypatch):
+    """The bytes that a warm run copies to the GPU and from it, and its results."""
+    import cupy
+
+    table, moved = devices.get("cuda").table, {"to": 0, "from": 0}
+    copy = CFUNCTYPE(c_int, *[c_size_t] * 4)(table.copy)
+
+    def count(to, source, nbytes, stream):
+        sides = [cupy.cuda.runtime.pointerGetAttributes(x).type == 2 for x in (to, source)]
+        if sides[0] != sides[1]:
+            moved["to" if sides[0] else "from"] += nbytes
+        return copy(to, source, nbytes, stream)
+
+    session.run(None, feeds)
+    with monkeypatch.context() as patch:
+        patch.setattr(table, "copy", native.c_function(count, 4))
+        return moved, session.run(None, feeds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "all = {scan} (h, x)",
+        "x1 = Neg(x)  all = {scan} (h, x1)",
+        "some = {scan} (h, x)  all = Add(some, x)",
+        "some = {scan} (h, x)  all = {scan} (h, some)",
+    ],
+    ids=["alone", "after a CPU node", "beside a CPU node", "twice"],
+)
+def test_a_switch_adds_no_crossing_of_the_bus(refusing, monkeypatch, nodes, on_gpu):
+    import cupy
+
+    scan = """Scan <num_scan_inputs = 1, body = b (float[B] s, float[B] v)
+        => (float[B] next, float[B] kept) { next = Add(s, v)  kept = Abs(next) }>"""
+    nodes = re.sub(r"(\w+) = {scan}", r"\1_end, \1 = {scan}", nodes).format(scan=scan)
+    made = parse(f"g (float[B] h, float[T, B] x) => (float[T, B] all) {{ {nodes} }}")
+    inputs = {"h": whole_numbers(40), "x": whole_numbers((5, 40))}
+    feeds, moved = {k: cupy.asarray(x) if on_gpu else x for k, x in inputs.items()}, {}
+    for loops in "auto", "fused":
+        session = oh.InferenceSession(
+            made, providers=["CPUExecutionProvider"], device="cuda", loops=loops, optimize=False
+        )
+        assert bool(session._opened.state.branches) == (loops == "auto")
+        moved[loops], (result,) = crossings(session, feeds, monkeypatch)
+        assert_same([cupy.asnumpy(result)], stock(made, *inputs.values()))
+        assert {node.path for node in session.report().nodes} == {"fused"}
+    assert moved["auto"] == moved["fused"]
+    assert (on_gpu and "Neg" not in nodes and "Add(some" not in nodes) != any(
+        moved["auto"].values()
+    )
+
+
+QUANTISED = """g (int64 n, float[B, 64] x) => (float[B, 64] y) {{
+  y = Loop(n, "", x) <body = b (int64 i, bool go, float[B, 64] s) => (bool on, float[B, 64] next) {{
+    on = Identity(go)  w = DequantizeLinear <axis = 1> (q, scale, zero)  p = {}(s, w)
+    next = Tanh(p) }}> }}"""
+
+
+@pytest.mark.parametrize(
+    ("product", "in_body"), [("MatMul", True), ("MatMul", False), ("Gemm", True)]
+)
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_quantised_weights_are_in_the_graph_where_ort_looks(device, refusing, product, in_body):
+    q, scale = (normal(64, 64) * 20).astype("i1"), np.full(64, 0.005, "f4")
+    made = parse(QUANTISED.format(product), q=q, scale=scale, zero=np.ones(64, "i1"))
+    if in_body:
+        made.graph.node[0].attribute[0].g.initializer.extend(made.graph.initializer)
+        del made.graph.initializer[:]
+    session = oh.InferenceSession(made, device=device)
+    unfused = oh.InferenceSession(oh.prepare(made), device=device, loops="helpers")
+    for runner, batch, path in (
+        (session, 2, "fused"),
+        (session, 7, "helpers"),
+        (unfused, 2, "helpers"),
+    ):
+        x, weights = normal(batch, 64), (q - 1) * scale
+        results = runner.run(None, {"n": np.array(2), "x": x})
+        # ORT's own kernel for this rounds the other operand to 8 bits.
+        assert_same(results, [np.tanh(np.tanh(x @ weights) @ weights)], atol=0.05)
+        assert last_path(runner) == path
+
+
+def lacking_a_kernel(node):
+    """A model whose first loop ORT cannot run. It can run the second."""
+    scan = """Scan <num_scan_inputs = 1, body = b ({0}[B, 1, 2] v) => ({0}[B, 1, 2] w) {{ {1} }}>"""
+    text = f"""g (float[T, B, 1, 2] x) => (float[T, B, 1, 2] y, float[T, B, 1, 2] z) {{
+      y = {scan.format("float", node)} (x)  z = {scan.format("float", "w = Neg(v)")} (x) }}"""
+    made = parse(text, W=np.eye(2, dtype="f4")[None], U=np.zeros((1, 2, 2), "f4"))
+    with pytest.raises(Exception, match=r"layout|implementation"):
+        stock(made, normal(1, 1, 1, 2))
+    return made
+
+
+@pytest.mark.parametrize("refused_when", ["opening", "running", "wrapping"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "all, w = RNN <hidden_size = 2, layout = 1> (v, W, U)",
+        "a = Cast <to = 16> (v)  c = Tanh(a)  w = Cast <to = 1> (c)",
+    ],
+    ids=["batch first", "bfloat16"],
+)
+def test_a_loop_that_ort_cannot_run_is_fused_at_any_size(refusing, monkeypatch, node, refused_when):
+    def always_slower(*_, **__):
+        raise backend.Slower("it is always too wide")
+
+    if refused_when == "running":
+        monkeypatch.setattr(switch, "_may_refuse", lambda *_: False)
+    elif refused_when == "wrapping":
+        monkeypatch.setattr(wrap, "require_fit", always_slower)
+    session, x = oh.InferenceSession(lacking_a_kernel(node), device="cpu"), normal(3, 7, 1, 2)
+    assert_same(session.run(None, {"x": x}), [np.tanh(x), -x], atol=0.01)
+    other = "declined" if refused_when == "running" else "helpers"
+    assert {n.name: n.path for n in session.report().nodes} == {"y": "fused", "z": other}

@@ -1,6 +1,6 @@
 """Puts stored loops back into a model as ordinary nodes, for sessions that do not fuse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -34,6 +34,37 @@ def inline(model: ir.Model, node: ir.Node, held: ir.Model) -> None:
     ir.convenience.replace_nodes_and_values(
         ops.home(node), node, [node], nodes, node.outputs, results
     )
+    localise_quantised_weights(inner for new in nodes for inner in ops.nodes_within(new))
+
+
+def localise_quantised_weights(nodes: Iterable[ir.Node]) -> None:
+    """Gives each DequantizeLinear among these nodes its constants in its own graph.
+
+    ORT merges one with the product that reads it, and fails if they are in an outer graph.
+    """
+    copies: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
+    for node in [node for node in nodes if node.op_type == "DequantizeLinear"]:
+        graph, readers = ops.home(node), node.outputs[0].consumers()
+        if not any(reader.graph is graph and reader.op_type != "Gather" for reader in readers):
+            continue
+        for k, value in enumerate(node.inputs):
+            if value is None or value.graph is graph or (tensor := ops.fixed_tensor(value)) is None:
+                continue
+            if (value, graph) not in copies:
+                graph.insert_before(graph[0], copy := ir.node("Constant", [], {"value": tensor}))
+                copies[value, graph] = copy.outputs[0]
+            node.replace_input_with(k, copies[value, graph])
+            _drop_if_unread(value)
+
+
+def _drop_if_unread(constant: ir.Value) -> None:
+    """ORT would log a warning."""
+    if constant.uses() or constant.is_graph_output():
+        return
+    if (producer := constant.producer()) is not None:
+        ops.discard(producer)
+    elif constant.graph is not None:
+        del constant.graph.initializers[constant.name or ""]
 
 
 def inlined(inner: ir.Graph, arguments: Sequence[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
@@ -87,5 +118,4 @@ def _take_constants(graph: ir.Graph, top: ir.Graph) -> None:
                     own[value] = ir.node("Constant", [], source.attributes)
                     graph.insert_before(node, own[value])
                 node.replace_input_with(k, own[value].outputs[0])
-                if not value.uses() and not value.is_graph_output():
-                    ops.discard(source)  # ORT would log a warning.
+                _drop_if_unread(value)

@@ -1,6 +1,6 @@
 """Replaces each fusable Loop and Scan by one node that holds its ONNX. This needs no device."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from ...graph import ops
 from ...graph.analysis import Analysis
 from ...graph.edit import names
 from .. import loop
-from ..backend import Backend, Lowered, require_fit
+from ..backend import Backend, Lowered, Slower, require_fit
 from ..ir.program import NotFusable
 from ..lower import functions
 from ..lower.blockers import Undecided, accept, refusal, unknown_operators
@@ -38,14 +38,20 @@ def holds_loop(node: ir.Node) -> bool:
     return ops.op(node) in LOOPING
 
 
-def wrap(model: ir.Model, force: bool = False, backend: Backend | None = None) -> list[Verdict]:
+def wrap(
+    model: ir.Model,
+    force: bool = False,
+    backend: Backend | None = None,
+    ort_runs: Callable[[bytes], bool] = lambda _: True,
+) -> list[Verdict]:
     """Wraps in place, outermost first.
 
-    A loop is left if `backend` expects it to be faster step by step at every size, unless `force`.
+    Without `force`, a loop is left if `backend` expects it to be faster step by step at every size,
+    and `ort_runs` its stored form.
     """
     if not any(map(holds_loop, model.graph.all_nodes())):
         return []
-    wrapper = _Wrapper(model, Analysis.of(model), force, backend)
+    wrapper = _Wrapper(model, Analysis.of(model), force, backend, ort_runs)
     verdicts = list(wrapper.visit(model.graph))
     if any(verdict.fused for verdict in verdicts):
         model.opset_imports.setdefault("com.microsoft", 1)
@@ -59,6 +65,7 @@ class _Wrapper:
     analysis: Analysis
     force: bool
     backend: Backend | None
+    ort_runs: Callable[[bytes], bool]
 
     def visit(self, graph: ir.Graph, only: Iterable[ir.Node] = ()) -> Iterator[Verdict]:
         for node in only or graph:
@@ -136,7 +143,11 @@ class _Wrapper:
             raise NotFusable("only lowering can tell whether the nodes after it fit")
         if lowered and self.backend:
             weights = {k for k, x in enumerate(cut.inputs) if ops.is_constant(x)}
-            _refuse_if_always_slower(self.backend, lowered, weights, force=self.force)
+            try:
+                _refuse_if_always_slower(self.backend, lowered, weights, force=self.force)
+            except Slower:
+                if self.ort_runs(data):
+                    raise
         return cut, data
 
 

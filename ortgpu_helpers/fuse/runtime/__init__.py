@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...device.base import Device, DeviceError
 from ...device.plans import MOST, PlanCache
 from .. import loop
-from ..backend import Backend, Candidate, Lowered, choose
+from ..backend import Backend, Candidate, Lowered, Slower, choose
 from ..ir.program import NotFusable
 from ..ir.shapes import Shapes, Values
 from .driver import drive
@@ -40,7 +40,7 @@ class FusedLoop:
     """One fused node. With `force`, it runs even where going step by step should be faster.
 
     `constants` numbers the inputs that are the same in every run. A reason stands for `backend`
-    where there is none.
+    where there is none. Unless it `has_alternative`, it runs as with `force`.
     """
 
     def __init__(
@@ -50,7 +50,10 @@ class FusedLoop:
         backend: Backend | str,
         force: bool = False,
         constants: Set[int] = frozenset(),
+        *,
+        has_alternative: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._has_alternative = has_alternative
         self.plans = PlanCache[Planned | NotFusable]()
         self._stored, self._device, self._backend = loop.parse(data), device, backend
         self._force, self._constants = force, frozenset(constants)
@@ -104,11 +107,19 @@ class FusedLoop:
             raise type(verdict)(*verdict.args)
         return Job(verdict[0], sizes, verdict[1])
 
+    def _choose(self, backend: Backend, lowered: Lowered, sizes: Values) -> Candidate:
+        try:
+            return choose(backend, lowered, sizes, self._constants, force=self._force)
+        except Slower:
+            if self._has_alternative():
+                raise
+            return choose(backend, lowered, sizes, self._constants, force=True)
+
     def _judge(
         self, backend: Backend, lowered: Lowered, sizes: Values
     ) -> tuple[Loaded, Pace] | NotFusable:
         try:
-            chosen = choose(backend, lowered, sizes, self._constants, force=self._force)
+            chosen = self._choose(backend, lowered, sizes)
             if chosen not in self._loaded:
                 try:
                     self._loaded[chosen] = Loaded(self._device, backend, lowered, chosen)

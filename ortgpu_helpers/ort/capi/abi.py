@@ -117,6 +117,7 @@ FUNCTIONS = {
         "KernelDef_GetSinceVersion": 36,
         "EpGraphSupportInfo_LookUpKernel": 41,
         "KernelInfo_GetEp": 43,
+        "CreateIfKernel": 45,
         "CreateLoopKernel": 46,
         "CreateScanKernel": 47,
     },

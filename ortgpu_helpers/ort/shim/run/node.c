@@ -46,23 +46,23 @@ static Error take(struct Run* run, size_t bytes, word* address) {
 static void give(struct Run* run, word address) { give_scratch(&((struct NodeRun*)run)->scratch, address); }
 
 // Holds the plan for the inputs' shapes. The key has each one's rank, and then its sizes. So has
-// a switch's `fixed`, but only a -1 for each input that the switch gets.
-static void* look_up(void* self, void* context, const int64_t* fixed, word* addresses, struct Entry** entry) {
+// a switch's `sources`, but for an input that the switch gets, only the complement of its position.
+static void* look_up(void* self, void* context, const int64_t* sources, word* addresses, struct Entry** entry) {
   const struct Node* node = own(self);
   word few[256], *key = few;
-  size_t words = 0, room = sizeof few / sizeof *few, given = 0;
+  size_t words = 0, room = sizeof few / sizeof *few;
   void* status = NULL;
   for (size_t k = 0; k < node->inputs; k++) {
     const void* value;
     struct Tensor input;
-    if (fixed && *fixed >= 0) {
-      input = (struct Tensor){.rank = *fixed, .shape = fixed + 1};
-      fixed += 1 + input.rank;
+    if (sources && *sources >= 0) {
+      input = (struct Tensor){.rank = *sources, .shape = sources + 1};
+      sources += 1 + input.rank;
     } else {
-      status = ortgpu_api.KernelContext_GetInput(context, fixed ? given++ : (size_t)node->positions[k], &value);
+      status = ortgpu_api.KernelContext_GetInput(context, sources ? ~*sources : node->positions[k], &value);
       if (status || (status = read_tensor(value, &input))) break;
-      if (fixed)
-        fixed++;
+      if (sources)
+        sources++;
       else
         addresses[k] = (word)input.data;
     }
@@ -117,14 +117,14 @@ EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
 // ort/switch.py
 struct Switch {
   void* fused;
-  const int64_t* fixed;
+  const int64_t* sources;
 };
 
 // Only the length of its output counts.
 EXPORT void* ortgpu_switch_node(void* self, void* context) {
   const struct Switch* node = own(self);
   struct Entry* entry;
-  TRY(look_up(node->fused, context, node->fixed, NULL, &entry));
+  TRY(look_up(node->fused, context, node->sources, NULL, &entry));
   const int64_t fuses = !((const struct Plan*)plan_in(entry))->refused;
   drop_entry(entry);
   return ortgpu_api.KernelContext_GetOutput(context, 0, &fuses, 1, &(void*){NULL});

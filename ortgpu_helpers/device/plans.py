@@ -1,13 +1,14 @@
 """Plans by key, which the shim looks up and replays with no help from Python."""
 
 import threading
-import weakref
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from ctypes import c_size_t
+from functools import partial
 from typing import Generic, TypeVar
 
+from . import signals
 from .native import allocated, function
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ class PlanCache(Generic[T]):
 
     def __init__(self) -> None:
         self.address = allocated(function("new_cache", 0)())
-        weakref.finalize(self, function("free_cache", 1), self.address).atexit = False
+        self._frees = signals.finalizer(partial(function("free_cache", 1), self.address))
         self._latest = c_size_t.from_address(self.address)
         self._entries: OrderedDict[tuple[int, ...], int] = OrderedDict()
         self._notes: dict[int, T] = {}

@@ -1,30 +1,38 @@
-"""Wraps a call into ONNX Runtime, so that errors, Ctrl-C and exit reach it and come back out.
+"""Wraps a call into ONNX Runtime (ORT), so that errors, Ctrl-C and exit reach it and come back out.
 
-On the main thread the shim holds Ctrl-C back until ORT returns: raised at any point of a callback,
-it could leave ORT with half a result. A press wakes a thread of ours, which stops the run.
+`signals` sees to the exceptions of signal handlers. But no handler can run while the main thread
+is in ORT's own code, so Ctrl-C also wakes a thread of ours, which stops the run.
 """
 
-import ctypes
+import atexit
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable
 from threading import get_ident, main_thread
 from typing import Any, TypeVar
 
+from ..device import signals, system
 from .capi import api, native, runs
 from .capi.runs import OrtCall
 
 R = TypeVar("R")
 
+_TERMINATED = "terminate flag"  # It is in the error of every run that its options have stopped.
+
 _under_way: set[OrtCall] = set()
 _spare_options: list[Any] = []  # Making RunOptions would cost more than all else here.
+_set_current = runs.current.set
 _exiting = False
 
 
-def stop_all() -> None:
+def arm() -> None:
+    """From now on, Ctrl-C and the end of the program stop runs."""
+    _keyboard.connect()
+    atexit.register(_stop_all)
+
+
+def _stop_all() -> None:
     """A daemon thread that is still inside ORT when Python ends aborts the process."""
     global _exiting
     _exiting = True
@@ -37,78 +45,55 @@ def stop_all() -> None:
 
 
 class _Keyboard:
-    """The main thread's side of `interrupt.c`."""
+    """The other side of `interrupt.c`, which stops the main thread's run on Ctrl-C."""
 
     def __init__(self) -> None:
-        shim = ctypes.PyDLL(native.library_path())  # Its calls keep the GIL.
-        self.hold, self.release = shim.ortgpu_hold, shim.ortgpu_release
-        self.presses = ctypes.c_int.in_dll(shim, "ortgpu_presses")
-        self.holding = ctypes.c_int.in_dll(shim, "ortgpu_holding")
-        self.run = OrtCall()  # its latest
-        self._lock = threading.Lock()
+        self._reset()
+        system.after_fork(self._reset)
+
+    def _reset(self) -> None:
+        self.thread = main_thread().ident
+        self.run: OrtCall | None = None
+        self.lock = threading.Lock()
+        self.was_pressed = False  # Until it ever is, runs need not take the lock.
+
+    def connect(self) -> None:
         api.put(native.symbol("ortgpu_on_press"), native.gate(self._on_press, 0, native.PLAIN))
 
     def _on_press(self) -> None:
-        with self._lock:
-            run = self.run
+        self.was_pressed = True
+        with self.lock:
+            if (run := self.run) is None or run.interrupted:
+                return
             # Another handler may choose to go on, but cannot run before ORT returns.
-            sure = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            if self.presses.value >= (1 if sure or run.repeatable else 2) and not run.interrupted:
+            sure = signals.handler_of(signal.SIGINT) is signal.default_int_handler
+            if signals.shim().presses.value >= (1 if sure or run.repeatable else 2):
                 run.interrupted = run.abandoned = True
                 if run.options is not None:
                     run.was_terminated, run.options.terminate = run.options.terminate, True
 
-    def take(self) -> int:
-        """The presses that were held back, which from now on stop nothing."""
-        with self._lock:
-            presses, self.presses.value = self.presses.value, 0
-        return presses
+
+_keyboard = _Keyboard()
 
 
-_keyboard = cache(_Keyboard)
-
-
-def _deliver(presses: int) -> None:
-    for _ in range(presses):
-        signal.raise_signal(signal.SIGINT)
-
-
-@contextmanager
-def user_code() -> Iterator[None]:
-    """Part of a callback where Ctrl-C may be raised at any point."""
-    run = runs.current.get()
-    if run is None or get_ident() != main_thread().ident:
-        yield
-        return
-    keyboard = _keyboard()
+def user_code(function: Callable[[], R]) -> R:
+    """Call the user's function from a callback. A signal's handler may raise at any point of it."""
     try:
-        keyboard.holding.value = 0
-        _deliver(keyboard.take() if keyboard.presses.value else 0)
-        yield
+        return signals.interruptible(function, may_catch=True)
     except BaseException as error:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) and (run := runs.current.get()):
             runs.note(error)
             run.abandon()
         raise
-    finally:
-        keyboard.holding.value, keyboard.run = 1, run
 
 
 def poll() -> None:
-    """Let the caller's own handler of Ctrl-C have its say."""
+    """Let the handlers of signals have their say. Raises `signals.Stopped` if one raises."""
     if (flag := runs.any_abandoned()).value:
         flag.value = False
         if any(run.abandoned for run in list(_under_way)):
             flag.value = True
-    run = runs.current.get() if get_ident() == main_thread().ident else None
-    if run and _keyboard().presses.value and not run.interrupted:
-        try:
-            with user_code():
-                pass
-        except Exception as error:  # The caller gets it as it is, not as ORT's.
-            runs.note(error)
-            run.abandon()
-            raise
+    signals.poll()
 
 
 def _new_options() -> Any:
@@ -153,49 +138,70 @@ def guarded(
     call: OrtCall, peers: set[OrtCall], function: Callable[..., R], args: tuple[Any, ...] = ()
 ) -> R:
     """`function(*args)`, which calls ORT. `peers` holds the calls under way in its session."""
-    keyboard = _keyboard() if get_ident() == main_thread().ident else None
-    token = error = None
-    try:
+    on_main = get_ident() == _keyboard.thread
+    result: R
+    result, error = signals.shim().protect(
+        _enter, _leave, call, peers, on_main, runs.current.get(), function, args
+    )
+    if error or call.error or _exiting:
         try:
-            if keyboard:
-                keyboard.run = call
-                keyboard.hold()
-            _under_way.add(call)
-            if _exiting and not keyboard:
-                raise SystemExit
-            peers.add(call)
-            token = runs.current.set(call)
-            result = function(*args)
-        except BaseException as raised:
-            error = raised
-        if token:
-            runs.current.reset(token)
-        peers.discard(call)
-        _under_way.discard(call)
-    finally:
-        presses = keyboard.take() if keyboard and keyboard.release() else 0
-    if error or presses or call.error or call.interrupted or _exiting:
-        try:
-            if error := _conclude(call, error, presses, bool(keyboard)):
+            if error := _conclude(call, error, on_main):
                 raise error
         finally:
             error = call.error = None  # A traceback holds the frames that hold them.
     return result
 
 
-def _conclude(
-    call: OrtCall, error: BaseException | None, presses: int, on_main: bool
-) -> BaseException | None:
-    """Run the handler of Ctrl-C. Unless that raises, the result is what the caller should see."""
+def _enter(
+    call: OrtCall,
+    peers: set[OrtCall],
+    on_main: bool,
+    outer: OrtCall | None,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+) -> tuple[Any, BaseException | None]:
+    """Make the call, and return its result or else its error."""
+    try:
+        _under_way.add(call)
+        if on_main:
+            _keyboard.run = call
+        elif _exiting:
+            raise SystemExit
+        peers.add(call)
+        _set_current(call)
+        return function(*args), None
+    except BaseException as error:
+        return None, error
+
+
+def _leave(
+    call: OrtCall,
+    peers: set[OrtCall],
+    on_main: bool,
+    outer: OrtCall | None,
+    function: object,
+    args: object,
+) -> None:
+    """Undo however much of `_enter` was done. It may be called again."""
+    _set_current(outer)
+    peers.discard(call)
+    _under_way.discard(call)
+    if on_main:
+        _keyboard.run = outer
+        if _keyboard.was_pressed:
+            with _keyboard.lock:  # Its thread may be stopping this very call.
+                if call.interrupted and call.options is not None:
+                    call.options.terminate = call.was_terminated
+
+
+def _conclude(call: OrtCall, error: BaseException | None, on_main: bool) -> BaseException | None:
+    """What the caller should see, given what ORT or a handler raised and what a callback did."""
     cause = call.error
-    if call.interrupted and call.options is not None:
-        call.options.terminate = call.was_terminated
-    _deliver(presses)
     if _exiting and not on_main:
         return SystemExit()
     if cause is not None and not isinstance(cause, Exception):
         return cause
-    if call.interrupted and error:
+    if call.interrupted and _TERMINATED in str(error):
         return _Again() if call.repeatable else KeyboardInterrupt()
     # Making a session, or a slot with no status, leaves ORT nothing of its own to say.
     if cause is not None and (call.abandoned or call.options is None):

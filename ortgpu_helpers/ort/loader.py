@@ -102,7 +102,7 @@ def arm(default: Callable[[], Target], built_in: Sequence[CustomOp]) -> str:
     for name, address in hooks.items():
         api.put(native.symbol(f"ortgpu_{name}"), address)
     atexit.register(native.close_gates)
-    atexit.register(interrupts.stop_all)  # This one runs first.
+    interrupts.arm()  # At exit it stops all runs, before the gates close.
     return native.library_path()
 
 

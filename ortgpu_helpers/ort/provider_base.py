@@ -43,7 +43,7 @@ class ProviderBase(Struct):
         return [run] if run else list(self.state.runs)
 
     def should_stop(self) -> bool:
-        """It may also raise what a handler of Ctrl-C raises."""
+        """It raises `signals.Stopped` if the handler of a signal raises."""
         interrupts.poll()
         served = self.runs_served()
         return bool(served) and all(run.should_stop() for run in served)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from numpy import ndarray
 
 from .. import FallbackWarning, options, pipeline, plugin
-from ..device import driver
+from ..device import driver, signals
 from ..graph.io.source import snapshot
 from ..ort import interrupts, loader
 from ..ort.custom import CustomOp
@@ -57,13 +57,25 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             raise TypeError(f"sess_options must be SessionOptions, not {sess_options!r}")
         model, ops = snapshot(path_or_bytes), options.checked_ops(custom_ops)
         self._recipe = Recipe(model, sess_options, kwargs, device, loops, optimize, ops)
-        self._open(options.providers_of(providers, provider_options))
+        self._open(providers, provider_options)
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Make the session again with other providers behind ours."""
-        self._open(options.providers_of(providers, provider_options))
+        self._open(providers, provider_options)
 
-    def _open(self, theirs: options.Providers) -> None:
+    def _open(self, providers: Any, provider_options: Any) -> None:
+        # Opening recovers from many errors, and must not take a signal handler's for one of them.
+        signals.deferred(lambda: self._replace(options.providers_of(providers, provider_options)))
+        if reason := self._opened.untouched:
+            warnings.warn(
+                "ONNX Runtime gets the model untouched, so its loops are neither made faster nor "
+                f"repaired: {reason}",
+                FallbackWarning,
+                stacklevel=3,
+            )
+
+    def _replace(self, theirs: options.Providers) -> None:
+        """Make ORT's session, with these providers behind ours, in place of any earlier one."""
         model, settings = self._recipe.model, self._recipe.settings
         self._opened = opened = opening.open_session(self._recipe, theirs, super().__init__)
         self._their_providers, self._runs = theirs, opened.state.runs
@@ -81,13 +93,6 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._plain &= "WebGpuExecutionProvider" not in self.get_providers()  # It has more checks.
         self._required = frozenset(meta.name for meta in self.get_inputs())
         self._output_names = [meta.name for meta in self.get_outputs()]
-        if opened.untouched:
-            warnings.warn(
-                "ONNX Runtime gets the model untouched, so its loops are neither made faster nor "
-                f"repaired: {opened.untouched}",
-                FallbackWarning,
-                stacklevel=3,
-            )
 
     def report(self) -> Report:
         """Which device and path each Loop and Scan takes, why, and the counts so far."""

@@ -1,15 +1,15 @@
 """Runs a session on GPU arrays, so that inputs and outputs never touch the host."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
 from .. import arrays
-from ..device import Device, DeviceError, interop, stream_handle
+from ..device import Device, DeviceError, interop, signals, stream_handle
 from ..ort import loader
 from ..ort.capi import values
 from . import narrow
@@ -75,19 +75,13 @@ def run(
         gpu.synchronize(producer)
     session.run_with_iobinding(binding, run_options, stream=handle)
     results = dict(zip(dict.fromkeys(names), binding.get_outputs(), strict=True))
-    lease = _Lease([session, binding, results, views])
-    weakref.finalize(lease, _outwait, gpu, lease.held, stream, handle).atexit = False
+    # It keeps ORT's memory for as long as any array shows it.
+    held = [session, binding, results, views]
+    lease = signals.finalizer(partial(_outwait, gpu, held, stream, handle))
     return [
         gpu.view(value.data_ptr(), value.shape(), values.dtype_of(value.element_type()), lease)
         for value in map(results.__getitem__, names)
     ]
-
-
-class _Lease:
-    """Keeps ORT's memory for as long as any array shows it."""
-
-    def __init__(self, held: list[Any]) -> None:
-        self.held = held
 
 
 def _outwait(gpu: Any, held: list[Any], stream: object, handle: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import device as devices
 from .. import options, pipeline, plugin
+from ..device import signals
 from ..fuse.context.stored import ContextError
 from ..graph import io
 from ..graph.io.files import OverwriteError
@@ -175,6 +176,7 @@ class _Opener:
         made.folder, made.unfused, made.branches = self.recipe.folder, plan.unfused, plan.switches
         made.cuda_options = providers.get("CUDAExecutionProvider", {})
         keywords = {**self.recipe.keywords, "enable_fallback": False}
+        signals.poll()  # This is the last chance before ORT takes its time.
         token = state.pending.set(made)
         try:
             interrupts.guarded(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import onnx_ir as ir
 
 from .. import options, pipeline
 from ..builtin_ops import BUILT_IN
+from ..device import signals
 from ..fuse import aot
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
@@ -193,13 +195,14 @@ def _edit(
     recipe: Recipe, found: Outline, target: Target, saved: bool, source: io.Source, stack: ExitStack
 ) -> Loading:
     extra = recipe.given(source)
-    staged = pipeline.load(source, recipe.folder, extra)
+    staged = signals.interruptible(partial(pipeline.load, source, recipe.folder, extra))
     model = staged.model
     if target.gpu:
         kernels = stored.read_kernels(model, staged.folder)
         target.gpu.preload(aot.matching(kernels, target.gpu.limits.arch))
     loops = "helpers" if saved else recipe.loops
-    pipeline.transform(
+    transform = partial(
+        pipeline.transform,
         staged,
         optimize=recipe.optimize,
         loops=loops,
@@ -207,6 +210,7 @@ def _edit(
         switches=target.mode if _allows_switches(recipe) else None,
         ort_runs=lambda loop: not recipe.tries_loops or Stepwise(loop, target, State()).is_possible,
     )
+    signals.interruptible(transform)
     given.release(model, extra)
     if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
         staged.repairs = repair(model)

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_size_t
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import native
+from .. import native, signals
 from ..base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
 from ..views import host_view
 from . import build
@@ -119,8 +118,8 @@ class EmulatedMemory:
 
 
 class _EmulatedMemory:
-    def __init__(self, ptr: int) -> None:
-        self.ptr = ptr
+    def __init__(self, ptr: int, stream: int) -> None:
+        self.ptr, self._frees = ptr, signals.finalizer(lambda: _call("free_after", ptr, stream))
 
 
 class Emulator(Gpu):
@@ -139,9 +138,7 @@ class Emulator(Gpu):
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
         self.record(stream)  # It must be one.
-        buffer = _EmulatedMemory(address := self.malloc(nbytes))
-        weakref.finalize(buffer, _call, "free_after", address, stream).atexit = False
-        return buffer
+        return _EmulatedMemory(self.malloc(nbytes), stream)
 
     def malloc(self, nbytes: int) -> int:
         _call("malloc", byref(address := c_size_t()), min(nbytes, 2**63))

@@ -10,7 +10,7 @@ from ctypes import c_size_t, c_void_p
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
-from ...device import counters, host
+from ...device import counters, host, signals
 from . import abi, api, runs
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,7 +37,7 @@ def library_path() -> str:
 @cache
 def shim() -> ctypes.CDLL:
     library = host.library()
-    for name, count in ("gate", 2), ("getter", 1), ("describe", 2), ("collect", 4):
+    for name, count in ("gate", 3), ("getter", 1), ("describe", 2), ("collect", 4):
         function = getattr(library, f"ortgpu_{name}")
         function.restype, function.argtypes = c_size_t, [c_void_p] * count
     return library
@@ -68,6 +68,7 @@ def keep(thing: object) -> None:
 
 
 def c_function(function: Callable[..., int], count: int) -> int:
+    """A C function with no `gate` round it, for Python code that cannot fail."""
     callback = ctypes.CFUNCTYPE(c_size_t, *[c_size_t] * count)(function)
     keep(callback)
     return ctypes.cast(callback, c_void_p).value or 0
@@ -91,7 +92,9 @@ def gate(function: Callable[..., int | None], count: int, returns: int = STATUS)
     if returns == MEMORY:
         throw = symbol("_ZSt17__throw_bad_allocv", ctypes.CDLL("libstdc++.so.6"))
         api.put(symbol("ortgpu_throw_bad_alloc"), throw)
-    address: int = shim().ortgpu_gate(c_function(guarded, count), returns)
+    signals.shim()  # Every gate needs it.
+    keep(guarded)
+    address: int = shim().ortgpu_gate(id(guarded), count, returns)
     if not address:
         raise RuntimeError("the shim has no gate left")
     return address

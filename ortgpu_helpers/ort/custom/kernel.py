@@ -144,7 +144,7 @@ class OpKernel:
         """There is no status to return, so the error goes to the run, which is then stopped."""
         try:
             self.compute(context)
-        except Exception as error:
+        except BaseException as error:
             for run in self._provider.runs_served():
                 run.error = run.error or error
                 run.abandon()
@@ -167,8 +167,7 @@ class OpKernel:
         if self._takes_context:
             device = self._provider.target.device.name
             keywords["context"] = OpContext(device, stream, self._name, len(self._wanted))
-        with interrupts.user_code():
-            returned = self._call(*inputs, **keywords)
+        returned = interrupts.user_code(lambda: self._call(*inputs, **keywords))
         if returned is None and self._takes_out:
             return
         if not op.single_output and not isinstance(returned, tuple | list):

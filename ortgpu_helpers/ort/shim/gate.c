@@ -21,7 +21,8 @@ word out_of_memory(void) {
 }
 
 static struct {
-  Callback target;
+  void* function;  // Python's
+  size_t count;    // of its arguments
   enum Result result;
 } gates[64];
 static atomic_int closing, inside;
@@ -30,12 +31,14 @@ static int (*python_is_alive)(void);
 
 static word pass(int gate, PARAMETERS) {
   word result = 0;
+  const char* failure = NULL;
   inside++;
   // The thread that exits may go on calling, from other exit handlers, while Python lasts.
-  if (!closing || (pthread_equal(pthread_self(), closer) && python_is_alive()))
-    result = gates[gate].target(a, b, c, d, e, f, g, h);
-  else if (gates[gate].result == STATUS)
-    result = (word)ortgpu_api.CreateStatus(ORT_FAIL, "ortgpu_helpers: Python is exiting");
+  if (closing && !(pthread_equal(pthread_self(), closer) && python_is_alive()))
+    failure = "ortgpu_helpers: Python is exiting";
+  else if (!call_python(gates[gate].function, (word[]){a, b, c, d, e, f, g, h}, gates[gate].count, &result))
+    failure = "ortgpu_helpers: Python could not run a callback";
+  if (gates[gate].result == STATUS && failure) result = (word)status_of(failure);
   inside--;
   return !result && gates[gate].result == MEMORY ? out_of_memory() : result;
 }
@@ -49,13 +52,13 @@ static word pass(int gate, PARAMETERS) {
 ALL(GATE)
 ALL(GETTER)
 
-// A function that forwards to `target`, or null if none is left.
-EXPORT Callback ortgpu_gate(Callback target, enum Result result) {
+// A function that forwards `count` arguments to a Python function, or null if none is left.
+EXPORT Callback ortgpu_gate(void* function, size_t count, enum Result result) {
   static const Callback all[] = {ALL(GATE_NAME)};
   static atomic_uint used;
   unsigned next = used++;
   if (next >= sizeof all / sizeof *all) return NULL;
-  gates[next].target = target, gates[next].result = result;
+  gates[next].function = function, gates[next].count = count, gates[next].result = result;
   return all[next];
 }
 

@@ -1,6 +1,5 @@
-// Holds Ctrl-C back while the main thread is inside ORT. Python's handler could not run there, or
-// would run at any point of a callback. A press is counted instead, and wakes a thread that can
-// stop the run. Only the main thread calls these functions.
+// Watches for Ctrl-C while the main thread is inside ORT, where Python's handler cannot run. A
+// press reaches Python as ever, but is also counted, and wakes a thread that can stop the run.
 #include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -8,66 +7,55 @@
 
 #include "shim.h"
 
-EXPORT atomic_int ortgpu_presses;  // held back so far; Python clears it
+EXPORT atomic_int ortgpu_presses;  // those that Python's handler has yet to hear of
 EXPORT atomic_int ortgpu_abandoned;  // Python sets it while it has given up a run
-EXPORT atomic_int ortgpu_holding;  // Python clears it while the user's own code runs
 EXPORT void (*ortgpu_on_press)(void);  // a gate
 static struct sigaction previous;
-static int depth;
-static bool installed, watching;
+static bool installed, has_thread;
 static sem_t pressed;
 
-static void* watch(void* unused) {
+static void* await_presses(void* unused) {
   for (;;)
-    if (!sem_wait(&pressed)) ortgpu_on_press();
+    if (!sem_wait(&pressed) && ortgpu_on_press) ortgpu_on_press();
   return NULL;
 }
 
-static void after_fork(void) { watching = false; }
-
-static void start_watching(void) {
+static void start_thread(void) {
   pthread_t thread;
   sem_init(&pressed, 0, 0);
-  watching = !pthread_create(&thread, NULL, watch, NULL) && !pthread_detach(thread);
+  has_thread = !pthread_create(&thread, NULL, await_presses, NULL) && !pthread_detach(thread);
 }
 
-__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, after_fork); }
-
 static void on_interrupt(int signal) {
-  if (!ortgpu_holding) {
-    previous.sa_handler(signal);
-    return;
-  }
   const int saved = errno;
   ortgpu_presses++;
+  previous.sa_handler(signal);
   sem_post(&pressed);
   errno = saved;
 }
 
-EXPORT void ortgpu_hold(void) {
-  ortgpu_holding = 1;
-  if (depth++) return;
-  if (!watching) start_watching();
-  ortgpu_presses = 0;
+void watch_ctrl_c(void) {
+  if (!has_thread) start_thread();
   // The handler is mostly the one of the run before, and then one system call will do.
   const struct sigaction last = previous;
-  struct sigaction wanted = last;
+  struct sigaction wanted = last, current;
   wanted.sa_handler = on_interrupt;
-  sigaction(SIGINT, installed ? &wanted : NULL, &previous);
-  if (installed && previous.sa_handler == last.sa_handler && previous.sa_flags == last.sa_flags) return;
-  installed = !(previous.sa_flags & SA_SIGINFO) && previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN;
-  wanted = previous;
-  if (installed) wanted.sa_handler = on_interrupt;
+  sigaction(SIGINT, installed ? &wanted : NULL, &current);
+  if (current.sa_handler == on_interrupt) return;  // This is a child, forked during a run.
+  if (installed && current.sa_handler == last.sa_handler && current.sa_flags == last.sa_flags) return;
+  installed = !(current.sa_flags & SA_SIGINFO) && current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN;
+  wanted = current;
+  if (installed) previous = current, wanted.sa_handler = on_interrupt;
   sigaction(SIGINT, &wanted, NULL);
 }
 
-// Returns the presses that were held back.
-EXPORT int ortgpu_release(void) {
-  ortgpu_holding = 0;
-  if (depth && !--depth && installed) {
-    struct sigaction found;
-    sigaction(SIGINT, &previous, &found);
-    if (found.sa_handler != on_interrupt) sigaction(SIGINT, &found, NULL);  // A custom op set its own.
-  }
-  return ortgpu_presses;
+void stop_watching_ctrl_c(void) {
+  if (!installed) return;
+  struct sigaction current;
+  sigaction(SIGINT, &previous, &current);
+  if (current.sa_handler != on_interrupt) sigaction(SIGINT, &current, NULL);  // A custom op set its own.
 }
+
+static void after_fork(void) { has_thread = false; }
+
+__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, after_fork); }

@@ -70,5 +70,13 @@ void* read_tensor(const void* value, struct Tensor* out);  // all but its bytes
 EXPORT void* ortgpu_describe(const void* value, struct Tensor* out);
 EXPORT void* ortgpu_collect(const void* const* values, size_t count, const void** pointers, size_t* alike);
 
+// Calls a Python function on integers, from any thread, with signal handlers kept out of it.
+// Returns false if an exception escaped all the same, as it does when the stack is full.
+enum { MOST_ARGUMENTS = 8 };
+bool call_python(void* function, const word* words, size_t count, word* result);
+
+// The main thread calls these round its outermost call into ORT.
+void watch_ctrl_c(void), stop_watching_ctrl_c(void);
+
 // While either is not zero, Python may have a reason to stop a run that ORT knows nothing of.
 extern EXPORT atomic_int ortgpu_presses, ortgpu_abandoned;

@@ -1,30 +1,8 @@
 // The moves as two Python functions, since reading one array's address from Python takes as long as
 // NumPy takes to move a small one. They run plans that Python has made and cached. A call that is
 // out of the ordinary writes nothing and gives None, and Python then explains it or puts it right.
+#include "../python.h"
 #include "parts.h"
-
-// The few functions of Python's stable ABI that are needed, so that a build needs no headers and
-// serves every Python. They are weak, so that the library loads anywhere.
-typedef struct Object Object;
-struct Method {
-  const char* name;
-  Object* (*function)(Object* self, Object* const* arguments, intptr_t count);
-  int flags;
-  const char* doc;
-};
-enum { METH_FASTCALL = 0x80, PY_EQ = 2 };
-#define API __attribute__((weak, visibility("default")))
-API extern char PyList_Type[], PyTuple_Type[], PyLong_Type[], _Py_NoneStruct[];
-API Object *PyCFunction_NewEx(struct Method*, Object*, Object*), *PyObject_CallFunctionObjArgs(Object*, ...);
-API Object *PySequence_Tuple(Object*), *PyTuple_GetItem(Object*, intptr_t), *PyErr_NoMemory(void),
-    *PyErr_Occurred(void);
-API Object* PyBytes_FromStringAndSize(const void*, intptr_t);
-API void *PyBytes_AsString(Object*), *PyEval_SaveThread(void);
-API void PyEval_RestoreThread(void*), Py_IncRef(Object*), Py_DecRef(Object*), PyErr_Clear(void);
-API intptr_t PyTuple_Size(Object*);
-API long long PyLong_AsLongLong(Object*);
-API int PyObject_RichCompareBool(Object*, Object*, int);
-#define NONE ((Object*)_Py_NoneStruct)
 
 // What follows an ndarray's header. NumPy's ABI fixes it.
 struct Array {

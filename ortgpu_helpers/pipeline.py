@@ -137,6 +137,8 @@ def plain(model: Model | io.Source) -> Staged:
     """Rewritten and repaired, with no node of ours."""
     staged = load(model)
     transform(staged, optimize=True, loops="helpers")
+    if not staged.has_loops:
+        staged.repairs = repair(staged.model)
     for key in PREPARED_KEY, stored.KERNELS_KEY:
         staged.model.metadata_props.pop(key, None)
     return staged

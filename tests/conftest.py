@@ -3,6 +3,7 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORTGPU_HELPERS_VERIFY"] = "1"
 
 from functools import cache
 

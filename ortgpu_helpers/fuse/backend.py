@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from .. import symbolic as sym
-from .ir.program import Assign, Loop, NotFusable, Program, walk
-from .ir.shapes import INNER, STEP, TYPICAL, Signature, Values, value
+from .ir.program import STEP, Assign, Loop, NotFusable, Program, walk
+from .ir.shapes import INNER, TYPICAL, Signature, Values, value
 from .kernel import KernelSource
 
 _SAMPLES = (1 << 14, 1024, 256, 64, 16, 8, 4, 2, 1)

@@ -68,18 +68,17 @@ class KernelSource:
     """It runs before the first run alone."""
 
 
-def buffer_parameters(
-    whole: Program, used: Iterable[Buffer], packed: Iterable[Buffer] = ()
-) -> list[Parameter]:
+def buffer_parameters(whole: Program, used: Iterable[Buffer]) -> list[Parameter]:
     """A parameter for each input and output among these. `whole` has the node's own."""
     own: Mapping[Buffer, tuple[Role, int]] = {
         **{buffer: (Role.OUTPUT, k) for k, buffer in enumerate(whole.outputs)},
         **{buffer: (Role.INPUT, k) for k, buffer in enumerate(whole.inputs)},
-        **dict.fromkeys(packed, (Role.PACKED, 0)),
     }
     found = []
     for buffer in used:
-        if buffer.kind in ("input", "output"):
+        if buffer.kind == "packed":
+            found.append(Parameter(buffer.name, Role.PACKED, room(buffer), 0, buffer))
+        elif buffer.kind in ("input", "output"):
             role, number = own.get(buffer, (Role.WORK, 0))
             if buffer.state is not None:
                 role, number = Role.RESUME if buffer.kind == "input" else Role.SAVE, buffer.state

@@ -55,7 +55,7 @@ class StoredLoop:
     def _lower(self, shapes: Shapes | None) -> Lowered:
         whole, signature = lower(self.model, shapes)
         nodes = sum(node.op_type != "Constant" for node in ops.body(self._loop))
-        return Lowered(verify(simplify(verify(whole))), signature, nodes)
+        return Lowered(simplify(verify(whole)), signature, nodes)
 
 
 parse = lru_cache(maxsize=16)(StoredLoop)

@@ -46,7 +46,7 @@ FUNCTIONS = {
     "ipow": integer_power,
     "erf": np.vectorize(math.erf, otypes="d"),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "plain": lambda x: x,
+    "rounded": lambda x: x,
     "order": order,
 }
 

@@ -1,6 +1,7 @@
 """Builds small models, and runs their fused nodes on a device or in the interpreter."""
 
 import ctypes
+import itertools
 from ctypes import CFUNCTYPE, POINTER, addressof, byref, c_char_p, c_int64, c_size_t
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx.reference.op_run import OpRun
 from ortgpu_helpers.device import counters, native
 from ortgpu_helpers.device.base import DeviceError, Gpu, Limits
 from ortgpu_helpers.fuse import preview
-from ortgpu_helpers.fuse.backend import choose
+from ortgpu_helpers.fuse.backend import choose, offers
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.context.sizing import input_shapes
@@ -27,8 +28,10 @@ from ortgpu_helpers.fuse.runtime.plan import Area
 from ortgpu_helpers.graph import io
 from tests import support
 from tests.fuse.interpreter import interpret
+from tests.unmapped import between_unmapped_pages
 
 GUARD = 256
+SIDES = itertools.cycle([True, True, False])
 LARGE = Limits("sm_90", 132, 227 * 1024)
 
 
@@ -125,6 +128,9 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
         inputs = [(allocate(x.nbytes), x.shape) for x in arrays]
         for (address, _), x in zip(inputs, arrays, strict=True):
             gpu.copy(address, (x := np.ascontiguousarray(x)).ctypes.data, x.nbytes, stream)
+        if not streams and not offset:
+            fenced = [between_unmapped_pages(x, at_end=next(SIDES)) for x in arrays]
+            inputs = [(x.ctypes.data, x.shape) for x in fenced]
         replay(loop, gpu, stream, inputs, len(dtypes), output, should_stop)
         results = []
         for array, address in (outputs[k] for k in range(len(dtypes))):
@@ -192,6 +198,16 @@ class Fused:
     @property
     def scopes(self):
         return [loop.scope for loop in self.loops.values()]
+
+
+def on_every_candidate(model, device, *inputs):
+    """Yields the name and the results of each candidate that takes the model's one loop."""
+    loaded, _, (loop,) = wrapped(model)
+    feeds = {x.name: np.asarray(y) for x, y in zip(loaded.graph.inputs, inputs, strict=False)}
+    (sized,) = input_shapes(loaded, feeds).values()
+    offered = offers(backend_for(device), *parse_loop(loop).for_shapes(sized.shapes))
+    for name in [offer.name for offer in offered if offer.candidate and offer.name != "wide grid"]:
+        yield name, Fused(model, device, name)(*inputs)
 
 
 def evaluate(evaluator, inputs):

@@ -274,8 +274,10 @@ class _Extractor:
             self.problems.append("a trip count that is not a size needs opset 11 or later")
         outer, inner = self.outer, self.inner
         count, zero, one = outer.add("Unique", value), outer.integers([0]), outer.integers([1])
-        empty = outer.constant(ir.tensor(np.zeros((_MOST_STEPS, 1, 0), np.uint8)))
-        empty = outer.add("Slice", outer.add("Slice", empty, zero, count, zero), count, one, one)
+        empty = outer.constant(ir.tensor(np.zeros((_MOST_STEPS + 1, 1, 0), np.uint8)))
+        # The count is where each slice starts, since ORT reads an end of 2^31 - 1 as "to the end".
+        empty = outer.add("Slice", empty, count, zero, zero, outer.integers([-1]))
+        empty = outer.add("Slice", empty, count, one, one)
         shape = self._shape_of(empty, (sym.fresh(), sym.fresh(), 0))
         steps, none = (inner.add("Gather", shape, inner.integers(k)) for k in (0, 1))
         return inner.add("Mul", steps, inner.add("Sub", inner.integers(1), none))

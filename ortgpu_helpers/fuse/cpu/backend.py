@@ -14,6 +14,7 @@ from ..ir.shapes import INNER, TYPICAL, Values, value
 from ..kernel import KernelSource
 from ..passes import rows, work
 from ..passes.in_place import in_place
+from ..passes.promote_float16 import promote_float16
 from ..passes.resumable import resumable
 from . import products
 from .processor import Processor
@@ -48,7 +49,7 @@ class _Prepared:
     """What all of a program's candidates start from."""
 
     def __init__(self, whole: Program) -> None:
-        self.whole = resumable(in_place(whole, every_copy=True))
+        self.whole = resumable(in_place(promote_float16(whole), every_copy=True))
         self.rows, self.row = (
             ((), self.whole) if whole.loop.growing else rows.split(self.whole, leading_only=False)
         )

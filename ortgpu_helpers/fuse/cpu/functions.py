@@ -11,8 +11,7 @@ from ..cxx import TYPES, bare, integer
 from ..cxx.writer import Writer
 from ..ir import expr, program
 from ..ir.expr import BOOL, INT64, TRUE, Expr
-from ..ir.program import ARG_OPS, Assign, Axes, Axis, stride
-from ..ir.shapes import STEP
+from ..ir.program import ARG_OPS, STEP, Assign, Axes, Axis, stride
 from ..kernel import free_symbols
 from .products import MatrixProduct
 from .sweeps import Sweep, statements, turning
@@ -208,11 +207,17 @@ class Function(Writer):
             new = f"{ragged} >= {lanes.count} ? next{k} : {some}"
         self.line(f"{total} = {new};")
 
-    def _operand(self, x: Expr, inner: Axes, *steps: Axis | None) -> str:
-        """Its address where the `inner` axes are 0, and its stride along each of the `steps`."""
+    def _operand(self, x: Expr, inner: Axes, *steps: Axis | None, valid: Expr = TRUE) -> str:
+        """Write its address where the `inner` axes are 0, and its stride along each of the `steps`.
+
+        The address may read an index from memory, so it is worked out only where it is `valid`.
+        """
         corner = expr.substitute(x, {axis.symbol: 0 for axis in inner})
+        address = f"&{self._load(corner)}"
+        if valid != TRUE:
+            address = f"{cxx.expression(valid, self._load)} ? {address} : nullptr"
         strides = (integer((axis and stride(x, axis.symbol)) or 0) for axis in steps)
-        return ", ".join([f"&{self._load(corner)}", *strides])
+        return ", ".join([address, *strides])
 
     def _turn(self, assign: Assign, read: Axis, written: Axis) -> None:
         pair = read, written
@@ -229,15 +234,16 @@ class Function(Writer):
     def _product(self, product: MatrixProduct) -> None:
         m, n, k = product.m, product.n, product.k
 
-        def operand(x: Expr, *steps: Axis | None) -> str:
-            return self._operand(x, (*m, n, k), *steps)
+        def operand(x: Expr, *steps: Axis | None, valid: Expr = TRUE) -> str:
+            return self._operand(x, (*m, n, k), *steps, valid=valid)
 
         row = m[-1] if m else None
         length = integer(k.extent)
         if product.valid != TRUE:
             length = f"{cxx.expression(product.valid, self._load)} ? {length} : 0"
-        kinds = TYPES[product.c.dtype], TYPES[product.b.dtype]
-        parts = operand(product.a, row, k), operand(product.b, k, n), operand(product.c, row)
+        kinds = TYPES[product.c.dtype], TYPES[product.b.dtype], str(int(bool(product.coding)))
+        weights = operand(product.b, k, n, valid=product.valid)
+        parts = operand(product.a, row, k), weights, operand(product.c, row)
         sizes = integer(product.rows), integer(n.extent), length
         lanes = self._vector_bytes // int(product.c.dtype.itemsize)
         cycles = f"(p.m + {16 if self._far else 4}) * p.n * p.k / {2 * lanes}"
@@ -245,7 +251,7 @@ class Function(Writer):
         call = f"product::{product.kind}<{product.vectors}, {flags}>"
         with ExitStack() as stack:
             self._loops(stack, product.outer)
-            fields = ", ".join((*parts, *sizes))
+            fields = ", ".join((*parts, *sizes, *map(operand, product.coding)))
             self.line(f"const product::Operands<{', '.join(kinds)}> p{{{fields}}};")
             self.line(
                 f"threads.share(p.n, {product.vectors * lanes}, {cycles}, "

@@ -42,14 +42,25 @@ class MatrixProduct:
     kind: Literal["packed", "in_place", "dots", "turned"]
     vectors: int
     """How many a panel is wide."""
-    copy: Assign | None = None
-    """It makes `a`, if the product's own factor is no plain load."""
+    copies: tuple[Assign, ...] = ()
+    """They make `a`, if the product's own factor is no plain load, and fill the `coding`."""
+    coding: tuple[Expr, ...] = ()
+    """Loads of a zero point and a scale, if `b` stands for `(b - zero) * scale`."""
     fetches: bool = False
     """It has many rows, during which it fetches the next panel of `b`."""
 
     @property
     def c(self) -> Expr:
         return self.assign.target[self.assign.at]
+
+    @property
+    def term(self) -> Expr:
+        """What is summed, in terms of the buffers that the kernel reads."""
+        right = expr.cast(self.b, self.c.dtype)
+        if self.coding:
+            zero, scale = self.coding
+            right = (right - zero) * scale
+        return expr.guard(self.valid, expr.cast(self.a, self.c.dtype) * right)
 
     @property
     def rows(self) -> Int:
@@ -106,6 +117,25 @@ def _unwrapped(x: Expr, own: Set[sym.Symbol]) -> tuple[Expr, Expr]:
             return x, valid
 
 
+def _decoded(x: Expr, k: sym.Symbol) -> tuple[Expr, tuple[Expr, ...]]:
+    """Split `(stored - zero) * scale`, if the last two are the same all along the summed axis."""
+    stored, zero, scale = x, expr.const(0, x.dtype), expr.const(1, x.dtype)
+    if stored.op == "mul" and not all(k in arg.symbols for arg in stored.args):
+        scale, stored = sorted(stored.args, key=lambda arg: k in arg.symbols)
+    if stored.op == "sub" and k not in stored.args[1].symbols:
+        stored, zero = stored.args
+    return stored, (() if stored is x else (zero, scale))
+
+
+def _copied(x: Expr, axes: Axes, name: str) -> tuple[Assign, Expr]:
+    """Return a statement that stores `x` for these axes, and the load that then stands for it."""
+    own = tuple(Axis.named(f"i{j}", axis.extent) for j, axis in enumerate(axes))
+    target = Buffer(name, "local", x.dtype, program.extents(axes))
+    places = {old.symbol: new.value for old, new in zip(axes, own, strict=True)}
+    copy = Assign(own, target, program.indices(own), expr.substitute(x, places))
+    return copy, target[program.indices(axes)]
+
+
 def _has_strides(x: Expr, axes: Axes) -> bool:
     return x.buffer is not None and all(stride(x, axis.symbol) is not None for axis in axes)
 
@@ -131,29 +161,36 @@ def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> Matrix
     *others, n = assign.axes
     (k,), own = assign.reduce_axes, {axis.symbol for axis in assign.axes + assign.reduce_axes}
     left, right = sorted(assign.value.args, key=lambda x: n.symbol in x.symbols)
-    (a, a_valid), (b, valid) = _unwrapped(left, own), _unwrapped(right, own)
+    stored, coding = _decoded(right, k.symbol)
+    (a, a_valid), (b, valid) = _unwrapped(left, own), _unwrapped(stored, own)
+    if coding and valid != TRUE:
+        return None
     fits = n.symbol not in left.symbols and _has_strides(b, (n, k)) and b.dtype in _STORED_AS[dtype]
     if not fits or stride(c, n.symbol) != 1 or not _has_strides(c, assign.axes):
         return None
     dots = stride(b, k.symbol) == 1 and stride(b, n.symbol) != 1
-    m = _run_of(tuple(axis for axis in others if axis.symbol not in b.symbols), c)
+    m = _run_of(tuple(axis for axis in others if axis.symbol not in right.symbols), c)
     plain = a.dtype == dtype and _has_strides(a, (*m, k)) and _run_of(m, a) == m
-    copy = None
+    copies, columns = [], []
     if not plain or a_valid != TRUE or (dots and stride(a, k.symbol) != 1):
         free = (*(axis for axis in others if axis not in m and axis.symbol in left.symbols), *m, k)
-        axes = tuple(Axis.named(f"i{j}", axis.extent) for j, axis in enumerate(free))
-        target = Buffer(name, "local", dtype, program.extents(free))
-        places = {old.symbol: new.value for old, new in zip(free, axes, strict=True)}
-        copy = Assign(axes, target, program.indices(axes), expr.substitute(left, places))
-        a = target[program.indices(free)]
+        copy, a = _copied(left, free, name)
+        copies.append(copy)
+    for role, x in zip(("zero", "scale"), coding, strict=False):
+        free = (*(axis for axis in others if axis.symbol in x.symbols), n)
+        copy, column = _copied(x, free, f"{name}_{role}")
+        copies.append(copy)
+        columns.append(column)
     lanes = vector_bytes // int(dtype.itemsize)
     vectors = min(-(-n.extent // lanes), 4) if isinstance(n.extent, int) else 4
     outer, vectors = tuple(axis for axis in others if axis not in m), vectors + (vectors == 3)
-    found = MatrixProduct(assign, outer, m, n, k, a, b, valid, "in_place", vectors, copy)
+    found = MatrixProduct(
+        assign, outer, m, n, k, a, b, valid, "in_place", vectors, tuple(copies), tuple(columns)
+    )
     rows = value(found.rows, usual)
     if not dots:
         return replace(found, fetches=rows > _STREAMING_ROWS)
-    turns = b.dtype == dtype == FLOAT and rows >= _TURNED_ROWS
+    turns = b.dtype == dtype == FLOAT and rows >= _TURNED_ROWS and not coding
     return replace(found, kind="turned" if turns else "dots")
 
 
@@ -188,7 +225,7 @@ class Packer:
         source = expr.substitute(b, {n.symbol: column, k.symbol: row.value})
         source = expr.guard(expr.index(column) < expr.index(n.extent), source)
         if (source, shape) not in self.made:
-            target = Buffer(f"packed{len(self.made)}", "output", b.dtype, shape)
+            target = Buffer(f"packed{len(self.made)}", "packed", b.dtype, shape)
             if not sym.le(target.nbytes, self._left):
                 return product
             self._left -= value(target.nbytes, {})

@@ -84,7 +84,7 @@ class _Steps(Writer):
         if self._faults or self._metered or self._loop.go != TRUE:
             self.parameters.append(Parameter("status", Role.STATUS))
         self._named = len(self.parameters)
-        self.parameters += kernel.buffer_parameters(whole, self._used, [a.target for a in packing])
+        self.parameters += kernel.buffer_parameters(whole, self._used)
         self._numbers = {p.buffer: k for k, p in enumerate(self.parameters)}
 
     def source(self) -> str:
@@ -163,7 +163,7 @@ class _Steps(Writer):
 
     def _grow(self, kind: str = "") -> None:
         for size in self._loop.growing:
-            self.line(f"{kind}{size.symbol} = {bare(integer(size.at(self._loop.counter.value)))};")
+            self.line(f"{kind}{size.symbol} = {bare(integer(size.current))};")
 
     def _tile(self) -> None:
         schedule, go = self._schedule, self._loop.go

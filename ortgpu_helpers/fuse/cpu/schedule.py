@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from functools import cached_property
 
 from ... import symbolic as sym
@@ -10,6 +11,7 @@ from ..ir import program
 from ..ir.expr import Buffer
 from ..ir.program import Assign, NotFusable, Program, stride
 from ..ir.shapes import Values, upper, value
+from ..ir.verify import after_every_pass, verify, verify_fragment
 from ..kernel import Geometry
 from ..passes.in_place import copied
 from ..passes.simplify import defined_once
@@ -59,6 +61,8 @@ class TileSchedule:
         self.block = tuple(
             s for part in self.parts for stage in part for s in sweeps.statements(stage)
         )
+        if after_every_pass():
+            self._verify()
         held = {b for b, _ in self.program.loop.go.loads()}
         sweeps.find_values(self.parts, defined_once(self.block) - held)
         self._cycles = [
@@ -68,6 +72,13 @@ class TileSchedule:
             s for s, _ in sweeps.leaves(self.early + self.body) if isinstance(s, MatrixProduct)
         ]
         self.usual, self.far_weights = usual, value(self._weight_bytes, usual) > L2_BYTES
+
+    def _verify(self) -> None:
+        """Check the stages as a program, in which a block of steps is the whole loop."""
+        before, early, body, late, after = (sweeps.as_block(p) for p in self.parts)
+        loop = replace(self.program.loop, body=body)
+        verify(replace(self.program, before=before + early, loop=loop, after=late + after))
+        verify_fragment(early + late + sweeps.as_block(self.packing), ())
 
     @property
     def free_cuts(self) -> list[Cut]:

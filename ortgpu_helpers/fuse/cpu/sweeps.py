@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from ... import symbolic as sym
 from ...symbolic import Int
 from ..ir import program
-from ..ir.expr import BOOL, TRUE, Buffer, Expr, cast, guard
-from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, If, Loop, stride
+from ..ir.expr import BOOL, TRUE, Buffer, Expr
+from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, If, Loop, Statement, stride
 from ..ir.shapes import Values, value
 from ..passes import work
 from . import products
@@ -60,18 +60,24 @@ def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[Sweep | Ma
 
 def statements(stage: Stage) -> Block:
     if isinstance(stage, MatrixProduct):
-        return (
-            replace(
-                stage.assign,
-                value=guard(
-                    stage.valid, cast(stage.a, stage.c.dtype) * cast(stage.b, stage.c.dtype)
-                ),
-            ),
-        )
+        return (replace(stage.assign, value=stage.term),)
     if isinstance(stage, Sweep):
         return tuple(stage.assigns)
     inner = (s for part in stage.parts for found in part for s in statements(found))
     return (program.with_blocks(stage.statement, lambda _: ()), *inner)
+
+
+def as_block(stages: Sequence[Stage]) -> Block:
+    """Return the statements that these stages run, nested as they are."""
+    block: list[Statement] = []
+    for stage in stages:
+        if not isinstance(stage, Nested):
+            block += statements(stage)
+        elif isinstance(stage.statement, If):
+            block.append(If(stage.statement.condition, *map(as_block, stage.parts)))
+        else:
+            block.append(replace(stage.statement, body=as_block(stage.parts[0])))
+    return tuple(block)
 
 
 def _accesses(assign: Assign) -> Iterator[tuple[Expr, bool]]:
@@ -122,8 +128,8 @@ class Arranger:
             elif isinstance(statement, Loop):
                 stages.append(Nested(statement, (self.arrange(statement.body),)))
             elif product := self.as_product(statement):
-                if product.copy:
-                    self._place(product.copy, stages)
+                for copy in product.copies:
+                    self._place(copy, stages)
                 stages.append(self._packer.packed(product))
             else:
                 self._place(statement, stages)
@@ -136,7 +142,7 @@ class Arranger:
             return None
         likely = replace(found, kind="packed") if self._packer.may_pack(found) else found
         cycles = likely.cycles(self._bytes, self._values)
-        cycles += self._vectorised([found.copy]).cycles if found.copy else 0
+        cycles += sum(self._vectorised([copy]).cycles for copy in found.copies)
         plain = self._vectorised([assign]).cycles
         return found if value(cycles, self._values) < value(plain, self._values) else None
 

@@ -13,7 +13,9 @@ from ...symbolic import Int, Shape
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Block, Program, Statement, stride
-from ..passes.simplify import defined_once, independent, prune
+from ..ir.shapes import varies
+from ..ir.verify import checked
+from ..passes.simplify import batchable, defined_once, prune
 
 T = TypeVar("T")
 
@@ -129,14 +131,16 @@ class _Widener:
         )
 
 
+@checked
 def tiled(row: Program, cuts: Sequence[Cut], inner: Cut | None) -> Program:
     """Along an `inner` cut, rows lie side by side, so that vectors can run along them."""
     if inner:
         row = _with_copies(row, inner.axis.symbol)
     widen = _Widener(row.block, cuts, inner).widen
-    return row.map(lambda block: program.map_assignments(block, widen))
+    return replace(row.map(lambda block: program.map_assignments(block, widen)), rows=())
 
 
+@checked
 def _with_copies(row: Program, inner: sym.Symbol) -> Program:
     """Where rows lie apart in an input or an output, they go through a copy in which they do not.
 
@@ -157,6 +161,8 @@ def _with_copies(row: Program, inner: sym.Symbol) -> Program:
             return x
         free = [axis for axis in axes if axis.symbol in x.symbols]
         shape = program.extents(free)
+        if any(map(varies, shape)):
+            return x
         own = tuple(Axis.named(f"i{k}", size) for k, size in enumerate(shape))
         value = expr.substitute(x, {a.symbol: b.value for a, b in zip(free, own, strict=True)})
         if (value, shape) not in copies:
@@ -204,8 +210,7 @@ def in_blocks(whole: Program, is_large: Callable[[Assign], bool]) -> tuple[Block
     The first has the products that need no state. Both have the copies that run along time.
     """
     body, counter = whole.loop.body, whole.loop.counter
-    growing = whole.loop.varying - {counter.symbol}
-    free, _ = independent(body, defined_once(whole.block), (), growing)
+    free = batchable(whole.loop, defined_once(whole.block), ())
     roots = [
         assign.target
         for assign in program.assignments(free)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from onnx_ir import DataType
 
 from ... import symbolic as sym
+from ...magnitude import fits_int64
 from ...symbolic import Int
 from .. import cxx
 from ..cxx import TYPES, bare, integer
@@ -37,10 +38,11 @@ _ARITHMETIC = {
 _ON_FLOATS = {
     **_ARITHMETIC,
     "div": "({} / {})",
+    "rounded": "{}",
     **{name: f"v::{name}({{}})" for name in _FUNCTIONS},
 }
 _ON_INTEGERS = {**_ARITHMETIC, "and": "({} & {})", "or": "({} | {})", "xor": "({} ^ {})"}
-_ON_INTEGERS |= {"not": "(~{})", "plain": "{}"}
+_ON_INTEGERS |= {"not": "(~{})"}
 _ON_TRUTHS = {
     **dict.fromkeys(("and", "mul", "min"), "v::both({}, {})"),
     **dict.fromkeys(("or", "add", "max"), "v::either({}, {})"),
@@ -70,10 +72,10 @@ def lane_test(x: Expr, along: sym.Symbol) -> tuple[int, Int] | None:
     a, b = (*(arg.symbolic for arg in x.args), None, None)[:2]
     if x.op not in ("lt", "le") or a is None or b is None:
         return None
-    slope = (sym.linear(a - b, along) or (None,))[0]
-    return (
-        (slope, b - a + (x.op == "le")) if isinstance(slope, int) and abs(slope) < 1 << 20 else None
-    )
+    slope, limit = (sym.linear(a - b, along) or (None,))[0], b - a + (x.op == "le")
+    if isinstance(slope, int) and abs(slope) < 1 << 20 and fits_int64(limit):
+        return slope, limit
+    return None
 
 
 def cost_of(expressions: Iterable[Expr], along: sym.Symbol | None, lanes: int) -> int:
@@ -148,7 +150,7 @@ class Lanes:
         if x.buffer is not None:
             return self._loaded(x, mask)
         if x.symbolic is not None:
-            return self._counted(x.symbolic, INT64)
+            return self._counted(x.symbolic, INT64, mask)
         if test := lane_test(x, self.along):
             return f"v::below<{self.count}>({bare(integer(test[1]))}, {test[0]})"
         if x.op in ("where", "guard"):
@@ -175,22 +177,32 @@ class Lanes:
         function = f"[]({formals}) LAMBDA {{ return {self._as_lane(scalar(*names), result)}; }}"
         return f"v::each<{self.kind(result)}>({function}, {', '.join(args)})"
 
-    def _counted(self, index: Int, dtype: DataType) -> str:
+    def _lane_by_lane(self, text: str, dtype: DataType, mask: str | None) -> str:
+        """Evaluate scalar code in each lane that exists and is on, and in no other."""
+        lane, kind = self.for_lane(f"return {self._as_lane(text, dtype)};"), self.kind(dtype)
+        if mask:
+            return f"v::gather_where<{kind}>({mask}, {lane})"
+        return f"v::gather<{kind}>({self.left or self.count}, {lane})"
+
+    def _counted(self, index: Int, dtype: DataType, mask: str | None) -> str:
         kind, line = self.kind(dtype), sym.linear(index, self.along)
-        if line is None:
-            return f"v::build<{kind}>({self.for_lane(f'return {integer(index)};')})"
+        if line is None:  # A divisor that is proved positive may be 0 in a lane past the end.
+            return self._lane_by_lane(integer(index), dtype, mask)
         slope, first = (f"{TYPES[dtype]}({integer(x)})" for x in (line[0], index))
         return f"(v::iota<{kind}>() * {slope} + {first})"
 
     def _loaded(self, x: Expr, mask: str | None) -> str:
-        kind = self.kind(x.dtype)
-        if stride(x, self.along) == 1:
-            arguments = ", ".join(filter(None, [f"&{self._load(x)}", mask or self.left]))
-            return f"v::load{'_where' * bool(mask)}<{kind}>({arguments})"
-        lane = self.for_lane(f"return {self._as_lane(self._load(x), x.dtype)};")
-        return (
-            f"v::gather{'_where' * bool(mask)}<{kind}>({mask or self.left or self.count}, {lane})"
-        )
+        """Write a vector load. Every address of one is written here, under the lanes' mask."""
+        if stride(x, self.along) != 1:
+            return self._lane_by_lane(self._load(x), x.dtype, mask)
+        kind, address = self.kind(x.dtype), f"&{self._load(x)}"
+        if not mask:
+            return f"v::load<{kind}>({', '.join(filter(None, [address, self.left]))})"
+        load = f"v::load_where<{kind}>({address}, {mask})"
+        if any(i.symbolic is None for i in x.args):
+            # The address reads an index from memory, which the same guard protects.
+            return f"(v::any({mask}) ? {load} : {kind}{{}})"
+        return load
 
     def _chosen(self, x: Expr, mask: str | None) -> str:
         condition, a, b = x.args
@@ -217,7 +229,7 @@ class Lanes:
     def _cast(self, x: Expr, mask: str | None) -> str:
         (source,), to = x.args, x.dtype
         if source.symbolic is not None and to == DataType.INT32:
-            return self._counted(source.symbolic, to)
+            return self._counted(source.symbolic, to, mask)
         text, given = self.vector(source, mask), source.dtype
         if to == BOOL:
             return f"({text} != 0)"

@@ -53,6 +53,9 @@ class Steadiness:
         loops = (found for found in program.walk((whole.loop,)) if isinstance(found, Loop))
         self.changing = {*program.writes(whole.loop.body), *whole.states}
         self.varying = {symbol for loop in loops for symbol in loop.varying}
+        every = (loop for loop in program.walk(whole.block) if isinstance(loop, Loop))
+        self.counters = {symbol for loop in every for symbol in loop.varying}
+        """Those of the loops before and after the steps too."""
 
     def __call__(self, x: Expr) -> bool:
         read = (buffer for buffer, _ in x.loads())

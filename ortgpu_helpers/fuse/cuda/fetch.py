@@ -30,8 +30,9 @@ class Fetch:
     def of(cls, load: Expr, path: Expr, tile: Axes) -> "Fetch":
         assert load.buffer is not None
         axes = tuple(axis for axis in tile if axis.symbol in load.symbols | path.symbols)
-        unknown = (i if i.symbolic is not None else expr.index(sym.symbol("?")) for i in load.args)
-        offset = expr.flatten([*unknown], load.buffer.shape).symbolic or 0
+        # Nothing is known of an index from the data, not even that it equals another.
+        at = [expr.index(sym.fresh()) if i.symbolic is None else i for i in load.args]
+        offset = expr.flatten(at, load.buffer.shape).symbolic or 0
         for axis in axes:
             if axis.symbol not in path.symbols and program.stride(load, axis.symbol) == 1:
                 width = VECTOR_BYTES // int(load.dtype.itemsize)

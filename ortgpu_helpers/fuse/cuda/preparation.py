@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer
 from ..ir.program import Assign, Block, If, Program, Statement
+from ..ir.verify import checked
 from ..passes.factor import factored
 from ..passes.families import own_axes
 from ..passes.pitch import realigned
@@ -34,10 +35,12 @@ def _as_choice(old: Statement) -> Block:
     return (old,)
 
 
+@checked
 def with_plain_indices(whole: Program) -> Program:
     return inline_slices(factored(_rewritten(whole, _as_choice)))
 
 
+@checked
 def with_aligned_weights(whole: Program) -> Program:
     steady, single = Steadiness(whole), Counter(program.writes(whole.block))
 

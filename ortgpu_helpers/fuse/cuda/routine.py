@@ -14,6 +14,7 @@ from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Axis, Block
 from ..ir.shapes import Values, typical, upper, value
+from ..ir.verify import verify_fragment
 from ..kernel import free_symbols
 from ..passes.families import accesses
 from ..passes.shares import Share, dims_of, localised, narrowed
@@ -42,6 +43,8 @@ class Fittings:
     shared_limit: int
     budget: int
     fuelled: bool
+    counters: Set[sym.Symbol]
+    """The loop counters and growing sizes of the whole program."""
     keeps: bool = False
     steady: Set[Buffer] = frozenset()
     """The local buffers that no step writes."""
@@ -141,6 +144,7 @@ class Routine:
 
         local = (localised(assign, held, shares, private) for assign, held, _ in members)
         block = tuple(program.map_expressions(assign, opened) for assign in local)
+        verify_fragment(block, fittings.counters)
         given = {*self._inputs.values()}, self._variables, fittings.budget
         group = ThreadGroup(fittings.card, THREADS, block, fittings.shared_limit, *given)
         return _Way(block, group, group.arrange(block, self.keeper if self.keeper.keeps else None))

@@ -8,6 +8,7 @@ from ..ir import program
 from ..ir.expr import TRUE, Expr
 from ..ir.program import Axes, Axis, Block, Loop, NotFusable, Program
 from ..ir.shapes import FIRST, LAST, Values, value
+from ..ir.verify import verify_fragment
 from . import barriers
 from .barriers import Barrier
 from .code import Code
@@ -66,6 +67,9 @@ class RowSchedule(Schedule):
     def arrange(self, length: int, registers: int) -> None:
         """`length` is that of a step's code, and loads ahead may take so many `registers`."""
         row, group = self.row, self.group
+        # Each schedule of rows has made its last change to the program by now.
+        lane = Axis.named("lane", group.where.lanes)
+        verify_fragment(row.block, (axis.symbol for axis in (*self.rows, lane)))
         self.before, self.after = group.arrange(row.before), group.arrange(row.after)
         self.body = group.arrange(row.loop.body, self.keeper, not self.steps_are_rows)
         copies = _LONGEST_CODE // (length + length_of(row.loop.body))

@@ -14,8 +14,8 @@ from ..cxx import TYPES
 from ..cxx.prelude import prelude
 from ..ir import program
 from ..ir.expr import TRUE, Buffer
-from ..ir.program import NotFusable, Program
-from ..ir.shapes import STEP, Values, value
+from ..ir.program import STEP, NotFusable, Program
+from ..ir.shapes import Values, value
 from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
 from . import cost
 from .code import Code, preamble

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ... import symbolic as sym
 from ..cxx import bare, integer
 from ..ir import program
 from ..ir.expr import TRUE
@@ -43,7 +42,7 @@ class StepLoop:
 
     def _grow(self, kind: str = "") -> None:
         for size in self.loop.growing:
-            self.code.line(f"{kind}{size.symbol} = {bare(integer(size.at(sym.symbol('t'))))};")
+            self.code.line(f"{kind}{size.symbol} = {bare(integer(size.current))};")
 
     @property
     def going(self) -> list[str]:

@@ -36,6 +36,7 @@ _ON_FLOATS = {
         for op, sign in zip(("add", "sub", "mul", "div"), "+-*/", strict=True)
     },
     "neg": "(-({}))",
+    "rounded": "{}",
     "abs": "fabs({})",
     "rem": "fmod({}, {})",
     "mod": "floor_modulo({}, {})",
@@ -44,7 +45,6 @@ _ON_FLOATS = {
 _ON_INTEGERS = {
     **_COMMON,
     **{op: f"{op}({{}}, {{}})" for op in ("add", "sub", "mul")},
-    "plain": "{}",
     "abs": "magnitude({})",
     "div": "quotient({}, {})",
     "rem": "rest({}, {})",

@@ -17,10 +17,12 @@ import numpy as np
 from onnx_ir import DataType
 
 from ... import symbolic as sym
+from ...magnitude import fits_int64
 from ...symbolic import Int, Shape
 
 BOOL, INT64, FLOAT, DOUBLE = DataType.BOOL, DataType.INT64, DataType.FLOAT, DataType.DOUBLE
-HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
+FLOAT16 = DataType.FLOAT16
+HALVES = (FLOAT16, DataType.BFLOAT16)
 
 DTYPES = frozenset(
     [BOOL, FLOAT, DOUBLE, *HALVES]
@@ -36,15 +38,20 @@ Number: TypeAlias = int | float
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A row-major array. Inputs and tables are only read; outputs and faults are only written."""
+    """A row-major array. Inputs and tables are only read; outputs and faults are only written.
+
+    A packed one is filled once from constant inputs, and is then only read.
+    """
 
     name: str
-    kind: Literal["input", "output", "local", "table", "fault"]
+    kind: Literal["input", "output", "local", "table", "fault", "packed"]
     dtype: DataType
     shape: Shape
     table: tuple[Number, ...] = ()
     state: int | None = None
     """For an input or output that takes a state from one launch to the next: which state."""
+    holds_positions: bool = False
+    """It holds indices that we worked out ourselves, which are in range without a check."""
 
     @property
     def size(self) -> Int:
@@ -64,9 +71,12 @@ class Buffer:
 class Expr:
     """A tree. Its leaves are `const`, and `index`: an int64 known in terms of sizes and counters.
 
+    An `index` always fits an int64. Arithmetic that might not is left as `add`, `sub` or `mul`,
+    which wrap round, so no proof about a formula is ever applied to a wrapped value.
+
     `where` and `guard` both choose between two values, but only `where` may evaluate both.
     float16 and bfloat16 are only loaded, chosen and cast; arithmetic on them is float32's.
-    `plain` is its argument, but is never folded.
+    `rounded` is its argument, a float16 that must not be kept at a higher precision.
     `order` gives a float as an integer of its width that sorts alike, with NaN last.
     """
 
@@ -92,7 +102,7 @@ class Expr:
         self._loads: list[tuple[Buffer, Index]] | None = None
         self.weight: int = 1
         """Roughly how long it is, written out."""
-        self.operations: int = op not in ("const", "index", "load", "cast", "plain")
+        self.operations: int = op not in ("const", "index", "load", "cast", "rounded")
         self.symbols: frozenset[sym.Symbol] = sym.symbols(symbolic or 0)
         if self.symbols:
             self.weight += len(str(symbolic)) // 32
@@ -196,7 +206,7 @@ def index(value: Int) -> Expr:
 def const(value: Number, dtype: DataType) -> Expr:
     """`value`, rounded as `dtype` holds it."""
     if dtype == INT64:
-        return index(int(value))
+        return index((int(value) + 2**63) % 2**64 - 2**63)
     with np.errstate(over="ignore"):
         return Expr("const", dtype, number=np.array(value).astype(dtype.numpy()).item())
 
@@ -298,17 +308,8 @@ def _fold_indices(op: str, a: Int, b: Int) -> Expr | None:
     else:
         return None
     if isinstance(result, int):
-        return index((result + 2**63) % 2**64 - 2**63)
-    return index(result)
-
-
-def wrapping(formula: Callable[..., Expr], *operands: Expr) -> Expr:
-    """A model's own arithmetic. Unlike ours on sizes it may wrap round, which no formula does."""
-    result = formula(*operands)
-    low, high = sym.bounds(result.symbolic or 0)
-    if low >= INT64.min and high <= INT64.max:
-        return result
-    return formula(*(x if x.symbolic is None else Expr("plain", INT64, (x,)) for x in operands))
+        return const(result, INT64)
+    return index(result) if fits_int64(result) else None
 
 
 def rebuild(x: Expr, args: Sequence[Expr]) -> Expr:
@@ -341,7 +342,15 @@ def flatten(at: Sequence[Expr], shape: Sequence[Int]) -> Expr:
     """The row-major position of an index."""
     offset = ZERO
     for i, size in zip(at, shape, strict=True):
-        offset = i if offset == ZERO else offset * index(size) + i
+        if offset.symbolic is not None:
+            # A position inside a tensor fits an int64, however many sizes it is a product of.
+            start = offset.symbolic * size
+            if i.symbolic is not None:
+                offset = index(start + i.symbolic)
+            else:
+                offset = i if start == 0 else index(start) + i
+        else:
+            offset = offset * index(size) + i
     return offset if offset.symbolic is None else index(_rejoined(offset.symbolic))
 
 

@@ -18,6 +18,15 @@ ENDLESS = 2**63 - 1
 """The extent of a counter whose trip count is absent, or comes from the data."""
 
 
+STEP = "t"
+"""The name of the outermost loop's counter."""
+STEPS_TAKEN = sym.symbol(STEP)
+"""The counter as the code round the loop sees it.
+
+The counter's own symbol is proved to be below the trip count, which is false once the loop has
+ended. This one has the same name in generated code, and no bound.
+"""
+
 ARG_OPS = {"argmin": "min", "argmax": "max"}
 """These reduce along one axis to the first place of the extreme. A NaN is the extreme."""
 
@@ -160,6 +169,11 @@ class Growing:
         assert self.symbol.below is not None
         return self.symbol.below - 1
 
+    @property
+    def current(self) -> Int:
+        """Its formula for generated code, which holds before, inside and after the loop."""
+        return self.at(STEPS_TAKEN)
+
     def at(self, t: Int) -> Int:
         return self.base + self.step * t + (self.first - self.base) * (1 - sym.minimum(t, 1))
 
@@ -173,7 +187,7 @@ class Loop:
     go: Expr
     body: Block
     scatters: bool = False
-    """It stands for one node, whose updates may meet and so go one after another."""
+    """It stands for one node whose work must keep its order, as a scatter's updates must."""
     growing: tuple[Growing, ...] = ()
     """Only the outermost loop has any. Buffers that last for a step have them in their shapes;
     states have their `room` instead, so that an element stays where it is."""
@@ -226,6 +240,8 @@ class Program:
     loop: Loop
     after: Block
     conditions: tuple[Condition, ...] = ()
+    rows: Axes = ()
+    """If this is the code of one row, the axes whose values say which."""
 
     @property
     def block(self) -> Block:
@@ -247,9 +263,7 @@ class Program:
 
     def __str__(self) -> str:
         declared = [f"{buffer.kind} {buffer}" for buffer in buffers(self.block)]
-        declared += (
-            f"size {g.symbol} = {g.at(self.loop.counter.value)}" for g in self.loop.growing
-        )
+        declared += (f"size {size.symbol} = {size.current}" for size in self.loop.growing)
         return "\n".join([*sorted(declared), *lines(self.block)])
 
 

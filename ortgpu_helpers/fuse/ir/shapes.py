@@ -14,13 +14,10 @@ from ... import symbolic as sym
 from ...symbolic import Int, Shape
 from .expr import Buffer
 from .formulas import Formulas, compiled
-from .program import NotFusable
+from .program import STEP, Assign, NotFusable, buffers, extents
 
 TYPICAL = 64
 """Stands in for an unknown size where a decision cannot wait for the data."""
-
-STEP = "t"
-"""The name of the outermost loop's counter."""
 
 Values = Mapping[str, int]
 Shapes = Sequence[tuple[int, ...]]
@@ -86,6 +83,14 @@ def typical(x: Int, size: int = TYPICAL) -> int:
 def varies(x: Int) -> bool:
     """Whether it holds a counter or a growing size."""
     return any(found.below is not None for found in sym.symbols(x))
+
+
+def follows_step(assign: Assign) -> bool:
+    """Whether its index space, or the layout of a buffer that it touches, differs between steps."""
+    sizes = [*extents(assign.axes + assign.reduce_axes)]
+    for buffer in buffers((assign,)):
+        sizes += buffer.shape
+    return any(map(varies, sizes))
 
 
 def room(buffer: Buffer) -> Int:

@@ -1,47 +1,111 @@
-"""Checks that a program is well formed. A failure is a bug of ours, never the model's fault."""
+"""Checks that a program is well formed. A failure is a bug of ours, never the model's fault.
 
-from collections.abc import Set
+Every program is checked when it is lowered. With `ORTGPU_HELPERS_VERIFY=1`, as in the tests and the
+fuzzer, it is checked again after each pass of each back end. The rules are:
+
+- Types agree, and no buffer is read before something has written it.
+- A symbol that carries a bound, which is any axis or counter, appears only where it takes its
+  values. That holds for index spaces and layouts as for expressions. Outside that place the symbol
+  has no value, and whatever was proved from its bound is false.
+- A load or a store that could stray stands under a guard that tests it.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import ParamSpec, TypeVar
 
 from ... import symbolic as sym
 from . import program
 from .expr import BOOL, HALVES, INT64, Buffer, Expr
-from .program import Assign, Block, If, Program, Statement
-from .shapes import SEED
+from .program import Assign, Axes, Block, If, Program, Statement
 
 _TESTS = ("lt", "le", "eq", "isnan", "isinf")
 _CHOICES = ("where", "guard")
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
 
 class MalformedProgramError(AssertionError):
-    pass
+    """A program breaks one of the rules of the intermediate form."""
 
 
-def verify(whole: Program) -> Program:
-    """Types agree, indices fit their buffers, symbols are bound, and locals are written first."""
-    sizes = {s for buffer in whole.inputs for size in buffer.shape for s in sym.symbols(size)}
-    _block(
-        whole.block, {*sizes, *(g.symbol for g in whole.loop.growing), *sym.symbols(SEED)}, set()
-    )
-    return whole
+def after_every_pass() -> bool:
+    """Whether each pass's result is to be checked, which about doubles the time to compile."""
+    return os.environ.get("ORTGPU_HELPERS_VERIFY") == "1"
 
 
-def _block(block: Block, bound: Set[sym.Symbol], written: set[Buffer]) -> None:
+def checked(transform: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Mark a pass, so that the program or programs that it returns can be verified."""
+
+    @functools.wraps(transform)
+    def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        result = transform(*args, **kwargs)
+        if after_every_pass():
+            try:
+                for item in result if isinstance(result, tuple) else (result,):
+                    if isinstance(item, Program):
+                        verify(item)
+            except MalformedProgramError as error:
+                raise MalformedProgramError(f"after {transform.__name__}: {error}") from None
+        return result
+
+    return run
+
+
+def verify(subject: Program) -> Program:
+    """Return the program, or raise `MalformedProgramError` for the first rule that it breaks."""
+    for row in subject.rows:
+        if not sym.symbols(row.extent).isdisjoint(subject.loop.varying):
+            raise MalformedProgramError(f"the number of rows, {row.extent}, follows the step")
+    growing = {size.symbol for size in subject.loop.growing}
+    _verify_block(subject.block, {*growing, *(row.symbol for row in subject.rows)}, set())
+    _verify_lifetimes(subject, growing)
+    return subject
+
+
+def verify_fragment(block: Block, in_scope: Iterable[sym.Symbol]) -> None:
+    """Check statements that a back end has cut out of a program, and that read its buffers."""
+    if after_every_pass():
+        _verify_block(block, set(in_scope), set(program.reads(block)))
+
+
+def _verify_lifetimes(subject: Program, growing: Set[sym.Symbol]) -> None:
+    """A buffer whose layout holds a growing size is laid out anew in each step."""
+    outside = set(program.buffers(subject.before + subject.after))
+    for buffer in program.buffers(subject.loop.body):
+        changes = any(sym.symbols(size) & growing for size in buffer.shape)
+        if changes and buffer in outside:
+            raise MalformedProgramError(f"{buffer.name} changes its layout, but outlives a step")
+
+
+def _verify_block(block: Block, in_scope: Set[sym.Symbol], written: set[Buffer]) -> None:
     for statement in block:
-        inner = set(bound)
-        if isinstance(statement, Assign):
-            inner.update(axis.symbol for axis in statement.axes + statement.reduce_axes)
-        if problem := _problem(statement, inner, written):
+        problem = (
+            _type_problem(statement)
+            or _scope_problem(statement, in_scope)
+            or _unwritten_read(statement, written)
+            or next(_stray_accesses(statement), "")
+        )
+        if problem:
             raise MalformedProgramError(f"{problem}, in: {next(program.lines((statement,)))}")
         if isinstance(statement, Assign):
             written.add(statement.target)
         elif isinstance(statement, If):
-            _block(statement.then + statement.otherwise, bound, written)
+            _verify_block(statement.then + statement.otherwise, in_scope, written)
         else:
-            _block(statement.body, {*bound, statement.counter.symbol}, written)
+            _verify_block(statement.body, {*in_scope, statement.counter.symbol}, written)
 
 
-def _problem(statement: Statement, bound: Set[sym.Symbol], written: Set[Buffer]) -> str:
+def _axes(statement: Statement) -> Axes:
+    return statement.axes + statement.reduce_axes if isinstance(statement, Assign) else ()
+
+
+def _type_problem(statement: Statement) -> str:
     expressions = list(statement.expressions)
+    if expressions[-1].dtype != BOOL:
+        return "its condition is not a truth value"
     if isinstance(statement, Assign):
         target, reduced = statement.target, {axis.symbol for axis in statement.reduce_axes}
         expressions.append(place := target[statement.at])
@@ -51,33 +115,91 @@ def _problem(statement: Statement, bound: Set[sym.Symbol], written: Set[Buffer])
             return f"{target.name} is given a {statement.value.dtype}"
         if statement.reduce_op and reduced & (place.symbols | statement.predicate.symbols):
             return "where the result goes depends on a reduced axis"
-    if expressions[-1 - isinstance(statement, Assign)].dtype != BOOL:
-        return "its condition is not a truth value"
+    nodes = (node for x in expressions for node in x.nodes())
+    return next((f"{node} is ill-typed" for node in nodes if not _is_well_typed(node)), "")
+
+
+def _is_well_typed(x: Expr) -> bool:
+    types = [arg.dtype for arg in x.args]
+    if x.buffer is not None:
+        return types == [INT64] * len(x.buffer.shape) and x.dtype == x.buffer.dtype
+    if x.op in _CHOICES:
+        return types == [BOOL, x.dtype, x.dtype]
+    if not types or x.op in ("cast", "order", "rounded"):
+        return True
+    alike = len(set(types)) == 1 and types[0] not in HALVES
+    return alike and x.dtype == (BOOL if x.op in _TESTS else types[0])
+
+
+def _scope_problem(statement: Statement, in_scope: Set[sym.Symbol]) -> str:
+    """A statement's own axes are in scope in its expressions, but not in any extent or layout."""
+    sizes = [size for buffer, _ in program.loads(statement) for size in buffer.shape]
+    used = {symbol for x in statement.expressions for symbol in x.symbols}
+    if isinstance(statement, Assign):
+        sizes += statement.target.shape
+    elif not isinstance(statement, If):
+        sizes.append(statement.counter.extent)
+    for axis in _axes(statement):
+        bound = axis.symbol.below
+        if bound is not None and not sym.le(axis.extent, bound):
+            return f"{axis.symbol} is taken to be below {bound}, but runs to {axis.extent}"
+        sizes.append(axis.extent)
+        used.discard(axis.symbol)
+    used.update(*map(sym.symbols, sizes))
+    free = sorted(symbol.name for symbol in used - in_scope if symbol.below is not None)
+    return f"{', '.join(free)} is not bound" if free else ""
+
+
+def _unwritten_read(statement: Statement, written: Set[Buffer]) -> str:
     for buffer, _ in program.loads(statement):
-        empty = buffer.size == 0
-        if buffer.kind in ("output", "fault") or (
-            buffer.kind == "local" and buffer not in written and not empty
-        ):
+        unwritten = buffer.kind == "local" and buffer not in written and buffer.size != 0
+        if unwritten or buffer.kind in ("output", "fault"):
             return f"{buffer.name} is read, but holds nothing"
-    for x in expressions:
-        if problem := _mismatch(x):
-            return problem
-        if free := x.symbols - bound:
-            return f"{', '.join(sorted(map(str, free)))} is not bound"
     return ""
 
 
-def _mismatch(x: Expr) -> str:
-    kinds = [arg.dtype for arg in x.args]
-    if x.buffer is not None:
-        fits = kinds == [INT64] * len(x.buffer.shape) and x.dtype == x.buffer.dtype
-    elif x.op in _CHOICES:
-        fits = kinds == [BOOL, x.dtype, x.dtype]
+def _stray_accesses(statement: Statement) -> Iterator[str]:
+    axes = _axes(statement)
+
+    def visit(x: Expr, guards: tuple[Expr, ...]) -> Iterator[str]:
+        if x.buffer is not None:
+            for i, size in zip(x.args, x.buffer.shape, strict=True):
+                if _may_stray(i, size, guards, axes):
+                    yield f"{x} can be out of range, and no guard tests it"
+        for k, arg in enumerate(x.args):
+            if arg.args:
+                yield from visit(arg, (*guards, x.args[0]) if x.op == "guard" and k else guards)
+
+    if isinstance(statement, Assign):
+        yield from visit(statement.target[statement.at], (statement.predicate,))
+        expressions: tuple[Expr, ...] = (statement.value, statement.predicate)
     else:
-        alike = len({*kinds}) == 1 and kinds[0] not in HALVES
-        fits = (
-            not kinds
-            or x.op in ("cast", "order")
-            or (alike and x.dtype == (BOOL if x.op in _TESTS else kinds[0]))
-        )
-    return next(filter(None, map(_mismatch, x.args)), "") if fits else f"{x} is ill-typed"
+        expressions = statement.expressions
+    for x in expressions:
+        yield from visit(x, ())
+
+
+def _may_stray(i: Expr, size: sym.Int, guards: tuple[Expr, ...], axes: Axes) -> bool:
+    """Whether an index is shown to leave its axis. One that is merely hard to prove passes."""
+    guards = tuple(guard for guard in guards if guard.number is None)
+    if i.symbolic is None:
+        tested = {buffer for guard in guards for buffer, _ in guard.loads()}
+        return not tested.issuperset(_unbounded_sources(i))
+    if guards or any(i.symbolic is axis.value and axis.extent == size for axis in axes):
+        return False
+    corners = (
+        sym.substitute(i.symbolic, {axis.symbol: end * (axis.extent - 1) for axis in axes})
+        for end in (0, 1)
+    )
+    is_reached = not any(sym.le(axis.extent, 0) for axis in axes)
+    return is_reached and any(sym.lt(corner, 0) or sym.le(size, corner) for corner in corners)
+
+
+def _unbounded_sources(i: Expr) -> Iterator[Buffer]:
+    """Yield the buffers of the model's data from which an index gets a value of any size."""
+    if i.buffer is not None:
+        if not i.buffer.holds_positions:
+            yield i.buffer
+    elif i.op not in ("min", "max", "mod", "rem") and i.dtype != BOOL:
+        for arg in i.args:
+            yield from _unbounded_sources(arg)

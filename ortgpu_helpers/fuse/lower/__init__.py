@@ -8,8 +8,8 @@ import onnx_ir as ir
 from ...graph import ops
 from ...symbolic import Shape
 from ..ir.expr import DTYPES, Buffer
-from ..ir.program import Axis, Condition, NotFusable, Program
-from ..ir.shapes import STEP, Shapes, Signature
+from ..ir.program import STEP, Axis, Condition, NotFusable, Program
+from ..ir.shapes import Shapes, Signature
 from . import blockers
 from .builder import LazyTensor, ProgramBuilder
 from .control import LengthError, Recurrence, Scope, lower_nodes, write

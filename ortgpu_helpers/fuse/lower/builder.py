@@ -17,7 +17,18 @@ from ...graph.facts import Fact
 from ...symbolic import Shape
 from ..ir import expr
 from ..ir.expr import TRUE, Buffer, Expr, Index
-from ..ir.program import ARG_OPS, Assign, Axes, Axis, Fault, NotFusable, Statement, indices, space
+from ..ir.program import (
+    ARG_OPS,
+    Assign,
+    Axes,
+    Axis,
+    Fault,
+    Loop,
+    NotFusable,
+    Statement,
+    indices,
+    space,
+)
 from .sizes import Sizes, spreads
 
 Element = Callable[[Index], Expr]
@@ -276,11 +287,40 @@ class ProgramBuilder:
         fold = fold if over else ""
         if 0 in shape or 0 in along:
             return LazyTensor.filled(shape, expr.identity(fold or "add", dtype))
+        if fold == "mul" and dtype.is_floating_point():
+            return self.product_in_order(shape, along, element)
         key = axes, over, fold, value
         if key not in self._stored:
             self._stored[key] = target = self.local(dtype, shape)
             self.block.append(Assign(axes, target, indices(axes), value, TRUE, fold, over))
         return LazyTensor.of(self._stored[key], shape)
+
+    def product_in_order(
+        self,
+        shape: Shape,
+        along: Shape,
+        element: Callable[[Index, Index], Expr],
+        after_each: Callable[[Expr, LazyTensor], None] = lambda position, total: None,
+    ) -> LazyTensor:
+        """Multiply floats from first to last, in an inner loop.
+
+        In another order, a part of the product can overflow where no prefix does, and that times 0
+        is NaN. `after_each` may add statements that read the product up to a position.
+        """
+        counter = Axis.named(self.name("t"), sym.product(along))
+        inner = expr.unflatten(counter.index, along)
+        dtype = element(space(shape)[1], inner).dtype
+        buffer = self.local(dtype, shape)
+        total = LazyTensor.of(buffer, shape)
+        self.fill(buffer, LazyTensor.filled(shape, expr.const(1, dtype)))
+        with self.nested(counter) as block:
+            self.fill(
+                buffer, LazyTensor(dtype, shape, lambda at: total.at(at) * element(at, inner))
+            )
+            after_each(counter.index, total)
+        count = expr.index(counter.extent)
+        self.block.append(Loop(counter, count, TRUE, tuple(block), scatters=True))
+        return total
 
     def check(self, shape: Shape, holds: Element, value: Element, fault: Fault) -> None:
         """Reports `fault`, with `value`, for any index where something does not hold."""

@@ -225,14 +225,15 @@ def _check_types(op_type: str, opset: int, *dtypes: ir.DataType | None) -> None:
 
 def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
     """TensorFlow's exports pass sizes through int32. The program then depends on their fitting."""
+    proved = infer(node, inputs)
+    first = proved[0]
+    # A large tensor's formula runs later, when nothing would check what it assumes.
+    if first.dtype != ir.DataType.INT32 or first.elements is None or first.values is not None:
+        return proved
     assumed: list[tuple[sym.Int, int, int]] = []
-    found = infer(node, inputs, assume=lambda *span: assumed.append(span))
-    if not assumed:
-        return found
-    if found[0].dtype != ir.DataType.INT32 or found[0].values is None:
-        return infer(node, inputs) if found[0].formula else found
-    if not all(sizes.bounded(x) for x, _, _ in assumed):
-        return infer(node, inputs)
+    hoped = infer(node, inputs, assume=lambda *span: assumed.append(span))
+    if hoped[0].values is None or not all(sizes.bounded(x) for x, _, _ in assumed):
+        return proved
     for span in assumed:
         sizes.require(*span, "a size does not fit int32")
-    return found
+    return hoped

@@ -262,8 +262,7 @@ class Recurrence:
             self.scope[state] = held
             finals.append(held)
             if (stride := strides[state]) is not None:
-                terms = cast(x.item, INT64), counter.index, cast(stride, INT64)
-                now = expr.wrapping(lambda first, t, step: first + t * step, *terms)
+                now = cast(x.item, INT64) + counter.index * cast(stride, INT64)
                 self.scope[state] = LazyTensor.filled(x.shape, cast(now, x.dtype))
         return finals
 

@@ -8,6 +8,7 @@ from ...symbolic import Int
 from ..ir import program
 from ..ir.expr import TRUE, ZERO, Buffer
 from ..ir.program import Assign, Loop, Program
+from ..ir.verify import checked
 
 
 def _covers(last: Assign, first: Assign, loop: Loop) -> bool:
@@ -29,6 +30,7 @@ def _covers(last: Assign, first: Assign, loop: Loop) -> bool:
     )
 
 
+@checked
 def alternating(whole: Program) -> tuple[Program, dict[Buffer, Buffer]]:
     """Gives each such state's other buffer. The two must change places after every step."""
     body, latest, mixed = list(whole.loop.body), defaultdict[Buffer, int](int), set[Buffer]()

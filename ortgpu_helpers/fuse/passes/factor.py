@@ -15,6 +15,7 @@ from ..ir import expr, program
 from ..ir.expr import FALSE, TRUE, Buffer, Expr
 from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, Program, Statement
 from ..ir.shapes import typical
+from ..ir.verify import checked
 from .families import Families, own_axes
 
 _LEAST_SLICE = 8  # A shorter offset is a stencil's, and splits nothing.
@@ -98,6 +99,7 @@ class _Strides:
         return tuple(a // b for a, b in zip([size, *strides], [*strides, 1], strict=True))
 
 
+@checked
 def factored(whole: Program) -> Program:
     strides = _Strides(whole.block)
     parts = {

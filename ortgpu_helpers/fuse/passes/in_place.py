@@ -10,6 +10,7 @@ from dataclasses import replace
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr, Index
 from ..ir.program import Assign, Block, If, Loop, Program, Statement
+from ..ir.verify import checked
 
 
 def _fills(assign: Assign) -> bool:
@@ -64,6 +65,7 @@ class _Liveness:
         return live
 
 
+@checked
 def in_place(whole: Program, *, every_copy: bool = False) -> Program:
     """Only buffers of the loop's steps, and its states, are merged.
 

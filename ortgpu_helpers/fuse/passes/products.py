@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ... import symbolic as sym
 from ..ir import expr, program
 from ..ir.expr import TRUE, Expr
 from ..ir.program import Assign, Axes, NotFusable, Program
 from ..ir.shapes import FIRST, LAST
+from ..ir.verify import checked
 from .shares import widened
-from .simplify import defined_once, independent, prune, simplify
+from .simplify import batchable, defined_once, independent, prune, simplify
 
 
 class ProductAxes(NamedTuple):
@@ -48,18 +48,18 @@ def inner_axis(load: Expr | None, axes: Axes) -> program.Axis | None:
     return next((a for a in axes if load and program.stride(load, a.symbol) == 1), None)
 
 
+@checked
 def products_first(whole: Program) -> tuple[Program, Program]:
     """A program that has, before an empty loop, the products of a span's steps; and the rest."""
     if whole.loop.go != TRUE or whole.loop.growing or not whole.states:
         raise NotFusable("it may stop early, or its state grows, or it has none")
     single = defined_once(whole.block) - set(whole.states)
     steady, changing = independent(whole.before, single, program.writes(whole.loop.body), set())
-    free, _ = independent(whole.loop.body, single, program.writes(changing), set())
+    free = batchable(whole.loop, single, program.writes(changing))
     counter = whole.loop.counter
     products = [a for a in program.assignments(free) if a.is_product]
     free = prune(free, [a.target for a in products])
-    spaces = (a.work for a in program.assignments(free))
-    if not products or any(counter.symbol in sym.symbols(work) for work in spaces):
+    if not products:
         raise NotFusable("no product is free of the state")
     early, wide = widened(free, counter.symbol, FIRST, LAST - FIRST, LAST - FIRST)
     copies, read = [], {}

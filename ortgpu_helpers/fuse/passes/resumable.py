@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
-from ... import symbolic as sym
 from ..ir import expr
 from ..ir.expr import Buffer
-from ..ir.program import Assign, Program, extents
-from ..ir.shapes import FIRST, KEEP, LAST, STEP
+from ..ir.program import STEPS_TAKEN, Assign, Program, extents
+from ..ir.shapes import FIRST, KEEP, LAST
+from ..ir.verify import checked
 
 
+@checked
 def resumable(whole: Program) -> Program:
     """Each state starts from `resume<k>` unless the launch is the first, and ends in `save<k>`."""
     fresh, keep = expr.index(FIRST).equals(0), expr.index(KEEP) > 0
     if whole.loop.growing:  # A loop that stopped early may have larger states than at `last`.
-        keep &= expr.index(sym.symbol(STEP)).equals(expr.index(LAST))
+        keep &= expr.index(STEPS_TAKEN).equals(expr.index(LAST))
     before, after = list(whole.before), list(whole.after)
     for k, assign in enumerate(before):
         if not isinstance(assign, Assign):

@@ -9,7 +9,8 @@ from ...symbolic import Int
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Block, Program, Statement
-from ..ir.shapes import typical
+from ..ir.shapes import typical, varies
+from ..ir.verify import checked
 
 # A statement without some row axis is repeated by every row. It may have this much work:
 _REPEATED_EACH_STEP = 64
@@ -31,6 +32,8 @@ class _AxisClasses:
             found = self.along(assign)
             self._mixed.update(family for family in found if found.count(family) > 1)
             self.extents.update(zip(found, program.extents(assign.axes), strict=True))
+        # A row lasts for the whole loop, so their number cannot follow the step.
+        self._mixed.update(family for family, extent in self.extents.items() if varies(extent))
 
     def of(self, member: Hashable) -> Family:
         while (parent := self._parent.setdefault(member, member)) != member:
@@ -111,6 +114,7 @@ def _choose(whole: Program, families: _AxisClasses, leading_only: bool) -> list[
     return rows
 
 
+@checked
 def split(whole: Program, leading_only: bool) -> tuple[Axes, Program]:
     """The row axes, and the program of one row, whose local buffers have lost those axes.
 
@@ -157,4 +161,5 @@ def split(whole: Program, leading_only: bool) -> tuple[Axes, Program]:
         return tuple(program.with_blocks(localise(statement), visit) for statement in block)
 
     states = tuple(narrowed[state] for state in whole.states)
-    return tuple(rows.values()), replace(whole.with_block(visit(whole.block)), states=states)
+    row = replace(whole.with_block(visit(whole.block)), states=states, rows=tuple(rows.values()))
+    return row.rows, row

@@ -9,9 +9,12 @@ from ... import symbolic as sym
 from ..ir import expr, program
 from ..ir.expr import LONGEST_EXPRESSION, TRUE, Buffer, Expr
 from ..ir.program import Assign, Block, If, Loop, Program, Statement
+from ..ir.shapes import follows_step
+from ..ir.verify import checked
 from .in_place import in_place
 
 
+@checked
 def simplify(whole: Program) -> Program:
     block = prune(whole.block)
     block = in_place(whole.with_block(_hoist(block, defined_once(block)))).block
@@ -83,6 +86,16 @@ def independent(
         else:
             rest.append(statement)
     return tuple(free), tuple(rest)
+
+
+def batchable(loop: Loop, single: set[Buffer], changing: Iterable[Buffer]) -> Block:
+    """Return the statements of a step that can be done for many steps at once, before them.
+
+    They read no state, and have the same shape in every step. Their values may use the counter.
+    """
+    fixed = {a.target for a in program.assignments(loop.body) if not follows_step(a)}
+    growing = {size.symbol for size in loop.growing}
+    return independent(loop.body, single & fixed, changing, growing)[0]
 
 
 def _hoist(block: Block, single: set[Buffer]) -> Block:
@@ -157,6 +170,7 @@ def _expand(assign: Assign, defined: dict[Buffer, Assign]) -> Assign:
     return program.map_expressions(assign, lambda x: expr.transform(x, expand))
 
 
+@checked
 def inline_slices(whole: Program) -> Program:
     """Inlines values of which elementwise statements each take a part, as an LSTM's gates do."""
     single, taken = defined_once(whole.block), defaultdict[Buffer, sym.Int](int)

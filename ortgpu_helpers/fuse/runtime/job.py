@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import launch
-from ..ir.program import NotFusable
-from ..ir.shapes import FUEL, INNER, STEP, Values, over, value
+from ..ir.program import STEP, NotFusable
+from ..ir.shapes import FUEL, INNER, Values, over, value
 from ..kernel import STATUS, Parameter, Role
 from .loaded import Loaded, LoadedKernel, LoadedOutput
 from .plan import Area, Areas, LaunchPlan, Place, PlannedLaunch, PlannedOutput
@@ -73,9 +73,7 @@ class Job:
         last = min(last, first + launch.SPAN)
         steps = np.arange(first, last)
         values = {**self.sizes, STEP: steps}
-        values |= {
-            g.symbol.name: over(g.at(whole.loop.counter.value), values) for g in whole.loop.growing
-        }
+        values |= {size.symbol.name: over(size.current, values) for size in whole.loop.growing}
         for condition in whole.conditions:
             found = over(condition.size, values)
             if (broken := steps[(found < condition.low) | (found > condition.high)]).size:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ... import symbolic as sym
+from ...magnitude import from_sizes
 from ...symbolic import Int, Shape
 from .. import facts, ops
 from ..facts import RAGGED, Fact
-from . import overflow
 from .site import InferContext, Rule, agreed
 
 
@@ -55,7 +55,7 @@ def _clamp(start: Int | None, end: Int | None, step: Int | None, size: Int) -> S
         return None
     last = size if step > 0 else size - 1
     start = sym.minimum(sym.maximum(from_front(start, size), 0), last)
-    if step < 0 and not isinstance(end, int) and not overflow.from_sizes(end):
+    if step < 0 and not isinstance(end, int) and not from_sizes(end):
         return None  # It may be one of these two.
     if end in (2**31 - 1, 2**63 - 1):  # ORT reads both as "to the end", in either direction.
         end = size if step > 0 else -1

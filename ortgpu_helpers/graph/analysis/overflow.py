@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import onnx_ir as ir
 
 from ... import symbolic as sym
+from ...magnitude import fits_int64
 from ...symbolic import Int
 
 WHOLE_FLOATS = {ir.DataType.FLOAT: 2**24, ir.DataType.DOUBLE: 2**53}
-
-# Bounds alone would have `batch * length` overflow int64. So in int64 a size or a counter is taken
-# to be below 2^39, its square below 2^62, and a product to grow 2^7 times with each other size.
-_USUAL = 2**39
-_OTHER_SIZE = 32  # bits less than `_USUAL`
-_SAME_SIZE = 16
 
 
 @functools.cache
@@ -32,7 +26,7 @@ def fits(x: Int, dtype: ir.DataType) -> bool:
     (lo, hi), (least, most) = value_range(dtype), sym.bounds(x)
     if lo <= least and most <= hi:
         return True
-    if dtype == ir.DataType.INT64 and _magnitude(x) <= hi:
+    if dtype == ir.DataType.INT64 and fits_int64(x):
         return True
     counts = any(each.below is not None for each in sym.symbols(x))
     return counts and sym.le(lo, x) and sym.le(x, hi)
@@ -42,37 +36,3 @@ def wrapped(x: int, dtype: ir.DataType) -> int:
     """What an integer type makes of a number."""
     lo, hi = value_range(dtype)
     return (x - lo) % (hi - lo + 1) + lo
-
-
-def from_sizes(x: Int | sym.Atom) -> bool:
-    """Whether no integer from the data has a part in `x`."""
-    found = () if isinstance(x, int) else x.symbols
-    return all(each.lo >= 0 and each.hi <= sym.MAX_SIZE for each in found)
-
-
-def _magnitude(x: Int) -> int:
-    """How far from zero `x` can be, where sizes and counters are as usual."""
-    if isinstance(x, int):
-        return abs(x)
-    total = 0
-    for atoms, scale in x.terms:
-        factors = [_atom_magnitude(atom) for atom in atoms]
-        open_ = [k for k, a in enumerate(atoms) if a.bounds[1] > _USUAL and from_sizes(a)]
-        found = [each for k in open_ for each in atoms[k].symbols]
-        if len(found) == len({*found}):
-            for k in open_[1:]:
-                factors[k] = max(factors[k] >> _OTHER_SIZE, 1)
-        else:
-            factors[open_[1]] = max(factors[open_[1]] >> _SAME_SIZE, 1)
-        total += abs(scale) * math.prod(factors)
-    return total
-
-
-def _atom_magnitude(atom: sym.Atom) -> int:
-    bound = max(map(abs, atom.bounds))
-    if isinstance(atom, sym.Symbol):
-        return min(bound, _USUAL) if from_sizes(atom) else bound
-    a, b = _magnitude(atom.a), _magnitude(atom.b)
-    if atom.op == "min" and min(sym.bounds(atom.a)[0], sym.bounds(atom.b)[0]) >= 0:
-        return min(a, b)
-    return min(bound, {"floordiv": a, "mod": b}.get(atom.op, max(a, b)))

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ... import symbolic as sym
+from ...magnitude import from_sizes
 from ...symbolic import Shape
 from .. import ops
 from ..facts import Fact
 from . import Analysis
 from .infer_layout import in_range, slice_ranges
 from .infer_math import BROADCASTING, UNARY
-from .overflow import from_sizes
 from .site import InferContext
 
 _TOTAL = frozenset(["Constant", "Identity", "Shape", "Size"])

@@ -8,7 +8,7 @@ from .. import ops
 from ..analysis import Analysis
 from ..edit import loop, names
 from ..records import Rewrite, count, note
-from . import aliases, empty_expand, empty_scan, packing, stale_shape, strings, zero_trip
+from . import aliases, bernoulli, empty_expand, empty_scan, packing, stale_shape, strings, zero_trip
 
 
 def repair(model: ir.Model) -> list[Rewrite]:
@@ -16,6 +16,7 @@ def repair(model: ir.Model) -> list[Rewrite]:
     nodes = ops.nodes(model.graph)
     found = [node for node in nodes if ops.is_loop(node) and "body" in node.attributes]
     records = _repair_loops(model, nodes, found) if found else []
+    records += bernoulli.expand(model, ops.nodes(model.graph))
     records += aliases.join_defaults(model)  # last, as other repairs add readers
     if found or records:
         names.make_unique(model)

@@ -14,10 +14,10 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from ... import symbolic as sym
+from ...magnitude import from_sizes
 from ...symbolic import Int
 from .. import ops
 from ..analysis import Analysis
-from ..analysis.overflow import from_sizes
 from ..edit import loop
 from ..edit.build import Builder, Size
 from ..facts import Fact, small_sizes

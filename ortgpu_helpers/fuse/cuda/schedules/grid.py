@@ -86,7 +86,9 @@ class GridSchedule(Schedule):
         whole, steadiness = self._whole, Steadiness(self._whole)
         steady = {*program.writes(whole.before)} - steadiness.changing
         limit, budget = min(self._limit // 3, 64 << 10), 96 // self.least_resident
-        once = Fittings(self.card, self._uniform, limit, budget, is_fuelled(whole))
+        once = Fittings(
+            self.card, self._uniform, limit, budget, is_fuelled(whole), steadiness.counters
+        )
         again = replace(once, keeps=True, varying=steadiness.varying)
         again = replace(again, steady=steady if whole.loop.body else set())
         keeping = set(self._hot * keeps)

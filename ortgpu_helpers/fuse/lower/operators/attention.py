@@ -104,22 +104,24 @@ def _attention(call: LowerContext) -> list[LazyTensor]:
     powers = builder.compute(raw.shape, power)
     total = builder.reduce("add", rows, (keys,), lambda at, key: powers.at(at + key))
 
-    def normalised(x: LazyTensor) -> LazyTensor:
-        """A query that may attend to nothing gives zeros."""
-        return LazyTensor(x.dtype, x.shape, lambda at: x.at(at) / apply("max", total.at(at[:3]), 1))
+    # A query that may attend to nothing gets zeros. The weights are normalised before they meet the
+    # values, so that the sum stays within the values' own range.
+    weights = builder.compute(
+        raw.shape, lambda at: powers.at(at) / apply("max", total.at(at[:3]), 1)
+    )
 
     def rounded(x: LazyTensor) -> LazyTensor:
         return builder.compute(x.shape, lambda at: cast(x.at(at), q.dtype))
 
     wide = LazyTensor(raw.dtype, v.shape, lambda at: cast(widen(v.at(at)), raw.dtype))
-    y = normalised(product(powers, "qk", wide, "kd", "d"))
+    y = product(weights, "qk", wide, "kd", "d")
     if call[0].rank == 3:
         size = index(v.shape[3])
         y = y.view(
             (batch, queries, heads * v.shape[3]),
             lambda at: (at[0], at[2] / size, at[1], at[2] % size),
         )
-    stage = [scaled, capped, scores, normalised(powers)][call.attribute("qk_matmul_output_mode", 0)]
+    stage = [scaled, capped, scores, weights][call.attribute("qk_matmul_output_mode", 0)]
     return [rounded(y), k, v, *map(rounded, [stage][: len(call.node.outputs) > 3])]
 
 

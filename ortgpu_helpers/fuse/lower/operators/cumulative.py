@@ -1,6 +1,7 @@
 """Running sums and products of any length, in a fixed number of parallel steps.
 
 Each element folds those before it in its own chunk, onto the running total of the earlier chunks.
+Products of floats keep their order instead, as a later chunk could overflow by itself.
 """
 
 from functools import partial
@@ -9,7 +10,8 @@ from .... import symbolic as sym
 from ....graph import ops
 from ...ir import expr
 from ...ir.expr import Expr, Index, cast, guard, index, where, widen
-from ..builder import LazyTensor, ProgramBuilder, put
+from ...ir.program import Assign, space
+from ..builder import LazyTensor, ProgramBuilder, put, without_ones
 from ..call import LowerContext, Operator
 
 _SHORT, _CHUNK = 256, 32
@@ -43,23 +45,49 @@ def _running(
     )
 
 
+def _running_product(builder: ProgramBuilder, x: LazyTensor, axis: int, strict: int) -> LazyTensor:
+    result, lanes = builder.local(x.dtype, x.shape), put(x.shape, axis)
+
+    def factor(at: Index, inner: Index) -> Expr:
+        place = inner[0] - strict
+        return guard(place >= 0, x.at(put(at, axis, place, drop=0)), expr.const(1, x.dtype))
+
+    def keep(position: Expr, total: LazyTensor) -> None:
+        axes, at = space(lanes)
+        place = without_ones(put(at, axis, position, drop=0), x.shape)
+        builder.block.append(Assign(axes, result, place, total.at(at)))
+
+    if x.size != 0:
+        builder.product_in_order(lanes, (x.shape[axis],), factor, keep)
+    return LazyTensor.of(result, x.shape)
+
+
+def _levels(call: LowerContext, length: sym.Int) -> int:
+    """Return how many times an axis of this length may be cut into chunks."""
+    if isinstance(length, int):
+        return length.bit_length()
+    long = sym.less(_SHORT, length)
+    if call.sizes.fixed(long) and not call.sizes.decide(long):
+        return 0
+    call.sizes.require(length, 0, _LONGEST, f"its axis is longer than {_LONGEST:,}")
+    return 2
+
+
 def _cumulative(fold: str, call: LowerContext) -> LazyTensor:
     x, given = call[0], call[1].item.number
     if given is None:
         raise ops.Unknown("its axis is not constant")
     axis = ops.axis(int(given), x.rank)
     length, strict = x.shape[axis], int(bool(call.attribute("exclusive")))
-    long = sym.less(_SHORT, length)
-    if isinstance(length, int):
-        levels = length.bit_length()
-    elif levels := 2 * (not call.sizes.fixed(long) or call.sizes.decide(long)):
-        call.sizes.require(length, 0, _LONGEST, f"its axis is longer than {_LONGEST:,}")
 
     def place(at: Index) -> Index:
         return put(at, axis, index(length - 1) - at[axis]) if call.attribute("reverse") else at
 
     terms = LazyTensor(widen(x.element).dtype, x.shape, lambda at: widen(x.at(place(at))))
-    total = _running(call.builder, fold, terms, axis, strict, levels)
+    if fold == "mul" and terms.dtype.is_floating_point():
+        total = _running_product(call.builder, terms, axis, strict)
+    else:
+        total = _running(call.builder, fold, terms, axis, strict, _levels(call, length))
     return call.builder.compute(x.shape, lambda at: cast(total.at(place(at)), x.dtype))
 
 

@@ -8,7 +8,7 @@ from functools import partial, reduce
 import onnx_ir as ir
 
 from ...ir import expr
-from ...ir.expr import BOOL, DOUBLE, Expr, Index, apply, cast, clamp, const, where, widen
+from ...ir.expr import BOOL, DOUBLE, FLOAT16, Expr, Index, apply, cast, clamp, const, where, widen
 from ..builder import LazyTensor, supported
 from ..call import LowerContext, Operator
 
@@ -28,7 +28,7 @@ def pointwise(
     dtype = supported(dtype or call.inferred[0].dtype or operands[0].dtype)
 
     def element(at: Index) -> Expr:
-        return cast(expr.wrapping(formula, *(widen(x.broadcast(at)) for x in operands)), dtype)
+        return cast(formula(*(widen(x.broadcast(at)) for x in operands)), dtype)
 
     shape = call.sizes.broadcast(*(x.shape for x in operands))
     return LazyTensor(dtype, shape, element) if lazy else call.builder.compute(shape, element)
@@ -147,10 +147,19 @@ def _clip(call: LowerContext) -> LazyTensor:
     return pointwise(call, formula, [call[0]])
 
 
+def _is_cast(value: ir.Value | None) -> bool:
+    producer = None if value is None else value.producer()
+    return producer is not None and producer.op_type in ("Cast", "CastLike")
+
+
 def _cast(call: LowerContext) -> LazyTensor:
     dtype = call[1].dtype if call.node.op_type == "CastLike" else ir.DataType(call.attribute("to"))
     if dtype == call[0].dtype:
         return call[0]
+    if call[0].dtype == FLOAT16 and _is_cast(call.node.inputs[0]):
+        # A model casts to float16 and straight back in order to round, on any device.
+        held = LazyTensor(FLOAT16, call[0].shape, lambda at: apply("rounded", call[0].at(at)))
+        return pointwise(call, lambda x: x, [held])
     weights = call[0].element.buffer
     lazy = weights is not None and weights.kind == "input" and _for_products(call.node.outputs[0])
     return pointwise(call, lambda x: x, [call[0]], lazy=lazy)

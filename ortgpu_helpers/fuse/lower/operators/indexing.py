@@ -198,7 +198,7 @@ def distance(start: Expr, end: Expr) -> Int | None:
     """`end - start`, where the form of the two shows it."""
 
     def split(x: Expr) -> tuple[Expr | None, Int]:
-        if x.op in ("cast", "plain") and x.args[0].dtype.is_integer():
+        if x.op == "cast" and x.args[0].dtype.is_integer():
             return split(x.args[0])
         if x.symbolic is not None or x.number is not None:
             return None, int(x.number or 0) if x.symbolic is None else x.symbolic

@@ -112,13 +112,7 @@ def _range(call: LowerContext) -> LazyTensor:
             count = -int(-span // step.number)
         shape = (max(count, 0),)
     dtype = call[0].dtype
-    return LazyTensor(
-        dtype,
-        shape,
-        lambda at: cast(
-            expr.wrapping(lambda a, i, d: a + i * d, start, cast(at[0], step.dtype), step), dtype
-        ),
-    )
+    return LazyTensor(dtype, shape, lambda at: cast(start + cast(at[0], step.dtype) * step, dtype))
 
 
 def _runs(old: Shape, new: Shape) -> list[tuple[int, int]]:

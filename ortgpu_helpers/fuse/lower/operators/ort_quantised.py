@@ -54,8 +54,21 @@ def _to_float(
     return pointwise(call, lambda y, shift=None: y if shift is None else y + shift, operands, dtype)
 
 
+def _scales_in_order(first: LazyTensor, second: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
+    """Return the input's scale and then the weights'.
+
+    ORT's optimiser saves the two in the order in which the model multiplied them. Its kernel tells
+    them apart by their shapes, and so must we.
+    """
+    first_is_by_column = first.size != 1 and first.shape[-1] != 1
+    second_is_by_row = second.rank > 1 and second.shape[-2] != 1
+    is_reversed = first_is_by_column or (first.size == 1 and second_is_by_row)
+    return (second, first) if is_reversed else (first, second)
+
+
 def _integer_to_float(call: LowerContext) -> LazyTensor:
     a, b = ([call.optional(k + n) for n in (0, 2, 4)] for k in (0, 1))
+    a[1], b[1] = _scales_in_order(call[2], call[3])
     return _to_float(call, scaled_product(call, a, b), call.optional(6), call[2].dtype)
 
 

@@ -1,7 +1,7 @@
 """Matrix products. Half precision accumulates in float32.
 
-A large operand is read where it lies, once: a scale or a zero point is taken out of the sum, and
-heads that share their keys get an axis of their own.
+A large operand is read where it lies, once. It is dequantised or scaled as it is read, and heads
+that share their keys get an axis of their own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from .... import symbolic as sym
 from ....graph import ops
 from ....symbolic import Int
 from ...ir import expr
-from ...ir.expr import HALVES, Expr, Index, cast, widen
+from ...ir.expr import FLOAT16, Expr, Index, cast, widen
 from ...ir.program import NotFusable, is_affine, space
 from ...ir.shapes import typical
 from ..builder import LazyTensor, moved, put
@@ -99,19 +99,25 @@ class _Parts(NamedTuple):
     scale: LazyTensor | None
 
 
-def _parts(x: LazyTensor, labels: Sequence[str], summed: Sequence[str], *, centre: bool) -> _Parts:
+def _parts(
+    x: LazyTensor, labels: Sequence[str], summed: Sequence[str], *, centre: bool, unscale: bool
+) -> _Parts:
+    """Split off what may be applied after the sum without changing its value or its range.
+
+    That is the zero point of integers, whose arithmetic is exact, and with `unscale` the scale of a
+    float16. In floats, `sum(a * b) - zero * sum(a)` would cancel, and an unscaled sum can overflow.
+    """
     inner, at = x.element, space(x.shape)[1]
     along = {s for i, label in zip(at, labels, strict=True) if label in summed for s in i.symbols}
     zero = scale = None
-    product = inner.args[0] if inner.op == "cast" and inner.dtype in HALVES else inner
-    if product.op == "mul" and along:
-        for varying, steady in product.args, product.args[::-1]:
-            if steady.symbols.isdisjoint(along) and not varying.symbols.isdisjoint(along):
-                inner, scale = varying, steady
-    if centre and inner.op == "sub" and inner.args[1].symbols.isdisjoint(along):
-        whole = inner.args[0]
-        if whole.op == "cast" and whole.args[0].dtype.bitwidth <= 16:
-            inner, zero = inner.args if whole.args[0].dtype.is_integer() else (inner, None)
+    if unscale and along and inner.op == "cast" and inner.args[0].op == "mul":
+        factors = inner.args[0].args
+        for varying, constant in factors, factors[::-1]:
+            if constant.symbols.isdisjoint(along) and not varying.symbols.isdisjoint(along):
+                inner, scale = varying, constant
+    is_difference = inner.op == "sub" and inner.dtype.is_integer()
+    if centre and is_difference and inner.args[1].symbols.isdisjoint(along):
+        inner, zero = inner.args
 
     def tensor(element: Expr) -> LazyTensor:
         return LazyTensor(element.dtype, x.shape, partial(moved, element, x.shape))
@@ -169,15 +175,19 @@ def _factored(
     sizes: Mapping[str, Int],
     result: Sequence[str],
 ) -> LazyTensor:
-    """The sum of `a * (b - zero) * scale` is `(sum(a * b) - zero * sum(a)) * scale`."""
+    """Sum `a * (b - zero) * scale` as `(sum(a * b) - zero * sum(a)) * scale`, where safe."""
     summed = [label for label in sizes if label not in result]
     # Of operands that are alike in size, the later is more likely to be the weights.
     largest = max(reversed(range(len(operands))), key=lambda k: _bulk(operands[k][0]))
+    # No sum of products of float16 values leaves the range of the float32 that holds it.
+    unscale = all(x.dtype == FLOAT16 for x, _ in operands)
     parts, factors = [], []
     for k, (x, labels) in enumerate(operands):
-        parts.append(_parts(x, labels, summed, centre=k == largest and len(operands) == 2))
+        centre = k == largest and len(operands) == 2
+        parts.append(_parts(x, labels, summed, centre=centre, unscale=unscale))
         stored = parts[-1].stored
-        plain = _is_plain(stored) and (k == largest or stored.element.op != "sub")
+        decodes = stored.element.op in ("sub", "mul")
+        plain = _is_plain(stored) and (k == largest or not decodes)
         factors.append((stored if plain else call.builder.store(stored), labels))
     total, rest = _sum(call, factors, sizes, result), None
     if not any(zero or scale for _, zero, scale in parts):

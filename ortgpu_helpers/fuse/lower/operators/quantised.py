@@ -1,6 +1,6 @@
 """Quantised tensors and their products.
 
-Weights are dequantised only in name: `products` takes the scale and the zero point out of its sums.
+A dequantised weight is only an expression, which a product evaluates as it reads the stored bytes.
 """
 
 from dataclasses import replace

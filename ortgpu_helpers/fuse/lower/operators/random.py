@@ -85,6 +85,15 @@ def _drawing(draw: Callable[[LowerContext, Shape, DataType], Element]) -> Operat
     return lower
 
 
+def _bernoulli(call: LowerContext) -> LazyTensor:
+    """It gives 1 with probability p, as specified. ONNX's function for it gives 1 - p."""
+    chance, dtype = call[0], supported(DataType(call.attribute("dtype", call[0].dtype)))
+    draw = _uniform(call, chance.shape, chance.dtype)
+    return call.builder.store(
+        LazyTensor(dtype, chance.shape, lambda at: cast(draw.at(at) < widen(chance.at(at)), dtype))
+    )
+
+
 def _multinomial(call: LowerContext) -> LazyTensor:
     """Each class waits for an exponential time, at its own rate, and the first wins."""
     logits, count = call[0], call.attribute("sample_size", 1)
@@ -124,6 +133,7 @@ def _dropout(call: LowerContext) -> list[LazyTensor]:
 
 
 OPERATORS: dict[str, Operator] = {
+    "Bernoulli": _bernoulli,
     "Dropout": _dropout,
     "Multinomial": _multinomial,
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), _drawing(_normal)),

@@ -1,8 +1,12 @@
-"""Reductions and normalisations. Half precision accumulates in float32."""
+"""Reductions and normalisations.
+
+Half precision accumulates in float32. A sum or a product of integers wraps round in their own type,
+and so is exact whenever its result fits. Other reductions of integers use a wider type.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
@@ -11,10 +15,12 @@ from .... import symbolic as sym
 from ....graph import ops
 from ....symbolic import Int, Shape
 from ...ir import expr
-from ...ir.expr import Expr, Index, apply, cast, const, index, where, widen
+from ...ir.expr import DOUBLE, INT64, Expr, Index, apply, cast, const, guard, index, where, widen
 from ..builder import Element, LazyTensor, ProgramBuilder, put, supported
 from ..call import LowerContext, Operator
-from .elementwise import real
+
+_SHORT_SUM = 4096
+"""A float32 sum of up to this many like terms is right to a few units in the last place."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,21 @@ class _Along:
         count = index(sym.maximum(self.count, 1))
         return _then(self.fold("add", element), lambda x: x / cast(count, x.dtype))
 
+    def centre(self) -> Element:
+        """Return the mean, right to a small part of the spread however far from 0 the values lie.
+
+        A long sum of large values rounds away their differences, so it is taken from the first.
+        """
+        if sym.le(self.count, _SHORT_SUM):
+            return self.mean(self)
+
+        def first(at: Index) -> Expr:
+            place = (expr.ZERO if k in self.axes else i for k, i in enumerate(at))
+            return guard(index(self.count) > 0, self(tuple(place)))
+
+        offset = self.mean(lambda at: self(at) - first(at))
+        return self.builder.compute(self.kept, lambda at: first(at) + offset(at)).broadcast
+
     def result(
         self, shape: Shape, element: Element, dtype: ir.DataType | None = None
     ) -> LazyTensor:
@@ -66,12 +87,48 @@ def _square(x: Expr) -> Expr:
     return x * x
 
 
+def _mean(x: _Along) -> Element:
+    """For integers it is exact, and rounds towards 0."""
+    dtype, count = x.x.dtype, index(sym.maximum(x.count, 1))
+    if dtype.is_floating_point():
+        return x.mean(x)
+    if dtype.bitwidth < 64:
+        return x.mean(lambda at: cast(x(at), INT64))
+    # No wider type holds the sum, so each term is divided first, and the remainders summed apart.
+    count = cast(count, dtype)
+    quotients, remainders = x.total(lambda y: y / count), x.total(lambda y: y % count)
+
+    def element(at: Index) -> Expr:
+        mean, left = quotients(at) + remainders(at) / count, remainders(at) % count
+        too_high, too_low = (mean > 0) & (left < 0), (mean < 0) & (left > 0)
+        return mean - cast(too_high, dtype) + cast(too_low, dtype)
+
+    return element
+
+
+def _in_floats(build: Callable[[_Along], Element]) -> Callable[[_Along], Element]:
+    """Take integers through float64, and saturate the result, as ORT does."""
+
+    def reduction(x: _Along) -> Element:
+        dtype = x.x.dtype
+        if dtype.is_floating_point():
+            return build(x)
+        reals = LazyTensor(DOUBLE, x.x.shape, lambda at: cast(x(at), DOUBLE))
+        low, high = (const(int(limit), dtype) for limit in (dtype.min, dtype.max))
+
+        def saturated(y: Expr) -> Expr:
+            inside = guard(y > float(dtype.min), cast(y, dtype), low)
+            return guard(y >= float(dtype.max), high, inside)
+
+        return _then(build(replace(x, x=reals)), saturated)
+
+    return reduction
+
+
 def _log_sum_exp(x: _Along) -> Element:
-    top = x.fold("max", x)
-    if x.x.dtype.is_floating_point():
-        top = _then(top, lambda top: where(apply("isinf", top), 0, top))
-    total = x.fold("add", lambda at: real("exp", x(at) - top(at)))
-    return lambda at: apply("log", total(at)) + cast(top(at), total(at).dtype)
+    top = _then(x.fold("max", x), lambda top: where(apply("isinf", top), 0, top))
+    total = x.fold("add", lambda at: apply("exp", x(at) - top(at)))
+    return lambda at: apply("log", total(at)) + top(at)
 
 
 def _place_of_extreme(x: _Along, fold: str, last: bool) -> Element:
@@ -124,7 +181,7 @@ def _normalization(call: LowerContext) -> list[LazyTensor]:
     wide = call.sizes.broadcast(shape, *(given.shape for given in (scale, bias) if given))
     call.sizes.same_shape(shape, wide, "its scale or bias is larger than its input")
     centred = call.node.op_type == "LayerNormalization"
-    mean = x.mean(x) if centred else lambda at: const(0, x(at).dtype)
+    mean = x.centre() if centred else lambda at: const(0, x(at).dtype)
     deviation: Element = (lambda at: x(at) - mean(at)) if centred else x
     variance = x.mean(_then(deviation, _square))
     epsilon = call.attribute("epsilon", 1e-5)
@@ -175,6 +232,46 @@ def _instance_normalization(call: LowerContext) -> LazyTensor:
     return call.op("LayerNormalization", x, scale, bias, axis=2, **call.attributes("epsilon"))
 
 
+def _group_normalization(call: LowerContext) -> LazyTensor:
+    """ONNX's own function takes the variance as `E[x * x] - E[x] * E[x]`, which cancels."""
+    x, scale, bias = call.operands
+    groups, (batch, channels, *rest) = call.attribute("num_groups"), x.shape
+    width = channels // groups
+    call.sizes.same(channels, width * groups, "its channels do not divide into its groups")
+    per_group = call.builder.opset < 21
+    for given in scale, bias:
+        wanted = (groups if per_group else channels,)
+        call.sizes.same_shape(given.shape, wanted, "its parameters do not fit its channels")
+    grouped = x.view(
+        (batch, groups, width, *rest), lambda at: (at[0], at[1] * index(width) + at[2], *at[3:])
+    )
+    along = _Along(call.builder, grouped, range(2, grouped.rank))
+    standard = _standardised(along, call.attribute("epsilon", 1e-5))
+
+    def element(at: Index) -> Expr:
+        group = at[1] / index(width)
+        own = (group if per_group else at[1],)
+        y = standard((at[0], group, at[1] % index(width), *at[2:]))
+        return y * widen(scale.at(own)) + widen(bias.at(own))
+
+    return along.result(x.shape, element)
+
+
+def _mean_variance_normalization(call: LowerContext) -> LazyTensor:
+    """ONNX's function cancels here too. ORT's kernel does not, and adds no epsilon."""
+    axes = sorted({ops.axis(axis, call[0].rank) for axis in call.attribute("axes", (0, 2, 3))})
+    x = _Along(call.builder, call[0], axes)
+    return x.result(x.x.shape, _standardised(x, 0))
+
+
+def _standardised(x: _Along, epsilon: float) -> Element:
+    """Return each value's distance from the mean, in standard deviations. Like values give 0."""
+    mean = x.centre()
+    variance = x.mean(lambda at: _square(x(at) - mean(at)))
+    spread = x.builder.compute(x.kept, lambda at: apply("sqrt", variance(at) + epsilon)).broadcast
+    return lambda at: where(spread(at).equals(0), 0, (x(at) - mean(at)) / spread(at))
+
+
 def _global_pool(name: str, call: LowerContext) -> LazyTensor:
     x = _Along(call.builder, call[0], range(2, call[0].rank))
     return x.result(x.kept, _REDUCTIONS[name](x))
@@ -182,11 +279,11 @@ def _global_pool(name: str, call: LowerContext) -> LazyTensor:
 
 _REDUCTIONS: dict[str, Callable[[_Along], Element]] = {
     "ReduceL1": lambda x: x.total(partial(apply, "abs")),
-    "ReduceL2": lambda x: _then(x.total(_square), partial(real, "sqrt")),
-    "ReduceLogSum": lambda x: _then(x.fold("add", x), partial(real, "log")),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceL2": _in_floats(lambda x: _then(x.total(_square), partial(apply, "sqrt"))),
+    "ReduceLogSum": _in_floats(lambda x: _then(x.fold("add", x), partial(apply, "log"))),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
     "ReduceMax": lambda x: x.fold("max", x),
-    "ReduceMean": lambda x: x.mean(x),
+    "ReduceMean": _mean,
     "ReduceMin": lambda x: x.fold("min", x),
     "ReduceProd": lambda x: x.fold("mul", x),
     "ReduceSum": lambda x: x.fold("add", x),
@@ -199,11 +296,13 @@ OPERATORS: dict[str, Operator] = {
     "ArgMin": partial(_arg, "argmin"),
     "GlobalAveragePool": partial(_global_pool, "ReduceMean"),
     "GlobalMaxPool": partial(_global_pool, "ReduceMax"),
+    "GroupNormalization": _group_normalization,
     "Hardmax": _hardmax,
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _normalization,
     "LogSoftmax": _softmax,
     "LpNormalization": _lp_normalization,
+    "MeanVarianceNormalization": _mean_variance_normalization,
     "RMSNormalization": _normalization,
     "SimplifiedLayerNormalization": _simplified_normalization,
     "Softmax": _softmax,

@@ -5,6 +5,7 @@ axis is first cut into chunks: the best k elements lie in the k chunks with the 
 Where that leaves many, they go through a bitonic sorting network instead.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
@@ -36,8 +37,9 @@ def _sorted(builder: ProgramBuilder, keys: LazyTensor, places: LazyTensor) -> La
     masks = [m for s in range(stages) for m in (2 ** (s + 1) - 1, *(2**j for j in range(s)[::-1]))]
     masks += [0] * (len(masks) % 2)
     table = Buffer(builder.name("table"), "table", _INT32, (len(masks),), tuple(masks))
+    table = replace(table, holds_positions=True)
     turn = Axis.named(builder.name("t"), len(masks) // 2)
-    first, second = builder.local(_INT32, shape), builder.local(_INT32, shape)
+    first, second = (replace(builder.local(_INT32, shape), holds_positions=True) for _ in range(2))
 
     def follow(order: Buffer, at: Index) -> Index:
         return (*at[:-1], cast(order[without_ones(at, shape)], INT64))

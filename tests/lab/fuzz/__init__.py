@@ -1,0 +1,1 @@
+"""A seeded fuzzer that compares random loops with stock ORT. `__main__` says how to run it."""

@@ -72,11 +72,20 @@ def test_a_prompt_s_shape_ends_after_the_first_step(engine, trips):
 @pytest.mark.parametrize("last", ["Mod(h, k)", "Div(h, k)", "Max(h, k)"])
 def test_arithmetic_on_a_long_range_wraps(engine, kind, factor, last):
     dtype = {6: np.int32, 7: np.int64}[kind]
-    nodes = f"""size = Size(x)  end = Add(t, size)  r = Range(t, end, unit)  c = Cast <to={kind}> (r)
-      a = Mul(c, factor)  b = Add(a, k)  h = Mul(b, factor)  w = {last}"""
+    nodes = f"""size = Size(x)  end = Add(t, size)  r = Range(t, end, unit)
+      c = Cast <to={kind}> (r)  a = Mul(c, factor)  b = Add(a, k)  h = Mul(b, factor)  w = {last}"""
     weights = {"unit": 1, "factor": dtype(factor), "k": dtype(1009)}
     model = counted("float[N] x", f"{dtype.__name__}[?, ?]", nodes, **weights)
     assert_same(Fused(model, engine)(3, normal(70)), stock(model, 3, normal(70)))
+
+
+def test_arithmetic_wraps_when_a_pass_finds_its_formula(engine):
+    nodes = """start = Mod(t, size)  end = Add(start, size)  r = Range(start, end, unit)
+      p = Pad <mode="edge"> (r, pads)
+      a = Mul(p, small)  h = Mul(a, large)  w = Div(h, small)"""
+    weights = {"size": 32, "unit": 1, "pads": [1, 1], "small": 2**31 + 11, "large": 3**39}
+    model = counted("float[N] x", "int64[?, ?]", nodes, **weights)
+    assert_same(Fused(model, engine)(3, normal(1)), stock(model, 3, normal(1)))
 
 
 def test_a_product_of_ranges_wraps_too(engine):
@@ -95,20 +104,24 @@ def test_no_formula_stands_for_the_square_of_a_long_loop_s_counter():
 
 
 def test_a_lane_past_the_end_divides_by_nothing(engine):
-    nodes = (
-        "size = Size(x)  r = Range(nought, size, unit)  left = Sub(size, r)  w = Div(t, left)"
-    )
+    nodes = "size = Size(x)  r = Range(nought, size, unit)  left = Sub(size, r)  w = Div(t, left)"
     model = counted("float[N] x", "int64[?, ?]", nodes, nought=0, unit=1)
     assert_same(Fused(model, engine)(40, normal(37)), stock(model, 40, normal(37)))
 
 
 @DEVICES
 def test_two_indices_from_the_data_prove_no_alignment(name):
-    nodes = """i = Gather(rows, t)  j = Gather(columns, t)  a = Gather(x, i)  b = Gather(a, j)
-      w = Slice(b, zero, four)"""
-    inputs = "float[2, 3, 5] x, int64[T] rows, int64[T] columns"
-    model = counted(inputs, "float[?, 4]", nodes, four=[4])
-    agrees_on_every_candidate(name, model, 3, normal(2, 3, 5), [1, 0, 1], [0, 1, 2])
+    model = parse(
+        """g (float[3, 3, 5] x, int64[T, 2] picks, float[64] start) => (float[64] y) {
+          y = Scan(start, picks) <num_scan_inputs=1, body=b (float[64] s, int64[2] pick)
+              => (float[64] next) {
+            row = GatherND(x, pick)  part = Slice(row, zero, four)  p = MatMul(part, m)
+            next = Add(s, p) }> }""",
+        zero=[0],
+        four=[4],
+        m=normal(4, 64),
+    )
+    agrees_on_every_candidate(name, model, normal(3, 3, 5), [[0, 1], [1, 0], [2, 1]], normal(64))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +131,11 @@ def test_two_indices_from_the_data_prove_no_alignment(name):
 )
 def test_no_index_is_read_for_a_padded_row(engine, rest):
     nodes = f"e = Gather(table, ids)  p = Pad(e, pads)  {rest}"
-    weights = {"pads": [700, 0, 0, 700, 0, 0], "table": normal(5, 24, 32), "left": normal(1, 8, 24)}
+    weights = {
+        "pads": [700, 0, 0, 700, 0, 0 if "MatMul" in rest else 1],
+        "table": normal(5, 24, 32),
+        "left": normal(1, 8, 24),
+    }
     model = counted("int64[N] ids", "float[?, ?, ?, ?]", nodes, **weights)
     fused = Fused(model, engine)
     for _ in range(2):  # The input lies against unmapped pages at each end in turn.

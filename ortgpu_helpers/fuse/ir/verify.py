@@ -81,12 +81,13 @@ def _verify_lifetimes(subject: Program, growing: Set[sym.Symbol]) -> None:
 
 
 def _verify_block(block: Block, in_scope: Set[sym.Symbol], written: set[Buffer]) -> None:
+    is_reached = not any(s.below is not None and sym.le(s.below, 0) for s in in_scope)
     for statement in block:
         problem = (
             _type_problem(statement)
             or _scope_problem(statement, in_scope)
             or _unwritten_read(statement, written)
-            or next(_stray_accesses(statement), "")
+            or (next(_stray_accesses(statement), "") if is_reached else "")
         )
         if problem:
             raise MalformedProgramError(f"{problem}, in: {next(program.lines((statement,)))}")

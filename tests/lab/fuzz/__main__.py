@@ -91,7 +91,7 @@ def product_fault(model, runs, options, result):
                 raise failed_builds.pop()
             for info, got, want in zip(model.graph.output, outputs, wanted, strict=True):
                 if not same(got, want):
-                    raise WrongValue(info.name)
+                    raise WrongValue(f"{info.name}, from {info.doc_string or 'the loop'}")
             report = session.report()
             scopes = (node.scope for node in report.nodes if node.path == "fused" and node.scope)
             result["rules"] = sorted({rewrite.rule for rewrite in report.rewrites})

@@ -115,6 +115,9 @@ def hashed(g):
         x = g.op(
             "Range", [start, g.two("Add", start, g.size(length)), g.const(1)], INT64, (length,)
         )
+        if m.coin(0.3):
+            longer = each(lambda n: n + 2, length)
+            x = g.op("Pad", [x, g.const([1, 1])], INT64, (longer,), mode="edge")
     x = g.cast(x, dtype)
     for _ in range(m.int(1, 3)):
         x = g.two("Mul", x, m.pick(_MULTIPLIERS if dtype == INT32 else _LONG_MULTIPLIERS))
@@ -134,7 +137,8 @@ def looked_up(g):
     for size in sizes:
         x = g.gather(x, _now(g, INT64, (), _integers(g, -size, size)), 0)
     kept = m.pick([4, width // 4 * 4, width])
-    return g.like("Tanh", g.slice(x, 0, 0, kept, dim(kept)), exact=False)
+    x = g.slice(x, 0, 0, kept, dim(kept))
+    return g.like("Tanh", _projected(g, x) if m.coin(0.7) else x, exact=False)
 
 
 def padded(g):
@@ -142,7 +146,7 @@ def padded(g):
     m, length = g.m, g.m.pick([dim(3), g.m.varied(1, 6)])
     x = _embedded(g, _now(g, INT64, (length,), _integers(g, -9, 9)), 9)
     before, after = (m.pick([0, 1, 40, 700]) for _ in range(2))
-    side = m.pick([0, 0, 3])
+    side = m.pick([0, 1, 3])
     shape = each(lambda n: n + before + after, length), each(lambda n: n + side, x.shape[1])
     x = g.op("Pad", [x, g.const([before, side, after, 0])], FLOAT, shape)
     x = _projected(g, x) if m.coin(0.3) else g.like("Tanh", x, exact=False)

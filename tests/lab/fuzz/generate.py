@@ -97,7 +97,9 @@ def generate(seed, shapes="any", promotes_halves=False):
         outs += loop(g, m.varied(1, 4), m.int(2, 6))
     outs = [x for x in outs if m.coin(0.85)] or outs
     infos = [
-        helper.make_tensor_value_info(name, onnx_type(x.dtype), [None] * x.rank)
+        helper.make_tensor_value_info(
+            name, onnx_type(x.dtype), [None] * x.rank, m.origins.get(name, "")
+        )
         for name, x in {x.name: x for x in outs}.items()
     ]
     graph = helper.make_graph(g.nodes, "fuzz", m.inputs, infos, m.weights)

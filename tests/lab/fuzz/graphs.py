@@ -64,6 +64,7 @@ class Val:
 class Model:
     def __init__(self, seed, shapes, promotes_halves):
         self.promotes_halves = promotes_halves
+        self.origins = {}  # which move made each value
         self.rng = r = np.random.default_rng(seed)
         self.opset = self.pick([11, 12, 13, 14, 16, 17, 18, 18, 19, 20, 21])
         self.inputs, self.weights, self.data, self.serial, self.sources = [], [], {}, 0, {}
@@ -460,6 +461,8 @@ class Graph:
                 made = move(self)
             except LookupError:
                 continue
+            for x in made if isinstance(made, list) else [made]:
+                self.m.origins.setdefault(x.name, move.__name__)
             self.vals += [
                 x
                 for x in (made if isinstance(made, list) else [made])

@@ -444,6 +444,8 @@ def loop(g, trips, moves):
                 body=graph,
             )
         )
+    for stack, x in zip(stacks, kept, strict=True):
+        m.origins[stack.name] = m.origins.get(x.name, "")
     if min(trips):
         stacks = [
             g.transpose(x, [int(k) for k in m.rng.permutation(x.rank)]) if m.coin(0.2) else x

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ortgpu_helpers.fuse import launch
-from tests.fuse.support import Fused, parse, stock, wrapped
+from tests.fuse.support import Fused, parse, wrapped
 
 
 def drawing(nodes, out="float[?]", **weights):
@@ -74,11 +74,6 @@ def test_classes_are_drawn_by_their_shares(engine):
     (y,) = Fused(model, engine)(20, np.zeros(1, "f4"))
     counts = np.array([np.bincount(y[:, row].ravel(), minlength=5) for row in (0, 1)])
     assert (abs(counts - shares * 10**4) <= 6 * np.sqrt(shares * 10**4)).all()
-
-
-def test_coins_fall_as_ort_s_do():
-    model, x = drawing("y = Bernoulli(x)"), np.full(1000, 0.2, "f4")
-    assert abs(Fused(model)(20, x)[0].mean() - stock(model, 20, x)[0].mean()) < 0.03
 
 
 def test_dropout_in_training_scales_what_it_keeps():

@@ -259,7 +259,9 @@ class Planner:
             return self.place(replace(assign, value=value, reduce_axes=over))
         places = replace(parts, name=f"{name}_places", dtype=INT64)
         self._enter(stage, Member(replace(part, target=places), held))
-        best = Buffer(f"{name}_best", "local", INT64, program.extents(assign.axes))
+        best = Buffer(
+            f"{name}_best", "local", INT64, program.extents(assign.axes), holds_positions=True
+        )
         self._single.add(best)
         self.place(Assign(assign.axes, best, own, value, TRUE, op, over))
         place = best[own] * stage.tiles[cuts[0]] + places[best[own], *own]

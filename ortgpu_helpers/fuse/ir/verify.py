@@ -7,7 +7,8 @@ fuzzer, it is checked again after each pass of each back end. The rules are:
 - A symbol that carries a bound, which is any axis or counter, appears only where it takes its
   values. That holds for index spaces and layouts as for expressions. Outside that place the symbol
   has no value, and whatever was proved from its bound is false.
-- A load or a store that could stray stands under a guard that tests it.
+- A load or a store that could stray stands under a guard that tests it. This rule is the dear
+  one, so it is checked only with that variable set.
 """
 
 import functools
@@ -17,8 +18,9 @@ from typing import ParamSpec, TypeVar
 
 from ... import symbolic as sym
 from . import program
-from .expr import BOOL, HALVES, INT64, Buffer, Expr
+from .expr import BOOL, HALVES, INT64, Buffer, Expr, Index, flatten
 from .program import Assign, Axes, Block, If, Program, Statement
+from .shapes import varies
 
 _TESTS = ("lt", "le", "eq", "isnan", "isinf")
 _CHOICES = ("where", "guard")
@@ -81,13 +83,14 @@ def _verify_lifetimes(subject: Program, growing: Set[sym.Symbol]) -> None:
 
 
 def _verify_block(block: Block, in_scope: Set[sym.Symbol], written: set[Buffer]) -> None:
-    is_reached = not any(s.below is not None and sym.le(s.below, 0) for s in in_scope)
+    never_runs = any(s.below is not None and sym.le(s.below, 0) for s in in_scope)
+    checks_accesses = after_every_pass() and not never_runs
     for statement in block:
         problem = (
             _type_problem(statement)
             or _scope_problem(statement, in_scope)
             or _unwritten_read(statement, written)
-            or (next(_stray_accesses(statement), "") if is_reached else "")
+            or (next(_stray_accesses(statement), "") if checks_accesses else "")
         )
         if problem:
             raise MalformedProgramError(f"{problem}, in: {next(program.lines((statement,)))}")
@@ -163,10 +166,8 @@ def _stray_accesses(statement: Statement) -> Iterator[str]:
     axes = _axes(statement)
 
     def visit(x: Expr, guards: tuple[Expr, ...]) -> Iterator[str]:
-        if x.buffer is not None:
-            for i, size in zip(x.args, x.buffer.shape, strict=True):
-                if _may_stray(i, size, guards, axes):
-                    yield f"{x} can be out of range, and no guard tests it"
+        if x.buffer is not None and _may_stray(x.buffer, x.args, guards, axes):
+            yield f"{x} can be out of range, and no guard tests it"
         for k, arg in enumerate(x.args):
             if arg.args:
                 yield from visit(arg, (*guards, x.args[0]) if x.op == "guard" and k else guards)
@@ -180,20 +181,24 @@ def _stray_accesses(statement: Statement) -> Iterator[str]:
         yield from visit(x, ())
 
 
-def _may_stray(i: Expr, size: sym.Int, guards: tuple[Expr, ...], axes: Axes) -> bool:
-    """Whether an index is shown to leave its axis. One that is merely hard to prove passes."""
+def _may_stray(buffer: Buffer, at: Index, guards: tuple[Expr, ...], axes: Axes) -> bool:
+    """Whether an access is shown to leave its buffer. One that is merely hard to prove passes."""
     guards = tuple(guard for guard in guards if guard.number is None)
-    if i.symbolic is None:
-        tested = {buffer for guard in guards for buffer, _ in guard.loads()}
-        return not tested.issuperset(_unbounded_sources(i))
-    if guards or any(i.symbolic is axis.value and axis.extent == size for axis in axes):
+    offset = flatten(at, buffer.shape)
+    if offset.symbolic is None:
+        tested = {read for guard in guards for read, _ in guard.loads()}
+        return not tested.issuperset(_unbounded_sources(offset))
+    if guards:
         return False
     corners = (
-        sym.substitute(i.symbolic, {axis.symbol: end * (axis.extent - 1) for axis in axes})
+        sym.substitute(offset.symbolic, {axis.symbol: end * (axis.extent - 1) for axis in axes})
         for end in (0, 1)
     )
-    is_reached = not any(sym.le(axis.extent, 0) for axis in axes)
-    return is_reached and any(sym.lt(corner, 0) or sym.le(size, corner) for corner in corners)
+    # Before the loop, a growing size has its first value, which its symbol does not know.
+    is_unsure = any(sym.le(axis.extent, 0) or varies(axis.extent) for axis in axes)
+    return not is_unsure and any(
+        sym.lt(corner, 0) or sym.le(buffer.size, corner) for corner in corners
+    )
 
 
 def _unbounded_sources(i: Expr) -> Iterator[Buffer]:

@@ -258,17 +258,19 @@ def _group_normalization(call: LowerContext) -> LazyTensor:
 
 
 def _mean_variance_normalization(call: LowerContext) -> LazyTensor:
-    """ONNX's function cancels here too. ORT's kernel does not, and adds no epsilon."""
+    """ONNX's function cancels here too. ORT's kernel does not, and has no default epsilon."""
     axes = sorted({ops.axis(axis, call[0].rank) for axis in call.attribute("axes", (0, 2, 3))})
     x = _Along(call.builder, call[0], axes)
-    return x.result(x.x.shape, _standardised(x, 0))
+    return x.result(x.x.shape, _standardised(x, 0, call.attribute("epsilon", 0)))
 
 
-def _standardised(x: _Along, epsilon: float) -> Element:
+def _standardised(x: _Along, epsilon: float, least_spread: float = 0) -> Element:
     """Return each value's distance from the mean, in standard deviations. Like values give 0."""
     mean = x.centre()
     variance = x.mean(lambda at: _square(x(at) - mean(at)))
-    spread = x.builder.compute(x.kept, lambda at: apply("sqrt", variance(at) + epsilon)).broadcast
+    spread = x.builder.compute(
+        x.kept, lambda at: apply("sqrt", variance(at) + epsilon) + least_spread
+    ).broadcast
     return lambda at: where(spread(at).equals(0), 0, (x(at) - mean(at)) / spread(at))
 
 

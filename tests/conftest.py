@@ -5,6 +5,9 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ORTGPU_HELPERS_VERIFY"] = "1"
 
+import faulthandler
+import sys
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -30,6 +33,38 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="fail, and do not skip, tests that need a GPU"
     )
+    parser.addoption(
+        "--sizes",
+        choices=["small", "full"],
+        help="of the schedules' tests: by default, full on a physical GPU and small elsewhere",
+    )
+    parser.addoption(
+        "--multiprocessors", type=int, help="of the emulator, to rehearse a card's grids on it"
+    )
+    parser.addoption(
+        "--hang-seconds",
+        type=float,
+        help="end the process, with tracebacks, if a test takes so long",
+    )
+
+
+STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    config.stash[STDERR] = os.dup(sys.__stderr__.fileno())  # It is captured during a test.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A thread that waits for a GPU takes no signal, so only a watchdog can end the wait."""
+    if not (seconds := item.config.getoption("--hang-seconds")):
+        return (yield)
+    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[STDERR])
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @cache
@@ -77,7 +112,18 @@ def device(request):
 
 @pytest.fixture(scope="session", params=["emulator", CUDA])
 def gpu(request):
-    return devices.get(request.param)
+    gpu = devices.get(request.param)
+    if gpu.is_emulated and (count := request.config.getoption("--multiprocessors")):
+        gpu.limits = replace(gpu.limits, multiprocessors=count)
+    return gpu
+
+
+@pytest.fixture(scope="session")
+def size(request, gpu):
+    """Picks from two values: one that fills a card, and one that is quick without a card."""
+    is_physical = gpu.is_cuda and "STANDIN_LIBRARIES" not in os.environ
+    chosen = request.config.getoption("--sizes") or ("full" if is_physical else "small")
+    return lambda full, small: full if chosen == "full" else small
 
 
 def _places(*guest_marks):

@@ -21,7 +21,8 @@ from .models import Case
 TARGETS = {"ORT CUDA": 20.0, "PyTorch": 20.0, "graph replay": 3.0, "cuDNN": 1.0, "copy": 0.7}
 """Their time over ours, as a geometric mean."""
 
-_PATIENCE = 5.0  # seconds; a contender that has used them has no more turns after its third
+_PATIENCE = 2.0  # seconds; a contender that has used them has no more turns after its third
+_SLOW = 10.0  # seconds; if checking a peer takes so long, that one run is its time
 
 
 def _agree(found: list[Any], expected: list[Any]) -> bool:
@@ -62,20 +63,37 @@ def measure(case: Case, on: str, rounds: int) -> dict[str, Any]:
         return record
     fused = contenders.ours(contenders.open_ours(case, on, "fused", exact=False), case)
     fused.run()
-    runs = {"fused": fused.run, "ORT CPU": reference.run}
-    entered = []
+    # A peer may hang, or end the process.
+    alone = statistics.median(_time({"fused": fused.run}, rounds)["fused"])
+    print(f"{case.name}: right, in {1e3 * alone:.3f} ms before any peer has run", flush=True)
+    runs, once, entered = {"fused": fused.run, "ORT CPU": reference.run}, {}, []
     for name, enter in contenders.PEERS.items():
         try:
-            if not _agree(enter(case, True).results(), expected):
-                raise contenders.Absent("its result is wrong")
+            seconds = _check_peer(enter(case, True), expected)
+            print(f"  {name} is right", flush=True)
+            if seconds > _SLOW:
+                once[name] = [seconds]
+                continue
             entered.append(peer := enter(case, False))
             peer.run()
             runs[name] = peer.run
         except contenders.Absent as why:
             record["absent"][name] = str(why)
+        except Exception as error:
+            record["absent"][name] = f"it failed with {type(error).__name__}: {error}"
     if case.streams:
         runs["copy"] = contenders.copy(sum(x.nbytes for x in (*case.feeds.values(), *expected)))
-    return record | {"seconds": _time(runs, rounds)}
+    return record | {"seconds": _time(runs, rounds) | once}
+
+
+def _check_peer(peer: contenders.Contender, expected: list[Any]) -> float:
+    """The seconds of its first run."""
+    start = time.perf_counter()
+    outputs = peer.run()
+    seconds = time.perf_counter() - start
+    if not _agree(peer.to_host(outputs), expected):
+        raise contenders.Absent("its result is wrong")
+    return seconds
 
 
 def summary(records: list[dict[str, Any]]) -> str:

@@ -144,7 +144,7 @@ def cases(small: bool) -> list[Callable[[], Case]]:
         return least if small else real
 
     steps, long = size(1000, 6), size(2048, 6)
-    batches = (1,) if small else (1, 16, 64)
+    batches = (1, 2, 3) if small else (1, 16, 64)
     return [
         *models.cases(small),
         *(

@@ -12,7 +12,7 @@ import numpy as np
 
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse.cuda import cost, schedule
-from ortgpu_helpers.fuse.cuda.cards import architecture
+from ortgpu_helpers.fuse.cuda.cards import architecture, completed
 from ortgpu_helpers.tables import table
 
 from ..fused import contenders
@@ -28,7 +28,7 @@ def _each(prepare: Callable[[int], Callable[[], object]], count: int) -> float:
 
 
 def of_kernels(gpu: device.Gpu, quick: bool) -> Found:
-    card, words = gpu.limits, 1 << (12 if quick else 18)
+    card, words = completed(gpu.limits), 1 << (12 if quick else 18)
     source = "\n".join([*schedule.headers(()), Path(__file__).with_suffix(".cu").read_text()])
     memory = gpu.allocate(4 * words + 256, 0)
     gpu.fill(memory.ptr, 0, 4 * words + 256, 0)
@@ -43,8 +43,7 @@ def of_kernels(gpu: device.Gpu, quick: bool) -> Found:
 
         return card.hertz * _each(lambda n: partial(run, n), 1 if quick else count)
 
-    blocks = 1 if quick else card.multiprocessors
-    yield "grid_barrier", cycles("grid_barriers", blocks, 256, 10_000) / card.hertz
+    yield "grid_barrier", cycles("grid_barriers", card.multiprocessors, 256, 10_000) / card.hertz
     yield "block_barrier", cycles("block_barriers", 1, 256, 1_000_000)
     yield "round_trip", cycles("round_trips", 1, 1, 100_000)
     counted = 2 + cost.LONG["tanh"]
@@ -79,7 +78,7 @@ def of_providers(gpu: device.Gpu, quick: bool) -> Found:
         one, many = (_step(contenders.CUDA, nodes, 1, count) for nodes in (1, 21))
         yield "node", (node := (many - one) / 20)
         yield "iteration", one - node
-        card = gpu.limits
+        card = completed(gpu.limits)
         rated = architecture(card.arch).tensor_lanes * card.multiprocessors * card.hertz
         yield "library_share", 8 * width**3 / _step(contenders.CUDA, 8, width, count) / rated
 

@@ -131,6 +131,8 @@ def on_gpu(gpu: device.Gpu, cases: list[Case], run: dict[str, Any], options: Any
         except MemoryError:
             record["error"] = "out of memory"
         cupy.get_default_memory_pool().free_all_blocks()
+        if not console.is_terminal:  # A log has no progress bar.
+            console.print(f"{case.name}: {record.get('error', 'timed')}")
         common.save_json(options.output, run)
     console.print(*report.gpu_tables(run["cases"]))
     print_skips(run)

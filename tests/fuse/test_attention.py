@@ -123,5 +123,9 @@ def test_it_takes_a_whole_prompt_and_then_single_steps(engine):
         k, v = Split <axis=2, num_outputs=2> (q)  y, s2 = {LINEAR} (q, k, v, s)
         tail = Slice(y, minus, far, one)  next = Sin(tail) }}> }}"""
     model = parse(text, 27, minus=[-1], far=[2**62], one=[1])
-    given = 3, normal(2, 4, 8, scale=0.5), np.zeros((2, 1, 4, 4), "f4")
-    assert_same(Fused(model, engine)(*given), stock(model, *given))
+    given = _, q, state = 3, normal(2, 4, 8, scale=0.5), np.zeros((2, 1, 4, 4), "f4")
+    for _ in range(3):  # Most releases of ORT lack opset 27.
+        k, v = np.split(q, 2, 2)
+        state = state + (k.mT @ v)[:, None]
+        q = np.sin(q[:, -1].reshape(2, 2, 4) @ state[:, 0]).reshape(2, 1, 8)
+    assert_same(Fused(model, engine)(*given), [state])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from ortgpu_helpers import device
-from tests.fuse.support import Fused, assert_same, normal, parse, stock
+from tests.fuse.launches import run_on
+from tests.fuse.support import assert_same, parse, stock
 
 MOVES = {
     "reversed": "moved = Slice(x, minus, least, zero, minus)",
@@ -14,11 +14,19 @@ MOVES = {
 
 
 @pytest.mark.parametrize("move", MOVES)
-def test_a_state_crosses_from_block_to_block(move):
-    text = f"""g (int64 n, float[100000] start) => (float[100000] end) {{
-      end = Loop(n, "", start) <body = b (int64 t, bool go, float[100000] old)
-          => (bool go, float[100000] new) {{
-        x = Sin(old)  {MOVES[move]}  new = Add(moved, x) }}> }}"""
-    model = parse(text, minus=[-1], least=[-(2**62)], most=[2**62], zero=[0], one=[1])
-    fused, start = Fused(model, device.get("emulator"), only="grid"), normal(100_000)
-    assert_same(fused(3, start), stock(model, np.int64(3), start))
+def test_a_state_crosses_from_block_to_block(gpu, size, move):
+    """Each step is one to one on integers, so a stale value in any step shows at the end."""
+    length, steps = size(1_000_000, 100_000), size(200, 3)
+    state = f"int32[{length}]"
+    text = f"""g (int64 n, {state} start) => ({state} end) {{
+      end = Loop(n, "", start) <body = b (int64 t, bool go, {state} old)
+          => (bool go, {state} new) {{
+        spread = Mul(old, factor)  x = BitwiseAnd(spread, mask)  {MOVES[move]}
+        twice = Add(moved, moved)  new = Add(twice, x) }}> }}"""
+    numbers = {"minus": [-1], "least": [-(2**62)], "most": [2**62], "zero": [0], "one": [1]}
+    model = parse(text, factor=np.int32(75), mask=np.int32(2**22 - 1), **numbers)
+    inputs = np.int64(steps), np.random.default_rng(0).integers(0, 2**22, length, np.int32)
+    results, launches = run_on("grid", gpu, model, inputs)
+    assert_same(results, stock(model, *inputs))
+    assert launches[0].cooperative
+    assert launches[0].blocks >= size(gpu.limits.multiprocessors, 2)

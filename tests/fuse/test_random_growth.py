@@ -6,6 +6,7 @@ from contextlib import suppress
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 from ortgpu_helpers.fuse.runtime import NotFusable
+from tests.fuse.launches import as_if_large, watching
 from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
 
 KIND = "float[?, ?, 2]"
@@ -77,3 +78,10 @@ def runs_that_fuse(seed, engine=None):
 
 def test_states_that_change_at_random():
     assert sum(map(runs_that_fuse, range(12))) > 12
+
+
+def test_states_that_change_at_random_on_a_gpu(gpu, size):
+    seeds = range(size(12, 2))
+    with as_if_large(), watching(gpu) as launches:
+        assert sum(runs_that_fuse(seed, gpu) for seed in seeds) > len(seeds)
+    assert any(launch.cooperative for launch in launches)

@@ -1,21 +1,126 @@
-"""Schedules that random bodies do not reach: along time, on tensor cores, and of decoders."""
+"""Every schedule on its usual loops: small without a card, and filling one where there is one."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 import ortgpu_helpers as oh
-from bench.fused import large
+from bench.fused import large, models
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse import launch
 from ortgpu_helpers.fuse.cuda import schedule
+from ortgpu_helpers.fuse.cuda.cards import architecture, number_of
+from ortgpu_helpers.fuse.cuda.schedules import SCHEDULES
 from ortgpu_helpers.fuse.runtime import NotFusable
 from tests.fuse.decoders import Decoder
+from tests.fuse.launches import as_if_large, run_on
 from tests.fuse.models import half_product, stack
 from tests.fuse.support import Fused, assert_same, normal, parse, stock
-from tests.fuse.test_random import as_if_large
+
+
+def from_bench(build, **keywords):
+    """Like each builder below, it gives a model, its inputs and the expected results."""
+
+    def loop(*sizes):
+        case = build(*sizes, **keywords)
+        return case.model, case.feeds.values(), stock(case.model, *case.feeds.values())
+
+    return loop
+
+
+def signs(dtype, transposed=False):
+    """Products of 16-bit floats whose sums are small whole numbers, and so exact in any order."""
+
+    def loop(batch, steps, width):
+        state = f"{dtype}[B, {width}]"
+        text = f"""g ({state} h0, {dtype}[T, B, {width}] x, {dtype}[{width}, {width}] W)
+            => ({state} hT) {{
+          hT = Scan(h0, x) <num_scan_inputs=1, body=b ({state} h, {state} xt) => ({state} h1) {{
+            s = Sign(h)  h1 = Gemm <transB={int(transposed)}> (s, W, xt) }}> }}"""
+        shapes = (batch, width), (steps, batch, width), (width, width)
+        inputs = h, x, weights = [normal(*shape).round() for shape in shapes]
+        for xt in x:
+            h = np.sign(h) @ (weights.T if transposed else weights) + xt
+        kind = getattr(ml_dtypes, dtype, dtype)
+        return parse(text), [array.astype(kind) for array in inputs], [h.astype(kind)]
+
+    return loop
+
+
+def transformer(layers, heads, head, words, steps):
+    decoder = Decoder(layers, heads, head, words, groups=2, rotary=True)
+    model, inputs = decoder.model(), decoder.feeds(3, steps, 3)
+    return model, inputs, stock(model, *inputs)
+
+
+AVERAGE, TILED_AVERAGE = (from_bench(models.moving_average, time_axis=k) for k in (0, 1))
+LSTM, MAMBA = from_bench(models.lstm), from_bench(models.mamba)
+DELTA_RULE = from_bench(large.linear_attention, delta=True)
+BARRIERS, SHUFFLES, TENSOR_CORES, MUCH_SHARED = "barriers", "shuffles", "tensor cores", "shared"
+# By schedule and loop: the builder, its full and its small sizes, and what the kernel must use.
+LOOPS = {
+    ("thread", "average"): (AVERAGE, (40_001, 300), (70, 40), []),
+    ("thread", "average in tiles"): (TILED_AVERAGE, (40_001, 300), (70, 40), []),
+    ("warp", "Mamba"): (MAMBA, (4, 300, 1536), (2, 11, 36), [SHUFFLES]),
+    ("warp", "delta rule"): (DELTA_RULE, (4, 100, 16, 128), (2, 5, 3, 64), [SHUFFLES]),
+    ("scan", "average"): (TILED_AVERAGE, (8, 100_000), (3, 77), [BARRIERS]),
+    ("scan", "Mamba"): (MAMBA, (1, 4096, 128), (1, 77, 5), [BARRIERS, SHUFFLES]),
+    ("block", "LSTM"): (LSTM, (300, 100, 128), (5, 7, 16), [MUCH_SHARED]),
+    ("block", "Viterbi"): (from_bench(large.viterbi), (300, 100, 64), (2, 7, 20), []),
+    ("block of 8 rows", "float16"): (
+        *(signs("float16"), (1061, 50, 320), (11, 3, 96)),
+        [TENSOR_CORES, MUCH_SHARED],
+    ),
+    ("block of 8 rows", "bfloat16"): (
+        *(signs("bfloat16", transposed=True), (1061, 50, 128), (9, 2, 32)),
+        [TENSOR_CORES],
+    ),
+    ("products first", "LSTM in blocks"): (LSTM, (140, 100, 128), (3, 7, 16), [MUCH_SHARED]),
+    ("products first", "LSTM in a grid"): (LSTM, (9, 100, 1024), (2, 2, 160), [BARRIERS]),
+    ("grid", "LSTM"): (LSTM, (2, 200, 1024), (3, 7, 32), [BARRIERS, MUCH_SHARED]),
+    ("grid", "bfloat16"): (
+        *(signs("bfloat16", transposed=True), (19, 50, 2048), (11, 3, 96)),
+        [BARRIERS, TENSOR_CORES, MUCH_SHARED],
+    ),
+    ("grid", "GRU decoder"): (
+        *(from_bench(large.greedy), (2, 100, 512, 32_000), (2, 4, 16, 150)),
+        [BARRIERS],
+    ),
+    ("grid", "transformer"): (transformer, (2, 8, 64, 32_001, 50), (1, 4, 16, 51, 3), [BARRIERS]),
+    ("wide grid", "Jacobi"): (from_bench(large.jacobi), (2048, 50), (24, 7), [BARRIERS]),
+    ("wide grid", "fixed point"): (from_bench(models.fixed_point), (1 << 21,), (300,), [BARRIERS]),
+}
+
+
+def test_no_schedule_is_left_out():
+    assert {name for name, _ in LOOPS} == SCHEDULES.keys()
+
+
+@pytest.mark.parametrize(("name", "loop"), LOOPS)
+def test_schedule(gpu, size, name, loop):
+    build, full, small, uses = LOOPS[name, loop]
+    model, inputs, expected = build(*size(full, small))
+    with size(nullcontext, as_if_large)():
+        results, launches = run_on(name, gpu, model, inputs)
+    assert_same(results, expected, rtol=1e-3, atol=2e-4)
+
+    card = gpu.limits
+    arch = card.arch if gpu.is_cuda else "sm_90"
+    *early, source = dict.fromkeys(launch.source for launch in launches)
+    widest = max((x for x in launches if x.source == source), key=lambda launch: launch.blocks)
+    assert bool(early) == (name == "products first")
+    assert widest.cooperative == (BARRIERS in uses)
+    assert widest.uses_tensor_cores == (TENSOR_CORES in uses and number_of(arch) >= 80)
+    assert SHUFFLES not in uses or "= across_lanes<" in widest.source.partition("__global__")[2]
+    if size(True, False):
+        # A grid that keeps its weights on chip has a block for each slice of them.
+        assert widest.blocks >= min(card.multiprocessors, architecture(arch).slices)
+        is_roomy = card.shared_bytes >= 227 << 10
+        assert widest.shared_bytes > 48 << 10 or not (MUCH_SHARED in uses and is_roomy)
+
 
 RECURRENCE = """g (float[B] s0, float[T, B] a, float[T, B] b, float[N] table)
     => (float[B] sT, float[T, B] y) {{
@@ -37,10 +142,10 @@ def steady(rows):
 
 
 @pytest.mark.parametrize("rows", [1, 5, 70])
-def test_chunks_of_steps_run_side_by_side(rows):
+def test_chunks_of_steps_run_side_by_side(gpu, rows):
     model, inputs = recurrence(), steady(rows)
     inputs[1] **= 0.001  # so that each chunk's state reaches many later ones
-    results, expected = Fused(model, device.get("emulator"))(*inputs), stock(model, *inputs)
+    results, expected = Fused(model, gpu)(*inputs), stock(model, *inputs)
     assert_same(results, expected)
     assert not np.array_equal(results[1], expected[1])
 
@@ -56,17 +161,17 @@ def test_chunks_of_steps_run_side_by_side(rows):
         "a root of less than 0",
     ],
 )
-def test_doubtful_runs_keep_the_plain_order(first, a, b):
+def test_doubtful_runs_keep_the_plain_order(gpu, first, a, b):
     model, inputs = recurrence(), steady(3)
     inputs[0][1], inputs[1][:, 1], inputs[2][:, 1] = first, a, b
-    results = Fused(model, device.get("emulator"), only="scan")(*inputs)
+    results = Fused(model, gpu, only="scan")(*inputs)
     assert_same(results, stock(model, *inputs), rtol=0, atol=0)
 
 
-def test_the_first_fault_along_time_is_the_one_reported():
+def test_the_first_fault_along_time_is_the_one_reported(gpu):
     inputs = [*steady(2)[:3], np.ones(1234, "f4")]
     with pytest.raises(IndexError, match="index 1234 is out of range"):
-        Fused(recurrence(), device.get("emulator"), only="scan")(*inputs)
+        Fused(recurrence(), gpu, only="scan")(*inputs)
 
 
 @pytest.mark.parametrize(
@@ -83,48 +188,25 @@ def test_other_updates_are_not_scanned(update):
         Fused(recurrence(update), device.get("emulator"), only="scan")(*steady(1))
 
 
-def test_lanes_of_one_row_are_scanned_too(monkeypatch):
-    monkeypatch.setattr(launch, "BLOCK_WORK", 256)
-    case = large.models.mamba(1, 77, 5)
-    fused, inputs = Fused(case.model, device.get("emulator"), only="scan"), case.feeds.values()
-    assert_same(fused(*inputs), stock(case.model, *inputs))
-    assert fused.scopes == ["warp"]
+def test_an_older_card_multiplies_16_bit_floats_without_tensor_cores(monkeypatch):
+    gpu, (model, inputs, expected) = device.get("emulator"), half_product("bfloat16", True)
+    monkeypatch.setattr(gpu, "limits", replace(gpu.limits, arch="sm_75"))
+    results, launches = run_on("grid", gpu, model, inputs)
+    assert_same(results, expected)
+    assert not any(launch.uses_tensor_cores for launch in launches)
 
 
-def test_lanes_take_several_columns_of_a_matrix():
-    case = large.linear_attention(2, 5, 3, 64, delta=True)
-    fused, inputs = Fused(case.model, device.get("emulator"), only="warp"), case.feeds.values()
-    assert_same(fused(*inputs), stock(case.model, *inputs))
-
-
-@pytest.mark.parametrize(
-    ("only", "dtype", "arch"),
-    [
-        ("block of 8 rows", "float16", "sm_80"),
-        ("grid", "bfloat16", "sm_80"),
-        ("grid", "bfloat16", "sm_75"),
-    ],
-)
-def test_tensor_cores_and_plain_tiles_agree(only, dtype, arch, monkeypatch):
-    gpu, (model, inputs, expected) = device.get("emulator"), half_product(dtype, only == "grid")
-    monkeypatch.setattr(gpu, "limits", replace(gpu.limits, arch=arch))
-    assert_same(Fused(model, gpu, only)(*inputs), expected)
-
-
-def test_a_decoder_streams_its_weights_from_a_prompt(monkeypatch):
-    gpu, decoder = device.get("emulator"), Decoder(1, 4, 16, 51, groups=2, rotary=True)
+def test_a_decoder_streams_its_weights_from_a_prompt(gpu, monkeypatch):
     monkeypatch.setattr(gpu, "limits", replace(gpu.limits, shared_bytes=12_000))
-    model, inputs = decoder.model(), decoder.feeds(3, 3, 3)
+    model, inputs, expected = transformer(1, 4, 16, 51, 3)
     with as_if_large():
-        assert_same(Fused(model, gpu, "grid")(*inputs), stock(model, *inputs), atol=1e-4)
+        assert_same(Fused(model, gpu, "grid")(*inputs), expected, atol=1e-4)
 
 
-def test_parameters_past_the_limit_go_in_a_table(monkeypatch):
+def test_parameters_past_the_limit_go_in_a_table(gpu, monkeypatch):
     monkeypatch.setattr(schedule, "MOST_PARAMETERS", 9)
     model, feeds = stack(3, 80)
-    assert_same(
-        Fused(model, device.get("emulator"), "grid")(*feeds(2, 2)), stock(model, *feeds(2, 2))
-    )
+    assert_same(Fused(model, gpu, "grid")(*feeds(2, 2)), stock(model, *feeds(2, 2)))
 
 
 def test_a_session_can_keep_the_steps_in_their_order():

@@ -129,7 +129,7 @@ def test_nvrtc_compiles_it_with_no_local_memory(kind):
 
 
 def test_the_benchmark_checks_its_results(capsys):
-    assert main(["--quick", "--device", "emulator", "--number", "0", "4", "7", "19"]) == 0
+    assert main(["--quick", "--device", "emulator", "--number", "0", "4", "7", "23"]) == 0
     assert capsys.readouterr().out.count("| True") == 4
 
 

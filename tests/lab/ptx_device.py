@@ -1,4 +1,4 @@
-"""A GPU whose kernels are real PTX, run by ptxlab, which gains grid barriers and tensor cores here.
+"""A GPU whose kernels are real PTX, run by ptxlab, with a card's 132 multiprocessors.
 
 It faults on a stray or misaligned access, on a race in shared memory, and on a read of unwritten
 shared memory. It also notes how much of each allocation was loaded, and how widely.
@@ -12,50 +12,13 @@ from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint
 from dataclasses import replace
 from types import SimpleNamespace
 
-import ml_dtypes
 import numpy as np
 import ptxlab
-from ptxlab import alu, instructions, launcher, memory
+from ptxlab import memory
 
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import Gpu
 from ortgpu_helpers.fuse.cuda.cards import limits_of
-
-# In one batch the earliest instruction runs first, so that blocks can wait for each other.
-launcher._BATCH_LANES, launcher._BATCH_BYTES = 1 << 20, 1 << 32
-
-
-@alu.rule(r"dp2a\.(lo|hi)\.u32\.u32")
-def _dot_product(half):
-    """Two 16-bit items times two bytes, which the compiler uses for small indices."""
-    at = 16 * (half == "hi")
-    return [
-        "u32"
-    ] * 3, lambda a, b, c: c + (a & 0xFFFF) * (b >> at & 255) + (a >> 16) * (b >> at + 8 & 255)
-
-
-@instructions._handles(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32")
-def _multiply(threads, args, lanes, kind):
-    """The fragments lie as the PTX manual's "Matrix Fragments for mma.m16n8k16" has them."""
-    assert np.isin(lanes.warp_bits, (0, 0xFFFFFFFF)).all(), "a warp is divided at an mma"
-    d, a, b, c = args
-    group, thread = np.divmod(np.arange(32), 4)
-
-    def items(registers):
-        words = [np.broadcast_to(threads.read(r, "u32"), threads.size) for r in registers]
-        halves = np.stack(words, 1).view(np.float16 if kind == "f16" else ml_dtypes.bfloat16)
-        return halves.astype(np.float64).reshape(-1, 32, 2 * len(registers))
-
-    mine, theirs = items(a), items(b)
-    left, right = np.zeros((len(mine), 16, 16)), np.zeros((len(mine), 16, 8))
-    for i in range(8):
-        left[:, group + 8 * (i in (2, 3, 6, 7)), 2 * thread + i % 2 + 8 * (i >= 4)] = mine[..., i]
-    for i in range(4):
-        right[:, 2 * thread + i % 2 + 8 * (i >= 2), group] = theirs[..., i]
-    product = left @ right
-    for i, old in enumerate([threads.read(register, "u32").view(np.float32) for register in c]):
-        new = old + product[:, group + 8 * (i >= 2), 2 * thread + i % 2].ravel()
-        threads.write(d[i], new.astype(np.float32).view(np.uint32), lanes)
 
 
 class Lab(Gpu):
@@ -138,6 +101,7 @@ class Lab(Gpu):
                     *(module, entry, grid, block, args, shared_bytes, self.memory),
                     max_dynamic_shared=shared_bytes,
                     max_steps=10**7,
+                    cooperative=True,
                 )
             finally:
                 memory.GlobalSpace.check = check

@@ -23,6 +23,7 @@ emu::State emu_state;
 namespace {
 
 constexpr size_t STACK = 512 << 10, PAGE = 64 << 10, CANARY = 1024;
+constexpr size_t GUARDED_STACKS = 16384;  // Each takes two of the 65,530 mappings that Linux allows.
 constexpr unsigned char POISON = 0xA5;
 constexpr long IDLE_ROUNDS = 1000000;
 
@@ -151,7 +152,8 @@ Fiber* take_fiber() {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char* stack = (char*)mmap(nullptr, STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (stack == MAP_FAILED) emu_fault("no memory for a thread's stack");
-    mprotect(stack, PAGE, PROT_NONE);
+    static size_t made = 0;
+    if (made++ < GUARDED_STACKS) mprotect(stack, PAGE, PROT_NONE);
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = STACK};

@@ -1,5 +1,7 @@
 """Seeded bugs, each caught, and their correct twins, each let through."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import ptxlab as px
 import pytest
@@ -159,3 +161,15 @@ def test_limits_that_the_kernel_declares():
         launch(Module(ptx), "k", 1, 65, [np.void(8)])
     with pytest.raises(px.LaunchError, match="parameters"):
         launch(Module(ptx.replace("[8]", "[32765]")), "k", 1, 64, [np.void(32765)])
+
+
+@pytest.mark.parametrize(("field", "sound"), [("z", True), ("w", False)])
+def test_only_the_items_of_a_vector_that_are_used_must_have_been_written(field, sound):
+    load = """uint4 v; asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+        : "r"((unsigned)__cvta_generic_to_shared(s)) : "memory");"""
+    body = f"__shared__ __align__(16) int s[4]; if (t < 3) s[t] = t; {SYNC} {load}"
+    module, a = build("int* a", f"{body} a[t] = v.x + v.{field};"), np.zeros(4, "i4")
+    with nullcontext() if sound else pytest.raises(px.UninitialisedRead):
+        run(module, 1, 4, a)
+        assert a.tolist() == [2] * 4

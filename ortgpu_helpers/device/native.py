@@ -1,4 +1,4 @@
-"""A device as the shim's executor sees it. ort/shim/run/run.h has the twins of these structs."""
+"""A device as the shim's executor sees it. native/run/run.h has the twins of these structs."""
 
 import ctypes
 from collections.abc import Callable

@@ -6,7 +6,7 @@ taken for an error of ours. So the first callback of a call wraps every handler 
 which only notes its signal. The handlers run at the next safe point, and the caller gets their
 exception in place of whatever else the call gave. A warm run makes no callback, and pays nothing.
 
-ort/shim/handlers.c makes each change of state, as no handler can interrupt C.
+native/handlers.c makes each change of state, as no handler can interrupt C.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 50 times as long to get a handler.

@@ -1,4 +1,4 @@
-"""The three moves on host memory, by the native kernels of ort/shim/moves.
+"""The three moves on host memory, by the native kernels of native/moves.
 
 Those check the addresses themselves, and decline a call with any that is unusual. Only then do the
 checks in Python run, to name the fault.

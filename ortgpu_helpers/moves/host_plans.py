@@ -1,4 +1,4 @@
-"""Plans for the native kernels, as plain data: the `Plan` of ort/shim/moves/python.c."""
+"""Plans for the native kernels, as plain data: the `Plan` of native/moves/python.c."""
 
 from array import array
 from collections.abc import Iterable, Sequence

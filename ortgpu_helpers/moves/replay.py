@@ -1,4 +1,4 @@
-"""Plans for the two slots on a GPU, as ort/shim/run/slots.c replays them."""
+"""Plans for the two slots on a GPU, as native/run/slots.c replays them."""
 
 from array import array
 from collections.abc import Sequence

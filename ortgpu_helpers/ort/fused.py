@@ -1,4 +1,4 @@
-"""A fused loop as a node of an ORT session. A warm run stays in ort/shim/run/node.c."""
+"""A fused loop as a node of an ORT session. A warm run stays in native/run/node.c."""
 
 from collections.abc import Iterator
 from ctypes import c_bool, c_int64

@@ -6,7 +6,7 @@ from ..device import Gpu
 
 
 class Slab(ctypes.Structure):
-    """The `struct Slab` of ort/shim/run/scratch.h. The shim allocates its memory on first use."""
+    """The `struct Slab` of native/run/scratch.h. The shim allocates its memory on first use."""
 
     _fields_ = tuple((name, ctypes.c_size_t) for name in ("address", "stream", "in_use"))
 

@@ -1,4 +1,4 @@
-"""A run that the shim's executor, ort/shim/run/executor.c, has handed over to Python."""
+"""A run that the shim's executor, native/run/executor.c, has handed over to Python."""
 
 import ctypes
 from array import array

@@ -98,7 +98,7 @@ class LaunchPlan:
     launches: list[PlannedLaunch]
 
     def words(self) -> list[int]:
-        """As the `struct Plan` of ort/shim/run/run.h."""
+        """As the `struct Plan` of native/run/run.h."""
         outputs: list[int] = []
         for source, in_place, itemsize, shape, growth, at_first in self.outputs:
             outputs += *source, in_place, itemsize, len(shape), *shape, *growth, *at_first

@@ -1,4 +1,4 @@
-"""Standalone mode's allocators. A session's own works in ort/shim/standalone/allocator.c."""
+"""Standalone mode's allocators. A session's own works in native/standalone/allocator.c."""
 
 from ctypes import byref
 from typing import ClassVar

@@ -103,6 +103,10 @@ class Device(ABC):
         """Name the work inside the block for a profiler, where the device has one."""
         return nullcontext()
 
+    def shared_word(self) -> Array:
+        """Return one int32 of zero, which the host may write while a running kernel reads it."""
+        return np.zeros(1, np.int32)
+
     def load(self, source: str, options: tuple[str, ...], entry: str) -> Kernel:
         """Compile once, through the disk cache. `entry` is `extern "C"`."""
         kernel = self._kernels.get((source, options, entry))

@@ -19,7 +19,7 @@ from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.libs import nvrtc
 
 from . import counters, native
-from .base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
+from .base import Argument, Array, DeviceError, Event, Gpu, Kernel, Limits, Memory
 from .driver import current, library, primary_context
 
 P = ParamSpec("P")
@@ -173,6 +173,13 @@ class Cuda(Gpu):
         with self._wrap(stream):
             buffer: Memory = cupy.cuda.alloc(nbytes)
         return buffer
+
+    @_on_device
+    def shared_word(self) -> Array:
+        """Pinned host memory has the same address on the GPU."""
+        word = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
+        word[0] = 0
+        return word
 
     @_on_device
     def release_pooled(self, stream: int) -> None:

@@ -13,7 +13,7 @@ from ..symbolic import Int
 from .ir import program
 from .ir.expr import Buffer
 from .ir.program import Assign, Block, Loop, Program
-from .ir.shapes import FIRST, FUEL, KEEP, LAST, SEED, Values, room
+from .ir.shapes import FIRST, FUEL, KEEP, LAST, SEED, STOP, Values, room
 
 ENTRY = "fused_loop"
 
@@ -102,7 +102,7 @@ def number_parameters(whole: Program, block: Block) -> list[Parameter]:
     """The input sizes, the span, and whatever else of the host's numbers the block needs."""
     sizes = {s.name for x in whole.inputs for size in x.shape for s in sym.symbols(size)}
     names = [*sorted(sizes), *(str(size.room) for size in whole.loop.growing)]
-    found = numbers([*names, *map(str, (FIRST, LAST, KEEP, FUEL))])
+    found = numbers([*names, *map(str, (FIRST, LAST, KEEP, FUEL, STOP))])
     return found + [Parameter(str(SEED), Role.SEED)] * (str(SEED) in free_symbols(block))
 
 

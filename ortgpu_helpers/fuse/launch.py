@@ -5,7 +5,7 @@ SECONDS = 0.25
 SPAN = 1 << 14
 """The most steps of a first launch that may stop early, or is emulated. Else it is this squared."""
 FUEL = 1 << 14
-"""How many inner iterations a step may take before the host is asked, at first."""
+"""The most inner iterations of an emulated launch that nobody watches. Else it is this squared."""
 ROOM = 1 << 24
 """The bytes first set aside for outputs of unknown length. Other scratch may be 16 times that."""
 BLOCK_WORK = 1 << 13

@@ -10,21 +10,29 @@ import onnx
 from ..fuse import aot, runtime
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
+from ..graph import ops
 from .capi import api, values
 from .capi.native import Struct, hook, slot
 from .fallback import Stepwise
 from .provider_base import ProviderBase
+from .seeds import first_seed
 from .slabs import Slabs
 from .state import Branch, Outcome
 
 
-def _loops(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes of a graph and of all its subgraphs, each before those inside it."""
     for node in graph.node:
-        if node.op_type in ("Loop", "Scan") and node.domain in ("", "ai.onnx"):
-            yield node
+        yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _loops(attribute.g)
+                yield from _nodes(attribute.g)
+
+
+def _loops(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in _nodes(graph):
+        if node.op_type in ("Loop", "Scan") and node.domain in ("", "ai.onnx"):
+            yield node
 
 
 def _positions(side: str, node: int, fused: int) -> list[int | None]:
@@ -87,9 +95,11 @@ class FusedNode(Struct):
         backend = backend_for(device, state.threads, state.config, standalone=alone)
         force = context.force or state.loops == "fused"
         stepwise, has_switch = self._stepwise, name in state.branches
+        draws = any(node.op_type in ops.RANDOM for node in _nodes(model.graph))
         self._loop = runtime.FusedLoop(
             *(context.loop, device, backend, force, _constants(node)),
             has_alternative=lambda: has_switch or stepwise.is_possible,
+            seed=first_seed(name) if draws else 0,
         )
         outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
         self._where = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"

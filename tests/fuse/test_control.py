@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_uint64
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnxruntime
 import pytest
 
 import ortgpu_helpers as oh
-from ortgpu_helpers import device
+from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import counters
 from ortgpu_helpers.fuse import launch
 from ortgpu_helpers.fuse.backend import choose
@@ -26,7 +27,7 @@ from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, 
 
 @pytest.fixture
 def emulator():
-    return device.get("emulator")
+    return devices.get("emulator")
 
 
 COUNT_UP = """g (int64 most, bool start, int64 stop, int64[N] x)
@@ -182,27 +183,83 @@ OWN_COUNT = "same = Equal(k, m)  more = Not(same)"
 SHARED_COUNT = "low = ReduceMin <keepdims=0> (q)  same = Equal(low, m)  more = Not(same)"
 
 
-def test_a_long_inner_loop_gets_more_fuel(emulator, monkeypatch):
-    monkeypatch.setattr(launch, "FUEL", 4)
-    assert Fused(parse(NESTED.format(OWN_COUNT)), emulator)(3, 100, [1]) == [[1 + 3 * 5050]]
+@pytest.fixture
+def machine(device):
+    """Each device that runs generated code."""
+    return devices.get(device)
 
 
-@pytest.mark.parametrize("inner", [None, OWN_COUNT, SHARED_COUNT])
-def test_an_endless_loop_stops_when_asked(inner, emulator, monkeypatch):
-    monkeypatch.setattr(launch, "FUEL", 64)
+def test_a_long_inner_loop_is_started_again_only_once(machine, monkeypatch):
+    monkeypatch.setattr(launch, "FUEL", 2)
+    monkeypatch.setattr(launch, "SECONDS", 1e-9)
+    fused = Fused(parse(NESTED.format(OWN_COUNT)), machine)
+    for launches in 2, 1:  # The second run is watched from its start.
+        with counters.counting() as counts:
+            assert fused(1, 100, [1]) == [[1 + 5050]]
+        assert counts["launches"] == launches
+    assert fused(3, 100, [1]) == [[1 + 3 * 5050]]
+
+
+def test_an_endless_loop_stops_when_asked(machine):
     polls = itertools.count()
-    model = support.endless_loop() if inner is None else parse(NESTED.format(inner))
-    fused = Fused(model, emulator, should_stop=lambda: next(polls) == 3)
+    fused = Fused(support.endless_loop(), machine, should_stop=lambda: next(polls) == 3)
     with pytest.raises(InterruptedError):
-        fused(*((True, normal(2)) if inner is None else (2, -1, [0, 1])))
+        fused(True, normal(2))
 
 
-def test_terminate_stops_a_nested_endless_loop():
-    session = oh.InferenceSession(parse(NESTED.format(OWN_COUNT)), device="emulator", loops="fused")
+@pytest.mark.parametrize(
+    ("inner", "width", "only"),
+    [
+        (OWN_COUNT, 2, "thread"),
+        (SHARED_COUNT, 2, "thread"),
+        (SHARED_COUNT, 40, "warp"),
+        (SHARED_COUNT, 600, "block"),
+        (SHARED_COUNT, 600, "grid"),
+    ],
+)
+def test_an_endless_inner_loop_stops_inside_its_launch(inner, width, only, gpu, monkeypatch):
+    monkeypatch.setattr(launch, "FUEL", 16)
+    monkeypatch.setattr(launch, "BLOCK_WORK", 32)
+    polls = itertools.count()
+    model = parse(NESTED.format(inner).replace("[N]", f"[{width}]"))
+    fused = Fused(model, gpu, only, should_stop=lambda: next(polls) == 8)
+    with counters.counting() as counts, pytest.raises(InterruptedError):
+        fused(2, -1, np.arange(width))
+    assert counts["launches"] == 2
+    x = np.arange(width)
+    assert_same(fused(1, 55, x), stock(model, np.array(1), np.array(55), x))
+
+
+def test_a_loop_that_can_stop_takes_memory_for_the_steps_that_it_takes(machine, monkeypatch):
+    text = """g (float[8, 1, 256] x, int64 n, int64 end) => (float[8, L, 256] y) {
+      y = Loop(n, on, x) <body=b (int64 t, bool go, float[8, M, 256] cache)
+          => (bool more, float[8, P, 256] longer) {
+        mean = ReduceMean(cache, one)  row = Sin(mean)  longer = Concat <axis=1> (cache, row)
+        more = Less(t, end) }> }"""
+    model, sizes, allocate = parse(text, on=True, one=[1]), [], machine.allocate
+    monkeypatch.setattr(launch, "ROOM", 1 << 17)
+    monkeypatch.setattr(machine, "allocate", lambda n, s: sizes.append(n) or allocate(n, s))
+    fused = Fused(model, machine)
+    for end in 3, 70:
+        inputs = normal(8, 1, 256), np.array(2**63 - 1), np.array(end)
+        results = fused(*inputs)
+        assert_same(results, stock(model, *inputs))
+        assert max(sizes) < 2 * launch.ROOM + 8 * results[0].nbytes
+
+
+def test_a_loop_ends_with_an_error_at_the_most_steps(machine, monkeypatch):
+    monkeypatch.setattr("ortgpu_helpers.fuse.runtime.job.MAX_STEPS", 100)
+    with pytest.raises(ValueError, match="at most 100 steps"):
+        Fused(support.endless_loop(), machine)(True, normal(2))
+
+
+@pytest.mark.parametrize("device", ["emulator", "cpu"])
+def test_terminate_stops_a_nested_endless_loop(device):
+    session = oh.InferenceSession(parse(NESTED.format(OWN_COUNT)), device=device, loops="fused")
     options = onnxruntime.RunOptions()
     feeds = {"n": np.array(2), "m": np.array(3), "x": np.array([1])}
     assert session.run(None, feeds, options) == [[13]]
-    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    threading.Timer(0.4, setattr, (options, "terminate", True)).start()
     with pytest.raises(Exception, match="terminate"):
         session.run(None, feeds | {"m": np.array(-1)}, options)
 
@@ -265,7 +322,7 @@ def test_the_first_launch_is_short_where_a_step_is_long():
             load=lambda *_: SimpleNamespace(handle=0, resident_blocks=lambda *_: 132),
         )
         loaded = Loaded(unloaded, backend, lowered, choose(backend, lowered, sizes, force=True))
-        return Job(loaded, sizes, first_pace(loaded, sizes)).first_plan.last
+        return Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan.last
 
     assert first_span(4) > 10_000 > 2000 > first_span(16384)
 

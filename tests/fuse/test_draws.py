@@ -3,8 +3,10 @@
 import math
 
 import numpy as np
+import onnxruntime
 import pytest
 
+import ortgpu_helpers as oh
 from ortgpu_helpers.fuse import launch
 from tests.fuse.support import Fused, parse, wrapped
 
@@ -40,6 +42,20 @@ def test_each_node_step_element_and_run_has_draws_of_its_own(engine, monkeypatch
         pairs += [(x[1:], x[:-1]), (x[:, 1:], x[:, :-1]), (x[1:, :-1], x[:-1, 1:])]
     for pair in pairs:
         assert_unrelated(*pair)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_draws_follow_the_seed_that_ort_had_when_the_session_opened(device):
+    model = drawing("y = RandomNormalLike(x)")
+    feeds = {"n": np.array(20), "x": np.zeros(50, "f4")}
+    sessions = []
+    for seed in 7, 7, 8:
+        onnxruntime.set_seed(seed)
+        sessions.append(oh.InferenceSession(model, device=device, loops="fused"))
+    first, again, other = (np.array([s.run(None, feeds) for _ in range(2)]) for s in sessions)
+    np.testing.assert_array_equal(first, again)
+    assert_unrelated(first, other)
+    assert_unrelated(first[0], first[1])
 
 
 @pytest.mark.parametrize(("kind", "code"), [("double", 11), ("float16", 10)])

@@ -64,6 +64,9 @@ class Lab(Gpu):
         array = self.memory.copy(np.full(nbytes, 0xFF, np.uint8), writable=True)
         return SimpleNamespace(ptr=array.ctypes.data)
 
+    def shared_word(self):
+        return self.memory.copy(np.zeros(1, np.int32), writable=True)
+
     def copy(self, to, source, nbytes, stream):
         ctypes.memmove(to, source, nbytes)
 

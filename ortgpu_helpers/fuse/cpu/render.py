@@ -176,7 +176,6 @@ class _Steps(Writer):
             self.line(f"const i64 {FROM} = t, {STEPS} = {steps};")
             self._stages(schedule.early)
             with self.braces(f"while ({' && '.join([f't < {FROM} + {STEPS}', *running])})"):
-                self.line("left = fuel;")
                 if schedule.products:
                     self.line("threads.backwards = t & 1;")
                 self._stages(schedule.body)
@@ -210,7 +209,7 @@ class _Steps(Writer):
             else:
                 name = loop.counter.symbol
                 tests = [f"{name} < {name}_count"] + [self._text(loop.go)] * (loop.go != TRUE)
-                tests += ["--left >= 0"] * work.metered(loop)
+                tests += [cxx.has_fuel("must_stop(stop)")] * work.metered(loop)
                 start = f"i64 {name} = 0, {name}_count = {self._text(loop.count)}"
                 with self.braces(f"for ({start}; {' && '.join(tests)}; ++{name})"):
                     self._stages(stage.parts[0])

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from ... import symbolic as sym
 from ...symbolic import Shape
-from ..cxx import bare
+from ..cxx import bare, has_fuel
 from ..ir import program
 from ..ir.expr import TRUE, Buffer
 from ..ir.program import Assign, Axes, Block, If, Loop
@@ -94,7 +94,7 @@ class Repeat(Action):
     def emit(self, code: Code) -> None:
         loop, name = self.statement, self.statement.counter.symbol
         conditions = [f"{name} < {name}_count"] + [code.text(loop.go)] * (loop.go != TRUE)
-        conditions += ["--left >= 0"] * metered(loop)
+        conditions += [has_fuel(code.must_stop)] * metered(loop)
         start = f"i64 {name} = 0, {name}_count = {code.text(loop.count)}"
         with code.braces(f"for ({start}; {' && '.join(conditions)}; ++{name})", 1 - is_short(loop)):
             emit(code, self.body)

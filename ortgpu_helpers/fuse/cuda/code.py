@@ -48,6 +48,8 @@ class Code(Writer):
         self.registers: Set[Buffer] = frozenset()
         """The buffers that are variables. Any other is read through a pointer of its name."""
         self.aliases: Mapping[Buffer, str] = {}
+        self.must_stop = ""
+        """The call with which all threads that share a row agree on whether the launch must end."""
         self._unrolled: frozenset[sym.Symbol] = frozenset()
 
     def text(self, x: Expr) -> str:

@@ -17,8 +17,10 @@ def is_fuelled(row: Program) -> bool:
     return any(isinstance(found, Loop) and metered(found) for found in program.walk(row.loop.body))
 
 
-def code_for(row: Program) -> Code:
-    return Code({fault: str(k + 1) for k, fault in enumerate(row.faults)}, is_fuelled(row))
+def code_for(row: Program, must_stop: str = "") -> Code:
+    code = Code({fault: str(k + 1) for k, fault in enumerate(row.faults)}, is_fuelled(row))
+    code.must_stop = must_stop
+    return code
 
 
 def is_stateless(row: Program) -> bool:
@@ -53,8 +55,6 @@ class StepLoop:
         return " && ".join([f"t + {steps} <= {self.last}", *self.going])
 
     def step(self) -> None:
-        if self.code.fuelled:
-            self.code.line("left = fuel;")
         barriers.emit(self.code, self.body)
         self.code.line("++t;")
         self._grow()

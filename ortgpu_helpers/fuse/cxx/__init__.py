@@ -93,6 +93,11 @@ def literal(number: Number, dtype: DataType) -> str:
     return str(np.array(number, dtype.numpy())[()]) + "f" * (dtype == FLOAT)
 
 
+def has_fuel(must_stop: str) -> str:
+    """Write the test with which an inner loop spends fuel, and takes more unless it must end."""
+    return f"(--left >= 0 || (left = {must_stop} ? -1 : fuel) >= 0)"
+
+
 def table(buffer: Buffer) -> str:
     """Defines a function from a position to the number there."""
     kind, held, result = TYPES[buffer.dtype], buffer.dtype, "numbers[at]"

@@ -55,6 +55,9 @@ template <class T, int M, int N> FUNCTION void hand_over(T (&to)[M][N], const T 
 }
 GENERIC T* aligned(T* pointer) { return (T*)__builtin_assume_aligned(pointer, 16); }
 
+// Whether a launch that has used its fuel must end. With no word to watch, it always must.
+FUNCTION bool must_stop(i64 word) { return !word || *(volatile int*)word; }
+
 // Only the first fault is kept.
 FUNCTION void fail(Status* status, u64 fault, i64 value) {
   if (atomicCAS(&status->fault, 0ull, fault) == 0) status->value = value;

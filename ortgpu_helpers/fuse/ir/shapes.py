@@ -25,7 +25,9 @@ Shapes = Sequence[tuple[int, ...]]
 FIRST, LAST, KEEP = (sym.symbol(name) for name in ("first", "last", "keep"))
 """A launch runs the steps from `first` to `last`. With `keep`, it leaves its state for the next."""
 FUEL = sym.symbol("fuel")
-"""How many iterations the long inner loops may make in one step, before the launch gives up."""
+"""How many iterations the long inner loops make before the kernel looks at the `STOP` word."""
+STOP = sym.symbol("stop")
+"""The address of a word that the host sets to end a launch. With 0, it ends when its fuel does."""
 SEED = sym.symbol("seed")
 """Random bits, which are new in each run."""
 INNER = sym.symbol("inner")

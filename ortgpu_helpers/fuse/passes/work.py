@@ -4,13 +4,20 @@ from collections.abc import Iterator
 
 from ... import symbolic as sym
 from ...symbolic import Int
-from ..ir.program import ENDLESS, Assign, Block, If, Loop, Statement
+from ..ir.program import ENDLESS, Assign, Block, If, Loop, Statement, walk
 from ..ir.shapes import INNER
+
+_FEW_TRIPS = 16  # iterations. So short a loop adds no more to a step than some further nodes would.
+_SOME_TRIPS, _LIGHT = 256, 1 << 16  # iterations, and operations in each: milliseconds in all
 
 
 def metered(loop: Loop) -> bool:
     """Whether an inner loop may run so long that the host must get a chance to stop it."""
-    return not sym.le(loop.counter.extent, 256)
+    if any(isinstance(inner, Loop) for inner in walk(loop.body)):
+        return True
+    if sym.le(loop.counter.extent, _FEW_TRIPS):
+        return False
+    return not (sym.le(loop.counter.extent, _SOME_TRIPS) and sym.le(operations(loop.body), _LIGHT))
 
 
 def trips(loop: Loop) -> Int:

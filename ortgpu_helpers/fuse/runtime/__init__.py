@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Set
-from ctypes import addressof, c_size_t
+from ctypes import addressof, c_size_t, c_uint64
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -40,7 +40,8 @@ class FusedLoop:
     """One fused node. With `force`, it runs even where going step by step should be faster.
 
     `constants` numbers the inputs that are the same in every run. A reason stands for `backend`
-    where there is none. Unless it `has_alternative`, it runs as with `force`.
+    where there is none. Unless it `has_alternative`, it runs as with `force`. `seed` is that of the
+    first run's random draws.
     """
 
     def __init__(
@@ -52,8 +53,10 @@ class FusedLoop:
         constants: Set[int] = frozenset(),
         *,
         has_alternative: Callable[[], bool] = lambda: True,
+        seed: int = 0,
     ) -> None:
         self._has_alternative = has_alternative
+        self._next_seed = c_uint64(seed)
         self.plans = PlanCache[Planned | NotFusable]()
         self._stored, self._device, self._backend = loop.parse(data), device, backend
         self._force, self._constants = force, frozenset(constants)
@@ -105,7 +108,7 @@ class FusedLoop:
             self._verdicts[unfit if isinstance(verdict, NotFusable) else fit] = verdict
         if isinstance(verdict, NotFusable):
             raise type(verdict)(*verdict.args)
-        return Job(verdict[0], sizes, verdict[1])
+        return Job(verdict[0], sizes, verdict[1], self._next_seed)
 
     def _choose(self, backend: Backend, lowered: Lowered, sizes: Values) -> Candidate:
         try:

@@ -1,16 +1,17 @@
 """All about a run that follows from its input shapes: the plan for any span of its steps."""
 
 from collections.abc import Sequence
-from ctypes import addressof
+from ctypes import addressof, c_uint64
 from dataclasses import replace
 from operator import sub
 from typing import NamedTuple
 
 import numpy as np
 
+from ...magnitude import MAX_STEPS
 from .. import launch
 from ..ir.program import STEP, NotFusable
-from ..ir.shapes import FUEL, INNER, Values, over, value
+from ..ir.shapes import FUEL, INNER, STOP, Values, over, value
 from ..kernel import STATUS, Parameter, Role
 from .loaded import Loaded, LoadedKernel, LoadedOutput
 from .plan import Area, Areas, LaunchPlan, Place, PlannedLaunch, PlannedOutput
@@ -21,49 +22,78 @@ _NOWHERE = Place(Area.NONE)
 
 
 class Pace(NamedTuple):
-    """What should keep a first launch short."""
+    """What should keep a launch short."""
 
-    fuel: int
     span: int
+    """The most steps that it takes."""
+    fuel: int
+    """The most iterations that its inner loops make before the host has a say."""
+    stop_word: int = 0
+    """The address of the word through which the host stops a watched launch, or else 0."""
 
 
 def first_pace(loaded: Loaded, sizes: Values) -> Pace:
-    emulated, whole = loaded.device.is_emulated, loaded.lowered.program
+    """Return the pace at which, by the estimate, a launch lasts `launch.SECONDS`."""
+    emulated, loop_program = loaded.device.is_emulated, loaded.lowered.program
     values = {**loaded.lowered.for_estimates(sizes), str(INNER): _FEARED_INNER}
     steps = launch.SECONDS / max(loaded.candidate.seconds(values), 1e-12)
-    uneven = whole.loop.growing or whole.conditions
-    most = launch.SPAN if loaded.stops or emulated or uneven else launch.SPAN**2
-    needed = 0 if emulated or steps < 1 else value(loaded.fuel_needed, values)
-    return Pace(max(launch.FUEL, min(needed, launch.FUEL**2)), max(min(int(steps), most), 1))
+    uneven = loop_program.loop.growing or loop_program.conditions
+    max_span = launch.SPAN if loaded.stops or emulated or uneven else launch.SPAN**2
+    if emulated:
+        fuel = launch.FUEL
+    else:
+        fuel = min(int(steps * value(loaded.fuel_needed, values)), launch.FUEL**2)
+    return Pace(max(min(int(steps), max_span), 1), max(fuel, 1))
 
 
 class Job:
-    def __init__(self, loaded: Loaded, sizes: Values, pace: Pace) -> None:
+    def __init__(self, loaded: Loaded, sizes: Values, pace: Pace, next_seed: c_uint64) -> None:
         self.loaded, self.sizes, self._program = loaded, sizes, loaded.lowered.program
         self.count = value(self._program.loop.counter.extent, sizes)
         self._input_bytes = loaded.input_bytes(sizes)
+        self._next_seed = next_seed
         step_bytes = {k: value(nbytes, sizes) for k, nbytes in loaded.step_bytes.items()}
         endless = self.count * sum(step_bytes.values()) > _UNREACHABLE_BYTES
         self.step_bytes = step_bytes if loaded.stops or endless else {}
         """Of each scan output that is gathered in pieces, by its number."""
-        self.span = pace.span
-        self.first_plan = self.plan(0, pace.span, pace.fuel, launch.ROOM)
+        self.pace = pace
+        """That of a run's first launch."""
+        self._steps_seen = 0
+        self.first_plan = self.plan(0, pace, launch.ROOM)
 
-    def learn(self, steps: int, fuel: int) -> None:
-        """A run that needed several launches was short after all, so the next may be just one."""
-        self.span = max(self.span, min(2 * steps, launch.SPAN**2))
-        self.first_plan = self.plan(0, self.span, fuel, launch.ROOM)
+    def learn_short_run(self, steps: int, fuel: int) -> None:
+        """A run that needed Python was short after all, so let the next be one plain launch."""
+        self._steps_seen = steps
+        self.pace = Pace(max(self.pace.span, min(2 * steps, launch.SPAN**2)), fuel)
+        self.first_plan = self.plan(0, self.pace, launch.ROOM)
 
-    def plan(self, first: int, span: int, fuel: int, piece_bytes: int) -> LaunchPlan:
-        """For up to `span` steps: fewer, if their scratch would be large and fewer need less."""
-        span = min(span, max(piece_bytes // max(sum(self.step_bytes.values()), 1), 1))
-        plan = self._plan(first, self._fitting(first, min(first + span, self.count)), fuel)
-        if (needed := plan.scratch.get(Area.WORK, 0)) > 16 * launch.ROOM:
-            most = 16 * launch.ROOM + 2 * self._plan(first, first + 1, fuel).scratch[Area.WORK]
-            while needed > most:
-                plan = self._plan(first, (first + plan.last + 1) // 2, fuel)
-                needed = plan.scratch[Area.WORK]
+    def learn_long_inner_loops(self) -> None:
+        """Have the next run watched from its start, so that it wastes no launch."""
+        self.first_plan = replace(self.first_plan, watched=True)
+
+    def plan(self, first: int, pace: Pace, piece_bytes: int) -> LaunchPlan:
+        """Plan the steps from `first` on: `pace.span` of them, or fewer if memory asks for that."""
+        if first >= MAX_STEPS:
+            raise ValueError(f"a fused loop takes at most {MAX_STEPS:,} steps")
+        span = min(pace.span, max(piece_bytes // max(sum(self.step_bytes.values()), 1), 1))
+        last = self._fitting(first, min(first + span, self.count, MAX_STEPS))
+        plan = self._plan(first, last, pace)
+        if last > first + 1 and sum(plan.scratch.values()) > launch.ROOM:
+            one_step = self._plan(first, first + 1, pace)
+            while plan.last > first + 1 and self._takes_too_much(plan, one_step):
+                plan = self._plan(first, (first + plan.last + 1) // 2, pace)
         return plan
+
+    def _takes_too_much(self, plan: LaunchPlan, one_step: LaunchPlan) -> bool:
+        """Whether a plan's memory is out of proportion to that of its first step alone."""
+        work, needed = (p.scratch.get(Area.WORK, 0) for p in (plan, one_step))
+        if work > 16 * launch.ROOM + 2 * needed:
+            return True
+        # A loop that can stop may never take these steps, so its memory follows those it has taken.
+        if not self.loaded.stops or plan.last <= 2 * max(plan.first, self._steps_seen):
+            return False
+        total, needed = (sum(p.scratch.values()) for p in (plan, one_step))
+        return total > 2 * launch.ROOM + 4 * needed
 
     def _fitting(self, first: int, last: int) -> int:
         """Where a span must end, if the sizes of a later step would break a condition."""
@@ -82,24 +112,27 @@ class Job:
                 last = min(last, int(broken[0]))
         return last
 
-    def _values(self, first: int, last: int, fuel: int) -> Values:
+    def _values(self, first: int, last: int, pace: Pace) -> Values:
         span = self.loaded.lowered.for_span(self.sizes, first, last, last)
-        return {**span, "keep": int(last < self.count), str(FUEL): fuel}
+        keep = int(last < self.count)
+        return {**span, "keep": keep, str(FUEL): pace.fuel, str(STOP): pace.stop_word}
 
-    def _plan(self, first: int, last: int, fuel: int) -> LaunchPlan:
-        loaded, areas, values = self.loaded, Areas(), self._values(first, last, fuel)
+    def _plan(self, first: int, last: int, pace: Pace) -> LaunchPlan:
+        loaded, areas, values = self.loaded, Areas(), self._values(first, last, pace)
         outputs = [self._output(k, x, values, areas) for k, x in enumerate(loaded.outputs)]
         launches = self._launches(loaded.kernels, values, areas, outputs)
-        status = areas.place(Area.WORK, Role.STATUS, STATUS.itemsize) if loaded.watched else None
+        status = None
+        if loaded.has_status:
+            status = areas.place(Area.WORK, Role.STATUS, STATUS.itemsize)
         return LaunchPlan(
             first=first,
             last=last,
-            fuel=fuel,
             complete=last == self.count,
             reports=loaded.reports,
             stops=loaded.stops,
             foresees=loaded.foresees,
-            seeded=loaded.seeded,
+            watched=bool(pace.stop_word),
+            next_seed=addressof(self._next_seed) if loaded.seeded else 0,
             alignment=loaded.alignment,
             packed=addressof(loaded.packed_address) if loaded.packers else 0,
             scratch=areas.sizes,
@@ -111,7 +144,7 @@ class Job:
 
     def packing(self) -> LaunchPlan:
         """It fills the PACKED area, and the host waits for that."""
-        launches = self._launches(self.loaded.packers, self._values(0, 0, 0), Areas(), ())
+        launches = self._launches(self.loaded.packers, self._values(0, 0, self.pace), Areas(), ())
         held = {Area.HELD: self.first_plan.scratch.get(Area.HELD, 0)}
         return replace(
             self.first_plan, complete=False, scratch=held, status=None, launches=launches

@@ -67,7 +67,7 @@ class Loaded:
         self.fit_follows_from_shapes = not self.stops and _fit_ignores_data(whole)
         self.foresees = not self.stops or all(_is_linear(n) for x in whole.outputs for n in x.shape)
         roles = {p.role for kernel in self.kernels for p in kernel.source.parameters}
-        self.watched, self.seeded = Role.STATUS in roles, Role.SEED in roles
+        self.has_status, self.seeded = Role.STATUS in roles, Role.SEED in roles
         self.packed_areas = Areas()
         self.packed: object = None
         """What holds the PACKED area, once the `packers` have filled it."""

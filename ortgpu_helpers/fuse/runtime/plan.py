@@ -17,7 +17,7 @@ class Area(IntEnum):
     SAVED = 4  # the state for the next span
     RESUMED = 5  # the last span's SAVED
     PACKED = 6  # lasts as long as the node
-    SEED = 7  # no memory: 56 random bits, new in each run
+    SEED = 7  # no memory: 56 bits that are new in each run
 
 
 _ALIGNMENT = 256
@@ -75,7 +75,6 @@ class PlannedOutput(NamedTuple):
 class LaunchPlan:
     first: int
     last: int
-    fuel: int
     complete: bool
     """The trip count ends at `last`."""
     reports: bool
@@ -84,7 +83,10 @@ class LaunchPlan:
     """The loop may end before `last`, as the status then says."""
     foresees: bool
     """The outputs' formulas hold, wherever it ends."""
-    seeded: bool
+    watched: bool
+    """Its kernels look at a stop word when their fuel is spent, and go on if that is not set."""
+    next_seed: int
+    """The address of the word that has the next run's seed, or 0 if the loop draws no numbers."""
     alignment: int
     """An input or output that has less goes through a copy."""
     packed: int
@@ -106,8 +108,16 @@ class LaunchPlan:
         for *size, arguments in self.launches:
             launches += *size, len(arguments) // 2, *arguments
         return [
-            *(False, self.last, self.complete, self.reports, self.stops, self.foresees),
-            *(self.seeded, self.alignment, self.packed),
+            *(
+                False,
+                self.watched,
+                self.last,
+                self.complete,
+                self.reports,
+                self.stops,
+                self.foresees,
+            ),
+            *(self.alignment, self.next_seed, self.packed),
             *[self.scratch.get(area, 0) for area in SCRATCH],
             *((*self.status, STATUS.itemsize) if self.status else (0, 0, 0)),
             *(len(outputs), len(launches), *self.input_bytes, *outputs, *launches),

@@ -1,10 +1,11 @@
 // Carries out a fused loop's plans: it takes their memory, turns places into addresses, and launches.
 // Outputs are written in place, unless ONNX Runtime cannot yet be asked for them or they lie on an input.
 #include <string.h>
-#include <sys/random.h>
 #include <time.h>
 
 #include "run.h"
+
+static const word SEED_MASK = (1ull << 56) - 1;  // A kernel takes its seed as a size, which has 56 bits.
 
 // After n steps, from 1 on, its shape is `base + n * growth`.
 struct Output {
@@ -71,7 +72,7 @@ static bool overlaps_input(const struct Run* run, size_t k, word address, size_t
 // Gives each input and output an address that is aligned as the kernels need it, and is its own.
 EXPORT Error ortgpu_begin(struct Run* run) {
   const struct Plan* plan = plan_in(run->entry);
-  if (plan->seeded && getrandom(&run->addresses[SEED], 7, 0) != 7) return fail("the system gave no random seed");
+  if (plan->next_seed) run->addresses[SEED] = atomic_fetch_add(plan->next_seed, 1) & SEED_MASK;
   for (size_t k = 0; k < run->inputs; k++)  // The steps of a Scan round this node can lie anywhere.
     if (plan->rest[k] && run->addresses[AREAS + k] & (plan->alignment - 1)) TRY(copy_input(run, k));
   const struct Output* output = first_output(run, plan);
@@ -161,7 +162,8 @@ EXPORT Error ortgpu_deliver(struct Run* run, const struct Plan* plan, size_t k, 
 EXPORT Error ortgpu_replay(struct Run* run, bool* done) {
   const struct Plan* plan = plan_in(run->entry);
   *done = false;
-  if (plan->refused || (plan->packed && !*plan->packed) || ortgpu_presses || ortgpu_abandoned) return NULL;
+  if (plan->refused || plan->watched) return NULL;
+  if ((plan->packed && !*plan->packed) || ortgpu_presses || ortgpu_abandoned) return NULL;
   TRY(ortgpu_begin(run));
   TRY(ortgpu_span(run, plan));
   const bool ended = plan->complete || (plan->stops && !run->status.go);

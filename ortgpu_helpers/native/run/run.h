@@ -60,7 +60,9 @@ struct Place {
 
 struct Plan {
   word refused;  // Then nothing follows.
-  word last, complete, reports, stops, foresees, seeded, alignment;
+  word watched;  // Only Python launches such a plan, as it has to be ready to stop the kernel.
+  word last, complete, reports, stops, foresees, alignment;
+  _Atomic word* next_seed;     // null if the loop draws no random numbers
   const _Atomic word* packed;  // null if it needs none; the word is 0 until the area is filled
   word scratch[SAVED + 1 - WORK];
   struct Place status;

@@ -76,7 +76,7 @@ class BlockSchedule(RowSchedule):
         return Geometry(blocks, False, {"blocks": blocks})
 
     def write(self) -> tuple[Code, list[Parameter]]:
-        code, own, wait = code_for(self.row), [], (BLOCK_BARRIER,)
+        code, own, wait = code_for(self.row, "block_must_stop(stop)"), [], (BLOCK_BARRIER,)
         if (nbytes := self.group.scratch_bytes) != 0:
             own = [
                 Parameter("pitch", Role.NUMBER, nbytes),

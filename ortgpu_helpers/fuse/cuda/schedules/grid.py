@@ -144,7 +144,7 @@ class GridSchedule(Schedule):
         return [line for routine in self._routines for line in routine.text(few)]
 
     def write(self) -> tuple[Code, list[Parameter]]:
-        code = code_for(self._whole)
+        code = code_for(self._whole, "grid_must_stop(stop, status)")
         own = [Parameter("status", Role.STATUS)] * self._waits + self._declare(code)
         steps, wait = StepLoop(code, self._whole.loop, self._body), (self._barrier,) * self._waits
         steps.begin()

@@ -86,7 +86,8 @@ class ThreadSchedule(RowSchedule):
         return Geometry(-(-count // each), False, {"each": each})
 
     def write(self) -> tuple[Code, list[Parameter]]:
-        code, lanes = code_for(self.row), self.lanes
+        together = 32 if self.tiles.moves else self.lanes
+        code, lanes = code_for(self.row, f"lanes_must_stop<{together}>(stop)"), self.lanes
         self.declare(code)
         code.define("rows", sym.product(program.extents(self.units)))
         code.define("end", f"least(rows * {integer(lanes)}, each * (blockIdx.x + 1LL))")

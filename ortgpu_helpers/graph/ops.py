@@ -58,6 +58,14 @@ class Unknown(Exception):
     """Something that a rule needs is not known until the model runs."""
 
 
+class DependsOnData(Unknown):
+    """An argument of a node is computed from the elements of tensors."""
+
+
+class NotConstant(Unknown):
+    """An argument of a node is a formula in sizes, where a plain number is needed."""
+
+
 def op(node: ir.Node | None) -> str:
     """The operator's name if it is one of ONNX's own, else an empty string."""
     return node.op_type if node is not None and node.domain == "" else ""
@@ -139,7 +147,7 @@ def integers(node: ir.Node, name: str, inputs: Sequence[Fact | None]) -> Shape |
         return None if given is None else (given,) if isinstance(given, int) else tuple(given)
     fact = inputs[index]
     if fact is None or fact.values is None:
-        raise Unknown(f"{node.op_type}'s {name} depends on the data")
+        raise DependsOnData(f"{node.op_type}'s {name} depends on the data")
     return fact.values
 
 
@@ -148,7 +156,7 @@ def constants(node: ir.Node, name: str, inputs: Sequence[Fact | None]) -> tuple[
     given = integers(node, name, inputs)
     numbers = tuple(x for x in given or () if isinstance(x, int))
     if given is not None and given != numbers:
-        raise Unknown(f"{node.op_type}'s {name} is not constant")
+        raise NotConstant(f"{node.op_type}'s {name} is not constant")
     return None if given is None else numbers
 
 

@@ -19,9 +19,9 @@ from ...graph.analysis.infer_math import BROADCASTING, UNARY
 from ...graph.facts import Fact
 from ..ir.expr import DTYPES
 from ..lower import NAMES_KEY
-from ..lower.builder import wrong_type
 from ..lower.operators import OPERATORS
 from ..lower.sizes import EXPECTED
+from ..refusal import Kind, Name, Refusal, unsupported_type
 from . import producers
 
 EMBEDDED = 32
@@ -43,7 +43,7 @@ class Extract:
     """They make inputs, and go before the fused node."""
     moved: list[ir.Node]
     """Those after the loop that the model holds too."""
-    problems: list[str]
+    problems: list[Refusal]
     """With any, the model serves only to find further ones."""
 
 
@@ -91,7 +91,7 @@ class _Extractor:
         self._constants: dict[object, ir.Value] = {}
         self._carriers: dict[ir.Value, ir.Value] = {}
         self._labels: dict[str, str] = {}
-        self.problems: list[str] = []
+        self.problems: list[Refusal] = []
 
     def finish(self, ir_version: int, after: Mapping[ir.Value, list[ir.Node]]) -> Extract:
         node = self.node
@@ -138,11 +138,13 @@ class _Extractor:
 
     def _check(self, value: ir.Value, fact: Fact) -> None:
         if fact.sequence or isinstance(value.type, ir.SequenceType | ir.OptionalType):
-            self.problems.append(f"{value.name!r} is a sequence or an optional value")
+            detail = "{} is a sequence or an optional value"
+            self.problems.append(Refusal(Kind.SEQUENCE, detail, (Name(value.name),)))
         elif fact.dtype is None:
-            self.problems.append(f"the type of {value.name!r} is not declared")
+            detail = "the type of {} is not declared"
+            self.problems.append(Refusal(Kind.UNDECLARED_TYPE, detail, (Name(value.name),)))
         elif fact.dtype not in DTYPES:
-            self.problems.append(wrong_type(value.name, fact.dtype))
+            self.problems.append(unsupported_type(fact.dtype, value.name))
 
     def _get(self, value: ir.Value, depth: int = 0) -> ir.Value:
         """What stands for an outer value, or an inner one that has been copied."""
@@ -271,7 +273,8 @@ class _Extractor:
         if _followed(self.analysis[value]) and self._is_derived(value):
             return self._get(value)
         if self.opset < 11:
-            self.problems.append("a trip count that is not a size needs opset 11 or later")
+            detail = "a trip count that is not a size needs opset 11 or later"
+            self.problems.append(Refusal(Kind.OLD_OPSET, detail))
         outer, inner = self.outer, self.inner
         count, zero, one = outer.add("Unique", value), outer.integers([0]), outer.integers([1])
         empty = outer.constant(ir.tensor(np.zeros((_MOST_STEPS + 1, 1, 0), np.uint8)))

@@ -14,8 +14,8 @@ from .. import loop
 from ..backend import Backend, Lowered, Slower, require_fit
 from ..ir.program import NotFusable
 from ..lower import functions
-from ..lower.blockers import Undecided, accept, refusal, unknown_operators
-from ..lower.builder import describe
+from ..lower.blockers import Undecided, accept, unknown_operators
+from ..refusal import Kind, Name, Refusal, format_refusals, invalid
 from . import consumers, stored
 from .extract import Extract, extract
 from .unwrap import inlined
@@ -89,7 +89,8 @@ class _Wrapper:
                     yield from self.visit(inner_graph)
                 continue
             # ORT may copy such a graph into a function, which does not import our domain.
-            why = str(refusal([f"it is inside {describe(node)}, which ORT expands"]))
+            detail = "it is inside {}, which ORT expands"
+            why = format_refusals([Refusal(Kind.INSIDE_FUNCTION, detail, (Name.of(node),))])
             for inner in filter(holds_loop, [*ops.nodes_within(node)][1:]):
                 yield Verdict(inner.name or "", inner.op_type, False, why)
 
@@ -98,10 +99,10 @@ class _Wrapper:
         name, opset = node.name or node.op_type, self.model.opset_imports.get("", 0)
         try:
             if not functions.is_function(node, opset):
-                raise NotFusable(f"opset {opset} has no such operator")
+                raise invalid(f"opset {opset} has no such operator")
             data, _ = functions.proto_of(node, self.analysis.inputs(node), opset)
-        except NotFusable as reason:
-            return [Verdict(name, node.op_type, False, str(refusal([str(reason)])))]
+        except Refusal as refusal:
+            return [Verdict(name, node.op_type, False, format_refusals([refusal]))]
         body = ir.from_proto(onnx.GraphProto.FromString(data))
         for inner in body.all_nodes():
             inner.name = name if ops.is_loop(inner) else f"{name}/{inner.op_type}"
@@ -135,10 +136,10 @@ class _Wrapper:
         if isinstance(lowered, Undecided):
             lowered = None
         if isinstance(lowered, NotFusable):
-            listed = [str(refusal(cut.problems)), *lowered.args]
+            listed = [format_refusals(cut.problems), *lowered.args]
             raise NotFusable("; ".join(filter(None, listed)))
         if reasons := cut.problems + unknown_operators(node, opset):
-            raise refusal(reasons)
+            raise NotFusable(format_refusals(reasons))
         if after and not lowered:
             raise NotFusable("only lowering can tell whether the nodes after it fit")
         if lowered and self.backend:

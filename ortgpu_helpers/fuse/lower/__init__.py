@@ -10,6 +10,7 @@ from ...symbolic import Shape
 from ..ir.expr import DTYPES, Buffer
 from ..ir.program import STEP, Axis, Condition, NotFusable, Program
 from ..ir.shapes import Shapes, Signature
+from ..refusal import Kind, Refusal, format_refusals, invalid
 from . import blockers
 from .builder import LazyTensor, ProgramBuilder
 from .control import LengthError, Recurrence, Scope, lower_nodes, write
@@ -38,8 +39,12 @@ def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
     unknown = blockers.unknown_operators(loop_of(graph), opset)
     sizes = Sizes(graph.inputs, shapes)
     growth = Growth(sizes, loop_of(graph))
-    names, refusal = json.loads(model.metadata_props.get(NAMES_KEY, "{}")), None
-    labels = {symbol: names.get(label, "?") for symbol, label in sizes.labels.items()}
+    names, report = json.loads(model.metadata_props.get(NAMES_KEY, "{}")), ""
+
+    def labels() -> dict[str, str]:
+        inputs = {symbol: names.get(label, "?") for symbol, label in sizes.labels.items()}
+        return inputs | {size.symbol.name: "its length" for size in growth.sizes}
+
     while True:
         sizes.start()
         builder = ProgramBuilder(sizes, opset)
@@ -48,24 +53,26 @@ def lower(model: ir.Model, shapes: Shapes | None) -> tuple[Program, Signature]:
             whole = _program(builder, graph, growth)
             if not sizes.stale:
                 conditions = (
-                    Condition(*span, blockers.relabelled(why, labels))
+                    Condition(*span, why.describe(labels()))
                     for span, why in sizes.conditions.items()
                 )
                 return replace(whole, conditions=tuple(conditions)), sizes.signature
         except Restart:
             continue
         except RecursionError:
-            raise NotFusable("its chains of operators are too long") from None
+            too_deep = Refusal(Kind.LARGE_LOOP, "its chains of operators are too long")
+            raise NotFusable(format_refusals([too_deep])) from None
         except (NotFusable, ops.Unknown, LengthError) as error:
             if sizes.stale:
                 continue
             if isinstance(error, LengthError):
                 raise
-            refusal = refusal or blockers.refusal([*builder.blockers, str(error)], labels)
-            if sizes.guessed and builder.blockers and blockers.are_misfits(builder.blockers):
-                raise blockers.Undecided(*refusal.args) from None
+            refusals = [*builder.blockers, *blockers.refusals_in(error)]
+            report = report or format_refusals(refusals, labels())
+            if sizes.guessed and {refusal.kind for refusal in builder.blockers} == {Kind.INVALID}:
+                raise blockers.Undecided(report) from None
             if unknown or not sizes.try_ones():
-                raise refusal from None
+                raise NotFusable(report) from None
             growth = Growth(sizes, loop_of(graph))
 
 
@@ -76,8 +83,7 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
     )
     pairs = zip(graph.inputs, inputs, strict=True)
     scope: Scope = {value: LazyTensor.of(x) for value, x in pairs if x.dtype in DTYPES}
-    if len(scope) < len(inputs):
-        builder.blockers.append("")  # `extract` says which, in the model's own names.
+    lacks_an_input = len(scope) < len(inputs)  # `extract` says which, in the model's own names.
     node, nodes = loop_of(graph), list(graph)
     prelude, epilogue = nodes[: nodes.index(node)], nodes[nodes.index(node) + 1 :]
     builder.lazy = True
@@ -93,9 +99,11 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
 
     lowering = Recurrence(builder, node, scope, output, growth)
     if lowering.count.symbolic is None:
-        builder.blockers.append("its trip count does not follow from the sizes")
+        builder.blockers.append(
+            Refusal(Kind.NOT_CONSTANT, "its trip count does not follow from the sizes")
+        )
     results = lowering.run(Axis.named(STEP, lowering.steps()))
-    if builder.blockers:
+    if builder.blockers or lacks_an_input:
         raise blockers.Blocked
     stacked = tuple(made.values()) if node.op_type == "Loop" else ()
     for value, final in zip(node.outputs, results, strict=False):
@@ -110,10 +118,10 @@ def _program(builder: ProgramBuilder, graph: ir.Graph, growth: Growth) -> Progra
     loop = lowering.loop
     for value in [value for value in graph.outputs if value not in made]:
         if builder.blockers:
-            raise NotFusable
+            raise blockers.Blocked
         loop = placed(loop, final := scope[value], output(value, final.dtype, final.shape))
     if any(made[value].dtype != value.dtype for value in graph.outputs):
-        raise NotFusable("an output is not of its declared type")
+        raise invalid("an output is not of its declared type")
     at = max(k for k, statement in enumerate(builder.block) if statement is lowering.loop)
     return Program(
         inputs,

@@ -24,11 +24,11 @@ from ..ir.program import (
     Axis,
     Fault,
     Loop,
-    NotFusable,
     Statement,
     indices,
     space,
 )
+from ..refusal import Refusal, invalid, unsupported_type
 from .sizes import Sizes, spreads
 
 Element = Callable[[Index], Expr]
@@ -92,7 +92,7 @@ class LazyTensor:
     def item(self) -> Expr:
         """The element of a tensor that has one."""
         if self.size != 1:
-            raise NotFusable(f"a tensor of shape {list(self.shape)} stands where one value must")
+            raise invalid("a tensor of shape {} stands where one value must", self.shape)
         return self.at((expr.ZERO,) * self.rank)
 
     @cached_property
@@ -199,7 +199,7 @@ class ProgramBuilder:
         """The model's node, while the operators that define it are lowered."""
         self.results: dict[Hashable, list[LazyTensor]] = {}
         """Those of the nodes that need not be lowered again."""
-        self.blockers: list[str] = []
+        self.blockers: list[Refusal] = []
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._serial)}"
@@ -332,15 +332,7 @@ class ProgramBuilder:
             self.block.append(Assign(axes, flag, (), expr.cast(value(at), expr.INT64), ~test))
 
 
-def wrong_type(name: str | None, dtype: ir.DataType | None) -> str:
-    return f"tensors of type {dtype} are not fused" + (f", such as {name!r}" if name else "")
-
-
 def supported(dtype: ir.DataType | None) -> ir.DataType:
     if dtype is None or dtype not in expr.DTYPES:
-        raise NotFusable(wrong_type(None, dtype))
+        raise unsupported_type(dtype)
     return dtype
-
-
-def describe(node: ir.Node) -> str:
-    return f"{node.op_type} {node.name!r}" if node.name else node.op_type

@@ -17,9 +17,10 @@ from ...graph.analysis.infer import infer
 from ...graph.facts import Fact
 from ...symbolic import Shape
 from ..ir.expr import INT64, index
-from ..ir.program import Fault, NotFusable
-from .builder import LazyTensor, ProgramBuilder, describe, facts_of
-from .sizes import VARYING, Sizes
+from ..ir.program import Fault
+from ..refusal import Kind, Name, Refusal, data_dependent_shape, invalid
+from .builder import LazyTensor, ProgramBuilder, facts_of
+from .sizes import Sizes
 
 # These cannot fail once the evaluator knows every element of the result.
 _ON_SIZES = frozenset(["Gather", "Shape", "Unsqueeze"])
@@ -45,7 +46,7 @@ class LowerContext:
     def __getitem__(self, k: int) -> LazyTensor:
         found = self.optional(k)
         if found is None:
-            raise NotFusable(f"input {k} is missing")
+            raise invalid(f"input {k} is missing")
         return found
 
     def optional(self, k: int) -> LazyTensor | None:
@@ -77,13 +78,13 @@ class LowerContext:
         """The evaluator's shape for an output."""
         shape = self.inferred[k].shape
         if shape is None or not all(map(self.sizes.bounded, shape)):
-            raise NotFusable(VARYING)
+            raise data_dependent_shape()
         for size in shape:
             self.sizes.require(size, 0, 2**63, "a size is negative")
         return shape
 
     def fault(self, error: type[Exception], message: str, limit: sym.Int = 0) -> Fault:
-        place = describe(self.builder.caller or self.node).replace("{", "{{").replace("}", "}}")
+        place = str(Name.of(self.builder.caller or self.node)).replace("{", "{{").replace("}", "}}")
         if not self.sizes.fixed(limit):  # The host does not learn in which step it was.
             message, limit = re.sub(r"size (of )?\{limit\}", "changing size", message), 0
         return Fault(error, f"{place}: {message}", limit)
@@ -166,7 +167,7 @@ def _lower(
     made = operators[operator_of(node)](LowerContext(builder, node, inputs, inferred, operators))
     results = [made] if isinstance(made, LazyTensor) else made
     if not all(sizes.bounded(size) for x in results for size in x.shape):
-        raise NotFusable(VARYING)
+        raise data_dependent_shape()
     return [
         x if any(x is given for given in inputs) else _settled(builder, x, fact)
         for x, fact in zip(results, inferred, strict=False)
@@ -211,7 +212,7 @@ def _check_types(op_type: str, opset: int, *dtypes: ir.DataType | None) -> None:
     try:
         schema = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
-        raise NotFusable(f"opset {opset} has no such operator") from None
+        raise invalid(f"opset {opset} has no such operator") from None
     formals, chosen = schema.inputs, dict[str, ir.DataType]()
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     for k, dtype in enumerate(dtypes):
@@ -220,7 +221,7 @@ def _check_types(op_type: str, opset: int, *dtypes: ir.DataType | None) -> None:
             f"tensor({dtype.name.lower()})" not in allowed.get(kind, [kind])
             or chosen.setdefault(kind, dtype) != dtype
         ):
-            raise NotFusable(f"input {k} cannot be of type {dtype}")
+            raise invalid(f"input {k} cannot be of type {dtype}")
 
 
 def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
@@ -235,5 +236,5 @@ def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[F
     if hoped[0].values is None or not all(sizes.bounded(x) for x, _, _ in assumed):
         return proved
     for span in assumed:
-        sizes.require(*span, "a size does not fit int32")
+        sizes.require(*span, Refusal(Kind.LONG_AXIS, "a size does not fit int32"))
     return hoped

@@ -14,13 +14,13 @@ from ..ir import expr
 from ..ir.expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from ..ir.program import ENDLESS, Assign, Axis, If, Loop, NotFusable, space
 from ..ir.shapes import upper, varies
+from ..refusal import Kind, Name, Refusal, RefusalGroup, invalid
 from . import functions
-from .blockers import MALFORMED, UNKNOWN, Blocked, placeholders
+from .blockers import Blocked, malformed, placeholders, refusals_in, unknown_operator
 from .builder import (
     LazyTensor,
     ProgramBuilder,
     Room,
-    describe,
     facts_of,
     put,
     without_ones,
@@ -59,16 +59,12 @@ def lower_nodes(builder: ProgramBuilder, nodes: Iterable[ir.Node], scope: Scope)
                 results = lower_operator(builder, node, inputs, OPERATORS)
             else:
                 results = _function(builder, node, inputs)
-        except Blocked:
-            results = placeholders(builder, node, inputs)
         except (NotFusable, ops.Unknown, LengthError) as error:  # An inner Scan may never run.
-            builder.blockers.append(f"{describe(builder.caller or node)}: {error}")
+            builder.blockers += (why.at(builder.caller or node) for why in refusals_in(error))
             results = placeholders(builder, node, inputs)
         except _MALFORMED as error:
             # ORT has not checked the body, and will say so if the fault is really the model's.
-            builder.blockers.append(
-                f"{describe(builder.caller or node)} is {MALFORMED} ({error!r})"
-            )
+            builder.blockers.append(malformed(builder.caller or node, error))
             continue
         scope.update(zip(node.outputs, results, strict=False))
 
@@ -78,8 +74,11 @@ def _function(
 ) -> list[LazyTensor]:
     if not functions.is_function(node, builder.opset):
         if builder.caller:
-            raise NotFusable(f"it is defined by {node.op_type}, which {UNKNOWN}")
-        builder.blockers.append(f"{describe(node)} {UNKNOWN}")
+            raise Refusal(
+                Kind.UNKNOWN_OPERATOR,
+                f"it is defined by {node.op_type}, which is not among the operators that fuse",
+            )
+        builder.blockers.append(unknown_operator(node))
         raise Blocked
     data, opset = functions.proto_of(node, facts_of(inputs), builder.opset)
     graph = functions.parse(data)
@@ -108,8 +107,12 @@ def _if(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[LazyTensor
             merged = merged or [(builder.local(x.dtype, x.shape), x.shape) for x in results]
             for (buffer, shape), x in zip(merged, results, strict=True):
                 if x.dtype != buffer.dtype:
-                    raise NotFusable("its branches give different types")
-                builder.sizes.same_shape(shape, x.shape, "its branches give different shapes")
+                    raise invalid("its branches give different types")
+                builder.sizes.same_shape(
+                    shape,
+                    x.shape,
+                    Refusal(Kind.BRANCH_SHAPES, "its branches give different shapes"),
+                )
                 builder.fill(buffer, x, shape)
         blocks.append(tuple(block))
     builder.block.append(If(condition.item, *blocks))
@@ -120,7 +123,8 @@ def _inner_loop(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[La
     def output(_: ir.Value, dtype: ir.DataType, shape: Shape) -> Buffer:
         count = lowering.count.symbolic
         if lowering.stops or count is None or not builder.sizes.bounded(count):
-            raise NotFusable("the length of an inner loop's scan output must follow from the sizes")
+            detail = "the length of an inner loop's scan output must follow from the sizes"
+            raise Refusal(Kind.INNER_SCAN_OUTPUT, detail)
         return builder.local(dtype, shape)
 
     lowering = Recurrence(builder, node, scope, output)
@@ -128,6 +132,13 @@ def _inner_loop(builder: ProgramBuilder, node: ir.Node, scope: Scope) -> list[La
 
 
 _CONTROL = {"If": _if, "Loop": _inner_loop, "Scan": _inner_loop}
+
+
+def _capacity(size: sym.Int) -> sym.Int:
+    try:
+        return upper(size)
+    except NotFusable:
+        raise Refusal(Kind.DATA_DEPENDENT, "no bound is known for a size of {}", (size,)) from None
 
 
 @dataclass(frozen=True)
@@ -252,7 +263,7 @@ class Recurrence:
             if state in self.scope:
                 finals.append(x)
                 continue
-            largest = tuple(map(upper, x.shape)) if self.growth else x.shape
+            largest = tuple(map(_capacity, x.shape)) if self.growth else x.shape
             self.buffers[state] = buffer = self.builder.local(x.dtype, largest, "state")
             self.builder.fill(buffer, x)
             held = LazyTensor.of(buffer, x.shape)
@@ -269,11 +280,12 @@ class Recurrence:
     def _compare_shapes(self, tallies: Tallies) -> None:
         """A step must leave each state in the shape that the next one expects."""
         new = [self.scope[out] for out in self.returned[: len(self.states)]]
-        names = [repr(state.doc_string or state.name) for state in self.states]
+        names = [Name(state.doc_string or state.name) for state in self.states]
         rows = list(zip(names, self.initial, new, strict=True))
         if unsteady := [name for name, a, b in rows if (a.dtype, a.rank) != (b.dtype, b.rank)]:
-            raise NotFusable(
-                "; ".join(f"the state {name} changes its type or its rank" for name in unsteady)
+            raise RefusalGroup(
+                Refusal(Kind.CHANGING_RANK, "the state {} changes its type or its rank", (name,))
+                for name in unsteady
             )
         if self.growth:
             self.growth.check(rows, tallies)
@@ -304,7 +316,8 @@ class Recurrence:
                 if self.growth
                 else x.shape
             )
-            why = f"the scan output {piece.doc_string or piece.name!r} changes its shape"
+            name = Name(piece.doc_string or piece.name)
+            why = Refusal(Kind.CHANGING_SHAPE, "the scan output {} changes its shape", (name,))
             for size, usual in zip(x.shape, steady, strict=True):
                 self.builder.sizes.require(size - usual, 0, 0, why)
             x = replace(x, shape=steady)

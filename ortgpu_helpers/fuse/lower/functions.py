@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ...graph import ops
 from ...graph.facts import Fact
-from ..ir.program import NotFusable
+from ..refusal import invalid
 
 
 @cache
@@ -61,7 +61,7 @@ def _bound(data: bytes, opset: int, *types: bytes) -> tuple[bytes, int]:
         else schema.get_context_dependent_function_with_opset_version(version, data, types)
     )
     if not function.node:
-        raise NotFusable("ONNX does not define it for these inputs and attributes")
+        raise invalid("ONNX does not define it for these inputs and attributes")
     given = {name: found.default_value for name, found in schema.attributes.items()}
     given |= {found.name: found for found in call.attribute}
     present = [name for name, actual in zip(function.input, call.input, strict=False) if actual]

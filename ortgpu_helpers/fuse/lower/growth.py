@@ -16,7 +16,8 @@ from ... import symbolic as sym
 from ...graph import ops
 from ...symbolic import Int, Shape
 from ..ir.expr import INT64
-from ..ir.program import Axis, Growing, NotFusable
+from ..ir.program import Axis, Growing
+from ..refusal import Kind, Name, Refusal, RefusalGroup
 from .builder import LazyTensor
 from .sizes import SPREAD, Restart, Sizes
 
@@ -28,8 +29,9 @@ _Place: TypeAlias = tuple[int, int]
 _LATER = sym.symbol("later", lo=1)
 
 
-def changes(name: str, old: Shape, new: Shape) -> str:
-    return f"the state {name} changes its shape from {list(old)} to {list(new)}"
+def changes(name: Name, old: Shape, new: Shape, remark: str = "") -> Refusal:
+    detail = "the state {} changes its shape from {} to {}"
+    return Refusal(Kind.CHANGING_SHAPE, detail + remark, (name, old, new))
 
 
 def _places(tensors: Sequence[LazyTensor], tallies: Tallies) -> dict[_Place, Int]:
@@ -111,7 +113,12 @@ class Growth:
         size = sym.of(self._found[key].symbol)
         if place not in self._caps:
             return size
-        sizes.require(cap - first, 0, 2**63, "a state starts longer than the window that it keeps")
+        sizes.require(
+            cap - first,
+            0,
+            2**63,
+            Refusal(Kind.CHANGING_SHAPE, "a state starts longer than the window that it keeps"),
+        )
         return sym.minimum(size, cap)
 
     def _in_step(self, x: Int, t: Int) -> Int:
@@ -125,10 +132,10 @@ class Growth:
         if not all(sym.le(0, x) or sizes.may_hold(x) for x in spare):
             return False
         for x in spare:
-            sizes.require(x, 0, 2**63, "a state shrinks in each step")
+            sizes.require(x, 0, 2**63, Refusal(Kind.CHANGING_SHAPE, "a state shrinks in each step"))
         return True
 
-    def check(self, rows: Sequence[tuple[str, LazyTensor, LazyTensor]], tallies: Tallies) -> None:
+    def check(self, rows: Sequence[tuple[Name, LazyTensor, LazyTensor]], tallies: Tallies) -> None:
         """Given each state's name, before the body and after. Raises `Restart` for another pass."""
         sizes, step = self._sizes, len(self._later)
         sums = {k: found for k in tallies if (found := rows[k][2].fact.scalar) is not None}
@@ -171,15 +178,15 @@ class Growth:
         return old in (0, 1) or (sym.le(old, new) and sym.as_atom(new) is None)
 
     def _prove(
-        self, states: Sequence[tuple[str, int]], old: dict[_Place, Int], new: dict[_Place, Int]
+        self, states: Sequence[tuple[Name, int]], old: dict[_Place, Int], new: dict[_Place, Int]
     ) -> None:
         sizes, uneven, caps = self._sizes, {}, dict(self._caps)
         for place, m in old.items():
             if (n := new[place]) == m and sizes.fixed(m):
                 continue
             name, rank = states[place[0]]
-            why = changes(name, *(_shape(seen, place[0], rank) for seen in self._later))
-            why += ", and not by the same amount in each step"
+            before, after = (_shape(seen, place[0], rank) for seen in self._later)
+            why = changes(name, before, after, ", and not by the same amount in each step")
             gaps = [self._in_step(n, t) - self._in_step(m, t + 1) for t in (0, _LATER)]
             if (window := self._window(m, n)) and place in caps:
                 # min(min(x, cap) + step, cap) is min(x + step, cap).
@@ -197,9 +204,11 @@ class Growth:
         if tallies := {k for k, axis in uneven if axis < 0}:
             self._give_up(tallies)
         if uneven:
-            raise NotFusable("; ".join(dict.fromkeys(uneven.values())))
+            raise RefusalGroup(uneven.values())
         for size in self.sizes:
-            sizes.require(size.step, 0, 2**63, "a state shrinks in each step")
+            sizes.require(
+                size.step, 0, 2**63, Refusal(Kind.CHANGING_SHAPE, "a state shrinks in each step")
+            )
 
     def _window(self, old: Int, new: Int) -> tuple[Int, Int] | None:
         """A cap and a step, if `new` is `min(old + step, cap)` after the first step."""

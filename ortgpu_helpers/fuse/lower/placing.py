@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
-from ..ir.program import Assign, Loop, NotFusable, space
+from ..ir.program import Assign, Loop, space
+from ..refusal import Kind, Refusal
 from .builder import LazyTensor
 
 
@@ -22,7 +23,7 @@ def placed(loop: Loop, final: LazyTensor, target: Buffer) -> Loop:
         or loop.go != expr.TRUE
         or not len(sources) == len(axes) == len(load.args)
     ):
-        raise NotFusable("the nodes after it do more than rearrange a scan output")
+        raise Refusal(Kind.UNUSUAL_FORM, "the nodes after it do more than rearrange a scan output")
 
     def place(assign: Assign, i: Expr, size: Expr) -> Expr:
         if i not in sources:

@@ -13,17 +13,14 @@ import onnx_ir as ir
 from ... import symbolic as sym
 from ...graph.analysis.site import agreed
 from ...symbolic import Int, Shape
-from ..ir.program import NotFusable
 from ..ir.shapes import TYPICAL, Shapes, Signature, value
+from ..refusal import Kind, Refusal, invalid
 
 _NO_CAP = 10**9
 SPREAD = "spread"
 
 EXPECTED = "about "
 """Before a number in the name of a size: it was declared so, but declarations can be stale."""
-
-
-VARYING = "its shape depends on the data"
 
 
 class Restart(Exception):
@@ -59,7 +56,7 @@ class Sizes:
     def start(self) -> None:
         """Begin a pass over the model."""
         self._ranges: list[tuple[Int, int, int]] = []
-        self.conditions: dict[tuple[Int, int, int], str] = {}
+        self.conditions: dict[tuple[Int, int, int], Refusal] = {}
         self.stale = False
         """Something was learnt in this pass, which goes on only to learn more."""
         self.steady: dict[sym.Symbol, Int] = {}
@@ -119,19 +116,20 @@ class Sizes:
             if self._values.get(found.name) and found.lo == 0:
                 self._learn(found, sym.symbol(found.name, lo=1))
 
-    def require(self, x: Int, lo: int, hi: int, otherwise: str) -> None:
+    def require(self, x: Int, lo: int, hi: int, otherwise: Refusal | str) -> None:
         """Makes the program depend on `lo <= x <= hi`."""
         if sym.le(lo, x) and (hi >= 2**63 or sym.le(x, hi)):
             return
+        otherwise = _refusal(otherwise)
         if sym.lt(x, lo) or sym.lt(hi, x) or not self.bounded(x):
-            raise NotFusable(otherwise)
+            raise otherwise
         if not self.fixed(x):
             self.conditions.setdefault((x, lo, hi), otherwise)
             if lo == hi and not self.actual and self.now(x) == lo:
                 # Other inputs may broadcast here, and they get a program of their own.
                 self.require(sym.substitute(x, self.steady), lo, hi, otherwise)
         elif self.actual and not lo <= self.now(x) <= hi:
-            raise NotFusable(otherwise)
+            raise otherwise
         else:
             self._ranges.append((x, lo, hi))
 
@@ -142,7 +140,7 @@ class Sizes:
     def decide(self, x: Int) -> bool:
         """A truth value that follows from the sizes. The program is specialised on it."""
         if not self.fixed(x):
-            raise NotFusable("its rank differs between iterations")
+            raise Refusal(Kind.IMPLICIT_SQUEEZE, "its rank differs between iterations")
         found = self.now(x)
         self._decided |= sym.symbols(x)
         self._ranges.append((x, found, found))
@@ -155,7 +153,7 @@ class Sizes:
             self._learn(symbol, 1)
         return bool(doubted)
 
-    def same(self, a: Int, b: Int, otherwise: str) -> Int:
+    def same(self, a: Int, b: Int, otherwise: Refusal | str) -> Int:
         """The one size that both must be."""
         if (a := self.current(a)) == (b := self.current(b)):
             return a
@@ -208,9 +206,9 @@ class Sizes:
                     return whole
         return size
 
-    def same_shape(self, a: Shape, b: Shape, otherwise: str) -> Shape:
+    def same_shape(self, a: Shape, b: Shape, otherwise: Refusal | str) -> Shape:
         if len(a) != len(b):
-            raise NotFusable(otherwise)
+            raise _refusal(otherwise)
         return tuple(self.same(x, y, otherwise) for x, y in zip(a, b, strict=True))
 
     def broadcast(self, *shapes: Shape) -> Shape:
@@ -223,7 +221,8 @@ class Sizes:
                 if 1 in (size, wide) or size == wide:
                     result[k] = wide if size == 1 else size
                     continue
-                why = f"the shapes {', '.join(str(list(each)) for each in shapes)} do not broadcast"
+                listed = ", ".join("{}" for _ in shapes)
+                why = invalid(f"the shapes {listed} do not broadcast", *shapes)
                 size, wide = (self._spread(n) for n in (size, wide))
                 if (self.now(size) == 1) != (self.now(wide) == 1):
                     size, wide = (size, wide) if self.now(size) == 1 else (wide, size)
@@ -242,6 +241,10 @@ class Sizes:
     def _spread(self, size: Int) -> Int:
         atom = sym.as_atom(size)
         return self.steady[atom] if isinstance(atom, sym.Symbol) and spreads(size) else size
+
+
+def _refusal(reason: Refusal | str) -> Refusal:
+    return invalid(reason) if isinstance(reason, str) else reason
 
 
 def _length(x: Int) -> int:

@@ -4,7 +4,7 @@ import math
 
 from ...ir import expr
 from ...ir.expr import Expr, Index, apply, cast, const, guard, index, where, widen
-from ...ir.program import NotFusable
+from ...refusal import invalid
 from ..builder import LazyTensor
 from ..call import LowerContext, Operator
 from .products import contract
@@ -14,7 +14,7 @@ def _heads(call: LowerContext, x: LazyTensor, attribute: str) -> LazyTensor:
     """As [batch, heads, length, width]."""
     count = call.attribute(attribute, 0)
     if x.rank != call[0].rank or not (x.rank == 4 or (x.rank == 3 and count > 0)):
-        raise NotFusable("its inputs need 4 axes, or 3 and the numbers of heads")
+        raise invalid("its inputs need 4 axes, or 3 and the numbers of heads")
     if x.rank == 4:
         return x
     batch, length, hidden = x.shape
@@ -64,7 +64,7 @@ def _attention(call: LowerContext) -> list[LazyTensor]:
     k, v = (_heads(call, call[n], "kv_num_heads") for n in (1, 2))
     if call.optional(4) or call.optional(5):
         if call.optional(6):
-            raise NotFusable("it has both a past and nonpad_kv_seqlen")
+            raise invalid("it has both a past and nonpad_kv_seqlen")
         k, v = (call.op("Concat", call[n], x, axis=2) for n, x in ((4, k), (5, v)))
     (batch, heads, queries, width), (_, groups, keys, _) = q.shape, k.shape
     sizes.same_shape(k.shape, (batch, groups, keys, width), "its keys do not fit its queries")

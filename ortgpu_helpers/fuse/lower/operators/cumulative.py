@@ -11,6 +11,7 @@ from ....graph import ops
 from ...ir import expr
 from ...ir.expr import Expr, Index, cast, guard, index, where, widen
 from ...ir.program import Assign, space
+from ...refusal import Kind, Refusal
 from ..builder import LazyTensor, ProgramBuilder, put, without_ones
 from ..call import LowerContext, Operator
 
@@ -69,14 +70,16 @@ def _levels(call: LowerContext, length: sym.Int) -> int:
     long = sym.less(_SHORT, length)
     if call.sizes.fixed(long) and not call.sizes.decide(long):
         return 0
-    call.sizes.require(length, 0, _LONGEST, f"its axis is longer than {_LONGEST:,}")
+    call.sizes.require(
+        length, 0, _LONGEST, Refusal(Kind.LONG_AXIS, f"its axis is longer than {_LONGEST:,}")
+    )
     return 2
 
 
 def _cumulative(fold: str, call: LowerContext) -> LazyTensor:
     x, given = call[0], call[1].item.number
     if given is None:
-        raise ops.Unknown("its axis is not constant")
+        raise Refusal(Kind.NOT_CONSTANT, "its axis is not constant")
     axis = ops.axis(int(given), x.rank)
     length, strict = x.shape[axis], int(bool(call.attribute("exclusive")))
 

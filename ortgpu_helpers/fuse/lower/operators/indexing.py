@@ -12,9 +12,10 @@ from ....symbolic import Int, Shape
 from ...ir import expr
 from ...ir.expr import INT64, Buffer, Expr, Index, cast, guard, index, where
 from ...ir.program import Assign, Axis, Loop, NotFusable, space
+from ...refusal import Kind, Name, Refusal, data_dependent_shape, invalid
 from ..builder import Element, LazyTensor, put, without_ones
 from ..call import LowerContext, Operator
-from ..sizes import VARYING, tidy
+from ..sizes import tidy
 
 Placed = tuple[Index, Expr]
 """An index, and whether it is in range."""
@@ -107,7 +108,7 @@ def _scatter(
     call.sizes.same_shape(shape, updates.shape, "its updates and indices differ in shape")
     fold = call.attribute("reduction", "none")
     if fold not in ("none", "add", "mul", "min", "max"):
-        raise NotFusable(f"its reduction {fold!r} is not fused")
+        raise Refusal(Kind.UNUSUAL_FORM, "its reduction {} is not fused", (Name(fold),))
     serial = range(0) if fold == "none" else serial
     turns = shape[serial.start : serial.stop]
 
@@ -164,7 +165,7 @@ def _tensor_scatter(call: LowerContext) -> LazyTensor:
     starts = call.optional(2) or LazyTensor.filled(cache.shape[:1], expr.ZERO)
     mode, size, length = call.attribute("mode", "linear"), cache.shape[axis], update.shape[axis]
     if mode not in ("linear", "circular") or not axis:
-        raise NotFusable("its mode or its axis is not valid")
+        raise invalid("its mode or its axis is not valid")
     call.sizes.same_shape(starts.shape, cache.shape[:1], "its indices do not fit its batch")
     call.sizes.require(size - length, 0, 2**63, "its update is longer than its cache")
 
@@ -251,7 +252,7 @@ def _slice(call: LowerContext) -> LazyTensor:
             start, step = index(taken.start), taken.step
             shape[axis] = call.sizes.uncapped(tidy(taken.length))
         else:
-            raise NotFusable(VARYING)
+            raise data_dependent_shape()
         moves[axis] = start, 0 if shape[axis] == 1 else step
 
     def place(at: Sequence[Expr]) -> Placed:
@@ -265,7 +266,7 @@ def _one_hot(call: LowerContext) -> LazyTensor:
     given, depth, values = call[0], call[1].item, call[2]
     size = depth.symbolic if depth.number is None else int(depth.number)
     if size is None:
-        raise NotFusable(VARYING)
+        raise data_dependent_shape()
     call.sizes.require(size, 1, 2**63, "its depth is not positive")
     axis = ops.axis(call.attribute("axis", -1), given.rank + 1)
 

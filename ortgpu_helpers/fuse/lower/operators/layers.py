@@ -7,7 +7,7 @@ from .... import symbolic as sym
 from ....symbolic import Int
 from ...ir import expr
 from ...ir.expr import Expr, Index, apply, cast, guard, index, widen
-from ...ir.program import NotFusable
+from ...refusal import Kind, Refusal, invalid
 from ..builder import Element, LazyTensor
 from ..call import LowerContext, Operator
 from .layout import chain
@@ -125,10 +125,14 @@ def recurrent(step: Callable[..., list[LazyTensor]], gates: int, *usual: str) ->
         backwards = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
         activations = list(call.attribute("activations", usual * len(backwards)))
         if call.optional(4) or call.attribute("input_forget") or {*activations} - {*_ACTIVATIONS}:
-            raise NotFusable("it has sequence_lens, input_forget or an unusual activation")
+            raise Refusal(
+                Kind.UNUSUAL_FORM, "it has sequence_lens, input_forget or an unusual activation"
+            )
         length, batch, hidden = call[0].shape[time], call[0].shape[1 - time], call[2].shape[2]
         if not isinstance(length, int) or not 0 < length <= _MOST_STEPS:
-            raise NotFusable(f"its own sequence is not fixed at up to {_MOST_STEPS} steps")
+            raise Refusal(
+                Kind.LARGE_LAYER, f"its own sequence is not fixed at up to {_MOST_STEPS} steps"
+            )
         ways = len(backwards)
         start = (batch, ways, hidden) if time else (ways, batch, hidden)
         wanted = {
@@ -141,7 +145,9 @@ def recurrent(step: Callable[..., list[LazyTensor]], gates: int, *usual: str) ->
         }
         for k, shape in wanted.items():
             if (given := call.optional(k)) is not None:
-                call.sizes.same_shape(given.shape, shape, f"input {k} should be {list(shape)}")
+                call.sizes.same_shape(
+                    given.shape, shape, invalid("input {} should be {}", k, shape)
+                )
         zeros = LazyTensor.filled(start, expr.const(0, call[0].dtype))
         sequences, finals = [], []
         for way, reverse in enumerate(backwards):
@@ -163,7 +169,10 @@ def _convolution(call: LowerContext) -> LazyTensor:
     x, weights, bias, groups = call[0], call[1], call.optional(2), call.attribute("group", 1)
     (filters, channels, *window), count = weights.shape, x.rank - 2
     if not sym.le(channels * sym.product(window), _MOST_TAPS):
-        raise NotFusable(f"each element sums more than {_MOST_TAPS} terms, or an unknown number")
+        raise Refusal(
+            Kind.LARGE_LAYER,
+            f"each element sums more than {_MOST_TAPS} terms, or an unknown number",
+        )
     call.sizes.same(x.shape[1], channels * groups, "its weights do not fit its input")
     call.sizes.same(filters % groups, 0, "its filters do not divide into its groups")
     if bias is not None:
@@ -204,7 +213,7 @@ def _convolution(call: LowerContext) -> LazyTensor:
 def _batch_normalization(call: LowerContext) -> LazyTensor:
     x, *parameters = call.operands
     if call.attribute("training_mode") or len(call.node.outputs) > 1:
-        raise NotFusable("it is in training mode")
+        raise Refusal(Kind.TRAINING, "it is in training mode")
     for given in parameters:
         call.sizes.same_shape(given.shape, (x.shape[1],), "its parameters do not fit its channels")
 

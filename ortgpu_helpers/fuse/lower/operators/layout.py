@@ -14,16 +14,16 @@ from ...ir import expr
 from ...ir.expr import Expr, Index, cast, guard, index, where, widen
 from ...ir.program import Assign, NotFusable, space
 from ...ir.shapes import varies
+from ...refusal import Kind, Name, Refusal, data_dependent_shape, invalid
 from ..builder import LazyTensor, ProgramBuilder, put, supported, without_ones
 from ..call import LowerContext, Operator
-from ..sizes import VARYING
 from .indexing import distance
 
 
 def _constant(call: LowerContext) -> LazyTensor:
     tensor = ops.constant_tensor(call.node)
     if tensor is None:
-        raise NotFusable("it is sparse")
+        raise Refusal(Kind.SPARSE, "it is sparse")
     return call.builder.constant(tensor)
 
 
@@ -93,7 +93,7 @@ def _moving_range(call: LowerContext, start: Expr, limit: Expr) -> Shape:
     if (known and call.sizes.bounded(known[0])) or not start.dtype.is_integer():
         return call.shape()
     if length is None or not sym.le(0, length):
-        raise NotFusable(VARYING)
+        raise data_dependent_shape()
     a, b = cast(start, expr.INT64), cast(limit, expr.INT64)
     fault = call.fault(NotFusable, "the range from {value} wraps round")
     call.builder.check((), lambda _: (a <= b) & (b - a).equals(index(length)), lambda _: a, fault)
@@ -180,14 +180,14 @@ def _transpose(call: LowerContext) -> LazyTensor:
     x = call[0]
     perm = list(call.attribute("perm") or range(x.rank)[::-1])
     if sorted(perm) != list(range(x.rank)):
-        raise NotFusable(f"{perm} is no permutation of {x.rank} axes")
+        raise invalid(f"{perm} is no permutation of {x.rank} axes")
     return x.transposed(perm)
 
 
 def _sizes(call: LowerContext, k: int) -> Shape:
     sizes = call[k].fact.values
     if sizes is None or not all(map(call.sizes.bounded, sizes)):
-        raise NotFusable(VARYING)
+        raise data_dependent_shape()
     for size in sizes:
         call.sizes.require(size, 0, 2**63, "a size is negative")
     return sizes
@@ -252,7 +252,7 @@ def _fold_back(mode: str, i: Expr, size: Expr) -> Expr:
         period = (size - 1) * 2
         i = expr.apply("mod", i, period)
         return expr.apply("min", i, period - i)
-    raise NotFusable(f"its mode {mode!r} is not fused")
+    raise Refusal(Kind.UNUSUAL_FORM, "its mode {} is not fused", (Name(mode),))
 
 
 def _trilu(call: LowerContext) -> LazyTensor:
@@ -272,7 +272,7 @@ def _eye_like(call: LowerContext) -> LazyTensor:
         call.attribute("k", 0),
     )
     if call[0].rank != 2:
-        raise NotFusable("its input is not a matrix")
+        raise invalid("its input is not a matrix")
     return LazyTensor(dtype, call[0].shape, lambda at: cast((at[1] - at[0]).equals(shift), dtype))
 
 

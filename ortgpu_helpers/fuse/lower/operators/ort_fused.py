@@ -1,7 +1,7 @@
 """The operators of com.microsoft that ORT's optimiser makes of several of ONNX's own."""
 
 from ...ir.expr import apply
-from ...ir.program import NotFusable
+from ...refusal import Kind, Name, Refusal
 from ..builder import LazyTensor
 from ..call import LowerContext, Operator
 from .elementwise import pointwise
@@ -25,7 +25,7 @@ def _plus(call: LowerContext, x: LazyTensor, *others: int) -> LazyTensor:
 def _activated(call: LowerContext, x: LazyTensor, settings: dict[str, float]) -> LazyTensor:
     name = call.attribute("activation")
     if name and name not in call.operators:
-        raise NotFusable(f"its activation {name!r} is not fused")
+        raise Refusal(Kind.UNUSUAL_FORM, "its activation {} is not fused", (Name(name),))
     return call.op(name, x, **settings) if name else x
 
 

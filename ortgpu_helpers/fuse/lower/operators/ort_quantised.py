@@ -7,7 +7,7 @@ from onnx_ir import DataType
 
 from ...ir import expr
 from ...ir.expr import FLOAT, Expr, Index, apply, cast, widen
-from ...ir.program import NotFusable
+from ...refusal import Kind, Refusal
 from ..builder import LazyTensor
 from ..call import LowerContext, Operator
 from . import quantised
@@ -36,7 +36,7 @@ def _on_reals(lower: Callable[[LowerContext], LazyTensor], out: int, like: int =
 
 def _softmax(call: LowerContext) -> LazyTensor:
     if call.attribute("opset") < 13 and call.axis(-1) != call[0].rank - 1:
-        raise NotFusable("a softmax over several axes is not fused")
+        raise Refusal(Kind.UNUSUAL_FORM, "a softmax over several axes is not fused")
     return call.op("Softmax", _real(call, 0), axis=call.axis(-1))
 
 
@@ -98,7 +98,7 @@ def _matmul_n_bits(call: LowerContext) -> LazyTensor:
     depth, width, block = (call.attribute(name) for name in ("K", "N", "block_size"))
     bits, zeros = call.attribute("bits", 4), call.optional(3)
     if bits not in (2, 4, 8) or call.optional(4) or call.attribute("weight_prepacked"):
-        raise NotFusable("this packing of weights is not fused")
+        raise Refusal(Kind.UNUSUAL_FORM, "this packing of weights is not fused")
     blocks, each = -(-depth // block), 8 // bits
 
     def rows(x: LazyTensor, length: int) -> Callable[[Expr, Expr], Expr]:

@@ -15,8 +15,9 @@ from ....graph import ops
 from ....symbolic import Int
 from ...ir import expr
 from ...ir.expr import FLOAT16, Expr, Index, cast, widen
-from ...ir.program import NotFusable, is_affine, space
+from ...ir.program import is_affine, space
 from ...ir.shapes import typical
+from ...refusal import Kind, Refusal, invalid
 from ..builder import LazyTensor, moved, put
 from ..call import LowerContext, Operator
 
@@ -242,7 +243,7 @@ def _matmul(call: LowerContext) -> LazyTensor:
 
 def _gemm(call: LowerContext) -> LazyTensor:
     if (call[0].rank, call[1].rank) != (2, 2):
-        raise NotFusable("its operands are not matrices")
+        raise invalid("its operands are not matrices")
     left, right = (
         "km" if call.attribute("transA") else "mk",
         "nk" if call.attribute("transB") else "kn",
@@ -255,7 +256,9 @@ def _gemm(call: LowerContext) -> LazyTensor:
     def scaled(x: Expr, name: str) -> Expr:
         factor = call.attribute(name, 1)
         if x.dtype.is_integer() and factor % 1:
-            raise NotFusable(f"its {name} is not whole, but its operands are integers")
+            raise Refusal(
+                Kind.UNUSUAL_FORM, f"its {name} is not whole, but its operands are integers"
+            )
         return x if factor == 1 else x * factor
 
     def element(at: Index) -> Expr:

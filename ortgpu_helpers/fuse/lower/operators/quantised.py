@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from .... import symbolic as sym
 from ...ir import expr
 from ...ir.expr import FLOAT, Expr, Index, apply, cast, clamp, where
-from ...ir.program import NotFusable
+from ...refusal import invalid
 from ..builder import LazyTensor, put, supported
 from ..call import LowerContext, Operator
 from .elementwise import pointwise
@@ -55,7 +55,7 @@ def _parameter(call: LowerContext, k: int) -> LazyTensor | None:
 
 def centred(x: LazyTensor, zero: LazyTensor | None, dtype: DataType = _INT32) -> LazyTensor:
     if not x.dtype.is_integer() or (zero and zero.dtype != x.dtype):
-        raise NotFusable("a quantised tensor and its zero point are not integers of one type")
+        raise invalid("a quantised tensor and its zero point are not integers of one type")
 
     def element(at: Index) -> Expr:
         middle = zero.broadcast(at) if zero else expr.ZERO
@@ -72,7 +72,7 @@ def dequantised(
     x: LazyTensor, scale: LazyTensor | None, zero: LazyTensor | None, dtype: DataType = FLOAT
 ) -> LazyTensor:
     if scale is None:
-        raise NotFusable("a scale is missing")
+        raise invalid("a scale is missing")
     steps = centred(x, zero, FLOAT)
     return LazyTensor(
         dtype, x.shape, lambda at: cast(steps.at(at) * cast(scale.broadcast(at), FLOAT), dtype)
@@ -92,7 +92,7 @@ def rounded(
     dtype: DataType,
 ) -> LazyTensor:
     if not dtype.is_integer() or dtype.bitwidth > 16 or (zero and zero.dtype != dtype):
-        raise NotFusable("its result and its zero point are not short integers of one type")
+        raise invalid("its result and its zero point are not short integers of one type")
 
     def element(at: Index) -> Expr:
         steps = cast(x.at(at), FLOAT)
@@ -141,7 +141,7 @@ def integer_product(
     call: LowerContext, a: LazyTensor, b: LazyTensor, *zeros: LazyTensor | None
 ) -> LazyTensor:
     if a.dtype not in _BYTES or b.dtype not in _BYTES:
-        raise NotFusable("its operands are not bytes")
+        raise invalid("its operands are not bytes")
     rows, columns = sides(call, a, b, *zeros)
     return call.op("MatMul", centred(a, rows), centred(b, columns))
 
@@ -152,7 +152,7 @@ def scaled_product(
     """Each side is a tensor, its scale and its zero point. The result is float32."""
     (x, *left), (y, *right) = a, b
     if not (x and y and left[0] and right[0]):
-        raise NotFusable("an operand or its scale is missing")
+        raise invalid("an operand or its scale is missing")
     sums = integer_product(call, x, y, left[1], right[1])
     scales = [*filter(None, sides(call, x, y, left[0], right[0]))]
     real = pointwise(

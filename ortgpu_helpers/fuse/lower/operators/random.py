@@ -12,12 +12,10 @@ from onnx_ir import DataType
 from ....symbolic import Shape
 from ...ir import expr
 from ...ir.expr import DOUBLE, FLOAT, Expr, Index, apply, cast, const, index, where, widen
-from ...ir.program import NotFusable
 from ...ir.shapes import SEED
+from ...refusal import Kind, Refusal, invalid
 from ..builder import Element, LazyTensor, supported
 from ..call import LowerContext, Operator
-
-SEEDED = "its seed promises ORT's own numbers"
 
 _BITS = DataType.UINT64
 _MIXING = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # SplitMix64's
@@ -30,7 +28,7 @@ def _odd(name: str) -> int:
 def _bits(call: LowerContext, shape: Shape) -> Element:
     """64 for each element, of which the upper ones are the best mixed."""
     if call.attribute("seed") is not None:
-        raise NotFusable(SEEDED)
+        raise Refusal(Kind.SEEDED, "its seed promises ORT's own numbers")
     own = call.builder.name("draw")
     counts = [index(SEED), *(counter.index for counter in call.builder.counters)]
 
@@ -78,7 +76,7 @@ def _drawing(draw: Callable[[LowerContext, Shape, DataType], Element]) -> Operat
         shape = like.shape if like else tuple(call.attribute("shape"))
         dtype = supported(DataType(call.attribute("dtype", like.dtype if like else FLOAT)))
         if not dtype.is_floating_point() or any(isinstance(n, int) and n < 0 for n in shape):
-            raise NotFusable("its type or its shape is not valid")
+            raise invalid("its type or its shape is not valid")
         element = draw(call, shape, dtype)
         return call.builder.store(LazyTensor(dtype, shape, lambda at: cast(element(at), dtype)))
 
@@ -99,7 +97,7 @@ def _multinomial(call: LowerContext) -> LazyTensor:
     logits, count = call[0], call.attribute("sample_size", 1)
     (batch, classes), dtype = logits.shape, DataType(call.attribute("dtype", DataType.INT32))
     if dtype not in (DataType.INT32, expr.INT64) or count < 1:
-        raise NotFusable("its type or its sample_size is not valid")
+        raise invalid("its type or its sample_size is not valid")
     call.sizes.require(classes, 1, 2**63, "its axis is empty")
     bits = _bits(call, (batch, count, classes))
 

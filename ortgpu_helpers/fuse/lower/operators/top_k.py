@@ -15,7 +15,8 @@ from ....graph import ops
 from ....symbolic import Int
 from ...ir import expr
 from ...ir.expr import INT64, Buffer, Expr, Index, cast, guard, index, where
-from ...ir.program import Assign, Axis, Loop, NotFusable, space
+from ...ir.program import Assign, Axis, Loop, space
+from ...refusal import Kind, Refusal
 from ..builder import LazyTensor, ProgramBuilder, put, without_ones
 from ..call import LowerContext, Operator
 
@@ -33,7 +34,7 @@ def _sorted(builder: ProgramBuilder, keys: LazyTensor, places: LazyTensor) -> La
     """All the places, in order. In each round, element i meets element `i ^ mask`."""
     shape, length = keys.shape, keys.shape[-1]
     stages = (builder.sizes.now(length) - 1).bit_length()
-    builder.sizes.require(length, 0, 2**stages, "its axis is too long")
+    builder.sizes.require(length, 0, 2**stages, Refusal(Kind.LONG_AXIS, "its axis is too long"))
     masks = [m for s in range(stages) for m in (2 ** (s + 1) - 1, *(2**j for j in range(s)[::-1]))]
     masks += [0] * (len(masks) % 2)
     table = Buffer(builder.name("table"), "table", _INT32, (len(masks),), tuple(masks))
@@ -105,10 +106,12 @@ def _top_k(call: LowerContext) -> list[LazyTensor]:
     x, axis, builder = call[0], call.axis(-1), call.builder
     (k,), length = ops.integers(call.node, "k", call.facts) or (), x.shape[axis]
     if not call.sizes.bounded(k):
-        raise NotFusable("its k depends on the data")
+        raise Refusal(Kind.DATA_DEPENDENT, "its k depends on the data")
     call.sizes.require(k, 0, 2**63, "its k is negative")
     call.sizes.require(length - k, 0, 2**63, "its k is larger than its axis")
-    call.sizes.require(length, 0, 2**31 - _CHUNK, "its axis has 2^31 elements or more")
+    call.sizes.require(
+        length, 0, 2**31 - _CHUNK, Refusal(Kind.LONG_AXIS, "its axis has 2^31 elements or more")
+    )
     shape = put(x.shape, axis, k)
     if 0 in shape:
         return [LazyTensor.filled(shape, expr.const(0, dtype)) for dtype in (x.dtype, INT64)]

@@ -1,12 +1,28 @@
 """The limits of one launch. They are read at each use, so that tests can shrink them."""
 
 SECONDS = 0.25
-"""The first launch takes as many steps as should need this long. Later ones go by the clock."""
+"""By its estimate, a run's first launch lasts this long, so that a stop takes under 0.5 s.
+
+Later launches go by the clock.
+"""
 SPAN = 1 << 14
-"""The most steps of a first launch that may stop early, or is emulated. Else it is this squared."""
+"""The most steps of a first launch whose time is hard to foresee.
+
+That is so if the loop may stop early, if its steps differ in size, or on the emulator. Any other
+first launch takes up to the square of this.
+"""
 FUEL = 1 << 14
-"""The most inner iterations of an emulated launch that nobody watches. Else it is this squared."""
+"""The most inner iterations of an emulated launch that nobody watches, as it has no estimate.
+
+On a real device the estimate decides, up to the square of this.
+"""
 ROOM = 1 << 24
-"""The bytes first set aside for outputs of unknown length. Other scratch may be 16 times that."""
+"""The bytes first set aside for outputs of unknown length: ample for most runs, yet cheap.
+
+A span's other scratch may be 16 times this before the span is shortened.
+"""
 BLOCK_WORK = 1 << 13
-"""A grid has a block for this many operations a step, and is one block up to 8 times as many."""
+"""The operations of one step for which a grid gets one more block, and so repays its barriers.
+
+A step of up to 8 times as many operations stays in a single block.
+"""

@@ -1,8 +1,6 @@
 """Builds small models, and runs their fused nodes on a device or in the interpreter."""
 
-import ctypes
 import itertools
-from ctypes import CFUNCTYPE, POINTER, addressof, byref, c_char_p, c_int64, c_size_t
 
 import numpy as np
 import onnx
@@ -10,8 +8,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from ortgpu_helpers.device import counters, native
-from ortgpu_helpers.device.base import DeviceError, Gpu, Limits
+from ortgpu_helpers.device.base import Gpu, Limits
 from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.backend import choose, offers
 from ortgpu_helpers.fuse.backends import backend_for
@@ -22,9 +19,8 @@ from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.loop import parse as parse_loop
 from ortgpu_helpers.fuse.lower.blockers import MALFORMED
-from ortgpu_helpers.fuse.runtime import Executor, FusedLoop
-from ortgpu_helpers.fuse.runtime.executor import Give
-from ortgpu_helpers.fuse.runtime.plan import Area
+from ortgpu_helpers.fuse.runtime import FusedLoop
+from ortgpu_helpers.fuse.runtime.replay import replay
 from ortgpu_helpers.graph import io
 from tests import support
 from tests.fuse.interpreter import interpret
@@ -56,58 +52,6 @@ def wrapped(model, force=True, malformed=False):
     return loaded, verdicts, [stored.read_node(node, None).loop for node in nodes]
 
 
-def replay(loop, gpu, stream, inputs, outputs, output, should_stop):
-    """Stands in for ORT round the shim's executor. An input is an address and a shape."""
-    scratch, errors, counts = {}, [], counters.NativeCounts()
-    message = ctypes.create_string_buffer(b"the test's own callback failed")
-
-    def callback(function, *types):
-        def call(_run, *args):
-            try:
-                args[-1][0] = function(*args[:-1])
-                return 0
-            except BaseException as error:
-                errors.append(error)
-                return addressof(message)
-
-        return CFUNCTYPE(c_size_t, c_size_t, *types, POINTER(c_size_t))(call)
-
-    def take(nbytes):
-        memory = gpu.allocate(nbytes, stream)
-        scratch[memory.ptr] = memory
-        return memory.ptr
-
-    callbacks = (
-        callback(
-            lambda k, n, rank: output(k, tuple(n[:rank])), c_size_t, POINTER(c_int64), c_size_t
-        ),
-        callback(take, c_size_t),
-    )
-    way, bases = native.link(gpu.table, counts), len(Area) + len(inputs) + outputs
-    run = Executor(
-        *(addressof(way), stream, len(inputs), outputs),
-        (c_size_t * bases)(*[0] * len(Area), *(address for address, _ in inputs)),
-        *((c_size_t * bases)(), (c_size_t * outputs)()),
-        *(ctypes.cast(function, ctypes.c_void_p).value for function in callbacks),
-        Give(lambda _run, address: scratch.pop(address)),
-    )
-    loop.plan(key := tuple(n for _, shape in inputs for n in (len(shape), *shape)))
-    words = (c_size_t * len(key))(*key)
-    run.entry = native.function("hold_entry", 3)(loop.plans.address, words, len(key))
-    try:
-        if error := native.function("replay", 2, c_char_p)(byref(run), byref(done := c_size_t())):
-            raise DeviceError(error.decode())
-        if not done:
-            loop.take_over(run, should_stop)
-    finally:
-        native.function("end", 1)(byref(run))
-        if (current := counters.current.get()) is not None:
-            current.update(counts.plus(current))
-        if errors:
-            raise errors[0]
-    assert not scratch
-
-
 def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
     """Runs a `FusedLoop` on a stream of its own, and checks the bytes round each output."""
     streams = isinstance(gpu, Gpu)
@@ -131,7 +75,7 @@ def launch(loop, gpu, dtypes, arrays, should_stop=lambda: False, offset=0):
         if not streams and not offset:
             fenced = [between_unmapped_pages(x, at_end=next(SIDES)) for x in arrays]
             inputs = [(x.ctypes.data, x.shape) for x in fenced]
-        replay(loop, gpu, stream, inputs, len(dtypes), output, should_stop)
+        replay(loop, stream, inputs, len(dtypes), output, should_stop)
         results = []
         for array, address in (outputs[k] for k in range(len(dtypes))):
             raw = np.empty(array.nbytes + 2 * GUARD, np.uint8)

@@ -15,14 +15,17 @@ from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import counters
 from ortgpu_helpers.fuse import launch
 from ortgpu_helpers.fuse.backend import choose
+from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
-from ortgpu_helpers.fuse.runtime import NotFusable
+from ortgpu_helpers.fuse.runtime import FusedLoop, NotFusable
+from ortgpu_helpers.fuse.runtime.fused_loop import key_of
 from ortgpu_helpers.fuse.runtime.job import Job, first_pace
-from ortgpu_helpers.fuse.runtime.loaded import Loaded
+from ortgpu_helpers.fuse.runtime.loaded import LoadedCandidate
 from tests import support
 from tests.fuse import models
 from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
+from tests.fuse.support import launch as launch_loop
 
 
 @pytest.fixture
@@ -264,6 +267,34 @@ def test_terminate_stops_a_nested_endless_loop(device):
         session.run(None, feeds | {"m": np.array(-1)}, options)
 
 
+def test_other_runs_go_on_while_a_plan_is_pending(emulator, monkeypatch):
+    text = """g (float[N] s, float[T, N] x) => (float[N] y) {
+      y = Scan(s, x) <num_scan_inputs=1, body=b (float[N] h, float[N] v) => (float[N] w) {
+        w = Add(h, v) }> }"""
+    loop = FusedLoop(wrapped(parse(text))[2][0], emulator, backend_for(emulator), force=True)
+    compiling, may_finish, load = threading.Event(), threading.Event(), emulator.load
+
+    def slow_load(*args):
+        compiling.set()
+        assert may_finish.wait(60)
+        return load(*args)
+
+    monkeypatch.setattr(emulator, "load", slow_load)
+    inputs = [np.empty((1, 5, 0), "u1"), normal(3), normal(5, 3)]
+    pending = loop.choose(key_of([x.shape for x in inputs]))
+    assert not compiling.is_set()
+    loop.defer(pending)
+    with ThreadPoolExecutor(1) as pool:
+        building = pool.submit(loop.build, pending)
+        assert compiling.wait(60)
+        with pytest.raises(NotFusable, match="not compiled yet"):
+            launch_loop(loop, emulator, ["f4"], inputs)
+        assert loop.choose(key_of([(1, 9, 0), (4,), (9, 4)]))
+        may_finish.set()
+        building.result()
+    assert_same(launch_loop(loop, emulator, ["f4"], inputs), [inputs[1] + inputs[2].sum(0)])
+
+
 def test_runs_on_many_threads_do_not_meet(emulator):
     model, feeds = models.lstm()
     session = oh.InferenceSession(model, device="emulator", loops="fused")
@@ -321,7 +352,8 @@ def test_the_first_launch_is_short_where_a_step_is_long():
             is_emulated=False,
             load=lambda *_: SimpleNamespace(handle=0, resident_blocks=lambda *_: 132),
         )
-        loaded = Loaded(unloaded, backend, lowered, choose(backend, lowered, sizes, force=True))
+        chosen = choose(backend, lowered, sizes, force=True)
+        loaded = LoadedCandidate(unloaded, lowered, chosen, chosen.kernels, backend.alignment)
         return Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan.last
 
     assert first_span(4) > 10_000 > 2000 > first_span(16384)

@@ -31,7 +31,7 @@ def drive(job: Job, plan: LaunchPlan, run: Executor, should_stop: Callable[[], b
     try:
         last_plan = driver.launch_all(plan)
         steps = run.status.steps if last_plan.stops else last_plan.last
-        run.deliver(last_plan, job.shapes(steps), driver.pieces)
+        run.deliver(last_plan, job.output_shapes(steps), driver.pieces)
     finally:
         driver.release_pieces()
     if last_plan is plan:

@@ -1,107 +1,169 @@
-"""A candidate's kernels on a device, with all that its plans share whatever the shapes."""
+"""Loads a candidate's kernels on a device, and works out what all of its plans share.
 
+Nothing here depends on a run's sizes. Each size is kept as a compiled formula, so that planning for
+new shapes only evaluates those.
+"""
+
+from collections.abc import Sequence
 from ctypes import c_size_t
 
 from ... import symbolic as sym
-from ...device.base import Device
-from ..backend import Backend, Candidate, Lowered
-from ..ir import program
+from ...device.base import Device, Memory
+from ..backend import Candidate, Lowered
 from ..ir.expr import TRUE, Buffer
 from ..ir.formulas import compiled
-from ..ir.program import Assign, Block, If, NotFusable, Program
+from ..ir.program import Assign, Block, If, NotFusable, Program, loads
 from ..ir.shapes import room, varies
-from ..kernel import ENTRY, KernelSource, Role
+from ..kernel import ENTRY, KernelSource, Parameter, Role
 from ..passes import work
-from .plan import INPUTS, Area, Areas, Place
+from .plan import FIRST_INPUT, Area, AreaLayout, Place
 
-_SIZED = Role.NUMBER, Role.WORK, Role.PACKED
+_ROLES_WITH_AMOUNT = Role.NUMBER, Role.WORK, Role.PACKED
+
+
+def _fixed_base(parameter: Parameter) -> int | None:
+    """Return the base of a parameter's place if it is the same in every plan, or else None."""
+    match parameter.role:
+        case Role.NUMBER:
+            return int(Area.NONE)
+        case Role.SEED:
+            return int(Area.SEED)
+        case Role.INPUT:
+            return FIRST_INPUT + parameter.number
+    return None
 
 
 class LoadedKernel:
+    """One compiled kernel, with a template of its arguments."""
+
     def __init__(self, device: Device, source: KernelSource) -> None:
-        kernel, parameters = device.load(source.text, source.options, ENTRY), source.parameters
-        self.source, self.handle = source, kernel.handle
-        self.resident = kernel.resident_blocks(source.threads, source.shared_bytes)
-        self.amounts = compiled(p.amount if p.role in _SIZED else 0 for p in parameters)
-        bases = [
-            {Role.NUMBER: Area.NONE, Role.SEED: Area.SEED, Role.INPUT: INPUTS + p.number}.get(
-                p.role
-            )
-            for p in parameters
-        ]
-        self.arguments = [n for base in bases for n in (int(base or 0), 0)]
-        """As a `PlannedLaunch` has them, once the offsets are the amounts."""
-        self.unplaced = [(k, p) for k, p in enumerate(parameters) if bases[k] is None]
+        kernel = device.load(source.text, source.options, ENTRY)
+        self.source = source
+        self.handle = kernel.handle
+        self.resident_blocks = kernel.resident_blocks(source.threads, source.shared_bytes)
+        self.amounts = compiled(
+            parameter.amount if parameter.role in _ROLES_WITH_AMOUNT else 0
+            for parameter in source.parameters
+        )
+        """Gives each number's value, and the bytes behind each pointer to scratch."""
+        self.argument_template: list[int] = []
+        """A base and an offset for each parameter. A plan puts the amounts in as the offsets."""
+        self.unplaced: list[tuple[int, Parameter]] = []
+        """The parameters, by position, whose places each plan has to find for itself."""
+        for position, parameter in enumerate(source.parameters):
+            base = _fixed_base(parameter)
+            self.argument_template += base or 0, 0
+            if base is None:
+                self.unplaced.append((position, parameter))
 
 
 class LoadedOutput:
-    def __init__(self, whole: Program, k: int, buffer: Buffer) -> None:
-        self.itemsize, self.grows = int(buffer.dtype.itemsize), any(map(varies, buffer.shape))
-        self.shape, self.room = compiled(buffer.shape), room(buffer)
-        self.place = Place(INPUTS + len(whole.inputs) + k)
-        self.input = Place(INPUTS + whole.inputs.index(buffer)) if buffer.kind == "input" else None
-        """Where it is, if it passes through unchanged."""
+    """One output of the node, with its shape as a formula."""
+
+    def __init__(self, program: Program, number: int, buffer: Buffer) -> None:
+        self.itemsize = int(buffer.dtype.itemsize)
+        self.grows = any(map(varies, buffer.shape))
+        self.shape = compiled(buffer.shape)
+        self.capacity = room(buffer)
+        """The most bytes that it takes in one launch."""
+        self.place = Place(FIRST_INPUT + len(program.inputs) + number)
+        self.passed_input: Place | None = None
+        """The place of the input that this output only repeats, if it does so."""
+        if buffer.kind == "input":
+            self.passed_input = Place(FIRST_INPUT + program.inputs.index(buffer))
 
 
-class Loaded:
+class LoadedCandidate:
+    """A candidate whose kernels are ready to launch. Making one compiles `sources`."""
+
     def __init__(
-        self, device: Device, backend: Backend, lowered: Lowered, chosen: Candidate
+        self,
+        device: Device,
+        lowered: Lowered,
+        candidate: Candidate,
+        sources: Sequence[KernelSource],
+        alignment: int,
     ) -> None:
-        self.device, self.lowered, self.candidate = device, lowered, chosen
-        self.alignment, whole = backend.alignment, lowered.program
-        kernels = [LoadedKernel(device, source) for source in chosen.kernels]
+        program = lowered.program
+        self.device, self.lowered, self.candidate = device, lowered, candidate
+        self.alignment = alignment
+
+        kernels = [LoadedKernel(device, source) for source in sources]
         self.kernels = [kernel for kernel in kernels if not kernel.source.once]
-        self.packers = [kernel for kernel in kernels if kernel.source.once]
-        self.outputs = [LoadedOutput(whole, k, x) for k, x in enumerate(whole.outputs)]
-        self.input_bytes = compiled(buffer.nbytes for buffer in whole.inputs)
-        self.step_bytes = {
-            k: sym.product(x.shape[1:]) * int(x.dtype.itemsize)
-            for k, x in enumerate(whole.outputs)
-            if x in whole.stacked
-        }
-        self.faults = list(whole.faults.values())
-        self.stops = whole.loop.go != TRUE
-        self.fuel_needed = work.fuel_needed(whole.loop.body)
-        self.reports = bool(self.stops or self.fuel_needed != 0 or self.faults)
-        self.may_be_unfit = may_be_unfit(whole)
-        self.fit_follows_from_shapes = not self.stops and _fit_ignores_data(whole)
-        self.foresees = not self.stops or all(_is_linear(n) for x in whole.outputs for n in x.shape)
         roles = {p.role for kernel in self.kernels for p in kernel.source.parameters}
-        self.has_status, self.seeded = Role.STATUS in roles, Role.SEED in roles
-        self.packed_areas = Areas()
-        self.packed: object = None
-        """What holds the PACKED area, once the `packers` have filled it."""
+        self.has_status = Role.STATUS in roles
+        self.draws_numbers = Role.SEED in roles
+
+        self.packers = [kernel for kernel in kernels if kernel.source.once]
+        """The kernels that copy constant inputs into the PACKED area, before the first run."""
+        self.packed_areas = AreaLayout()
+        self.packed_memory: Memory | None = None
         self.packed_address = c_size_t()
+        """The shim reads this word, which is 0 until the PACKED area is full."""
+
+        self.input_bytes = compiled(buffer.nbytes for buffer in program.inputs)
+        self.outputs = [
+            LoadedOutput(program, number, buffer) for number, buffer in enumerate(program.outputs)
+        ]
+        self.step_bytes = {
+            number: sym.product(buffer.shape[1:]) * int(buffer.dtype.itemsize)
+            for number, buffer in enumerate(program.outputs)
+            if buffer in program.stacked
+        }
+        """The bytes that one step adds to each scan output, by the output's number."""
+
+        self.faults = list(program.faults.values())
+        self.stops = program.loop.go != TRUE
+        """Whether the loop may end before its trip count."""
+        self.fuel_needed = work.fuel_needed(program.loop.body)
+        self.reports = bool(self.stops or self.fuel_needed != 0 or self.faults)
+        """Whether the host must read the status after a launch."""
+        self.may_be_unfit = may_be_unfit(program)
+        self.fit_follows_from_shapes = not self.stops and _fit_ignores_data(program)
+        """Whether a run that proves unfit shows that every run at its shapes would."""
+        self.foresees = not self.stops or all(
+            _is_linear_in_steps(size) for buffer in program.outputs for size in buffer.shape
+        )
+        """Whether the shim can work out the outputs' shapes from the number of steps taken."""
 
 
-def may_be_unfit(whole: Program) -> bool:
-    """Whether some step of a run may show that the program does not hold for it."""
-    return bool(whole.conditions) or any(f.error is NotFusable for f in whole.faults.values())
+def may_be_unfit(program: Program) -> bool:
+    """Return whether some step of a run may show that the program does not hold for that run.
+
+    A slice that the program takes to have a fixed length may run off the end of its tensor, say.
+    Such a run is "unfit", and goes step by step.
+    """
+    if program.conditions:
+        return True
+    return any(fault.error is NotFusable for fault in program.faults.values())
 
 
-def _is_linear(size: sym.Int) -> bool:
-    """In the number of steps, as each growing size is."""
-    for atoms, _ in () if isinstance(size, int) else size.terms:
-        moving = [atom for atom in atoms if varies(sym.of(atom))]
-        if len(moving) > 1 or not all(isinstance(atom, sym.Symbol) for atom in moving):
+def _is_linear_in_steps(size: sym.Int) -> bool:
+    """Return whether a size is `a + b * steps`, as each growing size is."""
+    if isinstance(size, int):
+        return True
+    for atoms, _ in size.terms:
+        varying = [atom for atom in atoms if varies(sym.of(atom))]
+        if len(varying) > 1 or not all(isinstance(atom, sym.Symbol) for atom in varying):
             return False
     return True
 
 
-def _fit_ignores_data(whole: Program) -> bool:
-    """Whether no value has a say in a fault that makes the loop unfit."""
+def _fit_ignores_data(program: Program) -> bool:
+    """Return whether no tensor's value has a say in any check that can make a run unfit."""
 
-    def ignores(block: Block, always: bool) -> bool:
-        for found in block:
-            sure = always and not any(program.loads(found))
-            if isinstance(found, Assign):
-                fault = whole.faults.get(found.target)
-                if fault and fault.error is NotFusable and not sure:
+    def ignores_data(block: Block, under_data: bool) -> bool:
+        for statement in block:
+            reads_data = under_data or any(loads(statement))
+            if isinstance(statement, Assign):
+                fault = program.faults.get(statement.target)
+                if reads_data and fault and fault.error is NotFusable:
                     return False
-            elif not ignores(
-                found.then + found.otherwise if isinstance(found, If) else found.body, sure
-            ):
+            elif isinstance(statement, If):
+                if not ignores_data(statement.then + statement.otherwise, reads_data):
+                    return False
+            elif not ignores_data(statement.body, reads_data):
                 return False
         return True
 
-    return ignores(whole.block, True)
+    return ignores_data(program.block, under_data=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Set
 from contextlib import suppress
+from ctypes import c_uint64
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from .ir.program import NotFusable
 from .ir.shapes import Values
 from .kernel import KernelSource
 from .runtime.job import Job, first_pace
-from .runtime.loaded import Loaded
+from .runtime.loaded import LoadedCandidate
 
 _MOST_VARIED = 4  # sizes
 
@@ -67,6 +68,6 @@ def launches(
         return SimpleNamespace(handle=number, resident_blocks=partial(resident_blocks, limits))
 
     absent: Any = SimpleNamespace(load=load, is_emulated=False)
-    loaded = Loaded(absent, backend, lowered, chosen)
-    planned = Job(loaded, sizes, first_pace(loaded, sizes)).first_plan.launches
+    loaded = LoadedCandidate(absent, lowered, chosen, chosen.kernels, backend.alignment)
+    planned = Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan.launches
     return [LaunchShape(chosen.kernels[x.kernel].scope, x.blocks, x.threads) for x in planned]

@@ -117,7 +117,7 @@ def test_a_loop_found_unfit_in_the_run_is_still_right(place, monkeypatch):
     def refuse(*_, **__):
         raise runtime.NotFusable("too odd")
 
-    monkeypatch.setattr(runtime, "choose", refuse)
+    monkeypatch.setattr(runtime.fused_loop, "choose", refuse)
     session = oh.InferenceSession(running_sum(), **place)
     check_running_sum(session)
     check_running_sum(session, length=0)

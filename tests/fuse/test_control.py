@@ -280,7 +280,7 @@ def test_other_runs_go_on_while_a_plan_is_pending(emulator, monkeypatch):
         return load(*args)
 
     monkeypatch.setattr(emulator, "load", slow_load)
-    inputs = [np.empty((1, 5, 0), "u1"), normal(3), normal(5, 3)]
+    inputs = [normal(3), normal(5, 3)]
     pending = loop.choose(key_of([x.shape for x in inputs]))
     assert not compiling.is_set()
     loop.defer(pending)
@@ -289,10 +289,10 @@ def test_other_runs_go_on_while_a_plan_is_pending(emulator, monkeypatch):
         assert compiling.wait(60)
         with pytest.raises(NotFusable, match="not compiled yet"):
             launch_loop(loop, emulator, ["f4"], inputs)
-        assert loop.choose(key_of([(1, 9, 0), (4,), (9, 4)]))
+        assert loop.choose(key_of([(4,), (9, 4)]))
         may_finish.set()
         building.result()
-    assert_same(launch_loop(loop, emulator, ["f4"], inputs), [inputs[1] + inputs[2].sum(0)])
+    assert_same(launch_loop(loop, emulator, ["f4"], inputs), [inputs[0] + inputs[1].sum(0)])
 
 
 def test_runs_on_many_threads_do_not_meet(emulator):

@@ -15,9 +15,10 @@ from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.lower import blockers
 from ortgpu_helpers.fuse.lower.operators import OPERATORS, elementwise
 from ortgpu_helpers.fuse.runtime import FusedLoop, NotFusable
+from ortgpu_helpers.fuse.runtime.replay import replay
 from ortgpu_helpers.graph import io
 from tests.fuse import models
-from tests.fuse.support import Fused, assert_same, launch, normal, parse, replay, stock, wrapped
+from tests.fuse.support import Fused, assert_same, launch, normal, parse, stock, wrapped
 from tests.support import ROOT
 
 STEP = """g (int64 n, {kind}[B, {width}] x) => ({kind}[?, ?] y) {{
@@ -68,7 +69,7 @@ def test_large_products_are_refused_at_run_time_unless_forced():
     inputs = [(0, (3, 0, 0)), (0, (10**5, 256)), (0, (256, 256))]
     with pytest.raises(NotFusable, match="6,553,600,000 multiply-adds a step"):
         fused = FusedLoop(loop, gpu := device.get("emulator"), backend_for(gpu))
-        replay(fused, gpu, 0, inputs, 1, None, None)
+        replay(fused, 0, inputs, 1, None)
     assert wrapped(step("w = MatMul(v, W)", width=2048, W=np.zeros((2048, 2048), "f4")))[1][0].fused
 
 

@@ -8,7 +8,8 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.runtime import FusedLoop
-from tests.fuse.support import replay, wrapped
+from ortgpu_helpers.fuse.runtime.replay import replay
+from tests.fuse.support import wrapped
 from tests.support import assert_same, model, moving_scan, repeat_loop, whole_numbers
 
 # Each model has the input x, and gives y of the same size.
@@ -94,7 +95,7 @@ def test_two_states_that_pass_through_may_change_places(device, shift):
     loop = FusedLoop(wrapped(model(text))[2][0], gpu, backend_for(gpu), force=True)
     buffer, shifts = Buffer(gpu, X[:3]), [20 + shift, shift, 40 + shift]
     inputs = [(buffer.address(20 * k), (20,)) for k in range(3)]
-    replay(loop, gpu, 0, inputs, 3, lambda k, _: buffer.address(shifts[k]), lambda: False)
+    replay(loop, 0, inputs, 3, lambda k, _: buffer.address(shifts[k]))
     buffer.assert_holds(*zip(shifts, (a, b, -x), strict=True))
 
 

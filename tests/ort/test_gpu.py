@@ -260,7 +260,7 @@ def test_a_guest_runs_an_unfit_loop_on_the_cuda_provider(monkeypatch):
 
     monkeypatch.setattr(switch, "_may_refuse", lambda *_: False)
     session, x = oh.InferenceSession(repeat_loop(), device="cuda"), whole_numbers((2, 3))
-    monkeypatch.setattr(runtime, "choose", refuse)
+    monkeypatch.setattr(runtime.fused_loop, "choose", refuse)
     for count in 3, 0:
         last, kept = session.run(None, {"n": np.array(count), "x": x})
         assert_same(last, x)

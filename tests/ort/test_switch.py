@@ -27,7 +27,7 @@ def refusing(monkeypatch):
             raise backend.Slower("it is too wide")
         return backend.choose(judge, lowered, sizes, *args, **keywords)
 
-    for module in runtime, switch:
+    for module in runtime.fused_loop, switch:
         monkeypatch.setattr(module, "choose", choose)
 
 

@@ -284,3 +284,43 @@ def test_input_products_stay_where_they_would_not_pay(monkeypatch):
     assert not hoist_input_products(io.load(recurrent(PLAIN, batch=64)))
     assert not hoist_input_products(io.load(recurrent(PLAIN, on="more")))
     assert "batch size" in refusals(hoist_input_products(io.load(recurrent(PLAIN, batch="B"))))
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "squeeze"), [(16, 1, "Squeeze(r)"), (1, 16, "Squeeze(r, back)")]
+)
+def test_an_input_product_keeps_its_last_axis_through_a_squeeze(depth, width, squeeze, monkeypatch):
+    monkeypatch.setattr(input_products, "_FEWEST_WEIGHTS", 12)
+    proto = parse(f"""g (float[T,{depth}] x, float[{depth},{width}] w, int64 n) => (float[?,?] y)
+        {CONSTANTS} {{ y = Loop(n, "") <body = b (int64 i, bool c) => (bool c, float[?] p) {{
+            j = Add(i, a0) r = Gather(x, j) v = {squeeze} p = MatMul(v, w) }}> }}""")
+    agree(proto, {"x": data(5, depth), "w": data(depth, width, seed=1), "n": 5})
+
+
+def test_a_slice_that_gives_a_squeeze_its_axes_is_no_index():
+    body = """table = Constant<value_ints = [0, -1, 1]>() axes = Slice(table, a0, a2)
+        ends = Constant<value_ints = [0, -1]>()
+        wide = Unsqueeze(s, ends) v = Squeeze(wide, axes) s2 = Add(v, s)"""
+    assert "index-slice" not in made(agree(carrying(body), {"y0": data(2, 3), "n": 2}))
+
+
+def test_a_branch_may_slice_from_a_counter_that_has_wrapped():
+    read = "start32 = Unsqueeze(k, a0) r = Slice(x, start32, stop, axis); Squeeze(r, a0)"
+    proto = parse(f"""g (float[T,2] x, float[2] y0, int64 n) => (float[?,2] y) {CONSTANTS} {{
+        k0 = Constant<value = int32 {{{2**31 - 2}}}>() by = Cast<to = 6>(one) zero = Cast<to = 6>(o)
+        stop = Cast<to = 6>(a1) axis = Cast<to = 6>(a0)
+        k9, y = Loop(n, "", k0) <body = b (int64 i, bool c, int32 k)
+            => (bool c, int32 k2, float[2] v) {{ k2 = Add(k, by) wrapped = Less(k, zero)
+            {either("v", "wrapped", read, "Identity(y0)", "float[2]")} }}> }}""")
+    assert "index-slice" in made(agree(proto, {"x": data(3, 2), "y0": data(2, seed=1), "n": 4}))
+
+
+@pytest.mark.parametrize("last", ["Identity(s9)", "SequenceInsert(s9, x)"])
+def test_a_join_in_a_branch_does_not_prove_that_pieces_have_one_shape(last):
+    join = f"l = {last} j = ConcatFromSequence<axis = 0, new_axis = 1>(l); Reshape(j, back)"
+    proto = parse(f"""g (float[T] x, int64 n, bool join) => (float[?] y) {CONSTANTS} {{
+        s0 = SequenceEmpty()
+        s9 = Loop(n, "", s0) <body = b (int64 i, bool c, {LIST} s) => (bool c, {LIST} s2) {{
+            stop = Add(i, a1) v = Slice(x, a0, stop) s2 = SequenceInsert(s, v) }}>
+        {either("y", "join", join, "Neg(x)", "float[?]")} }}""")
+    agree(proto, {"x": data(3), "n": 3, "join": False}, {"x": data(1), "n": 3, "join": True})

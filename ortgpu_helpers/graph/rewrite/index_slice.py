@@ -21,6 +21,8 @@ def gather(analysis: Analysis, node: ir.Node) -> bool:
     readers = [reader for reader in output.consumers() if ops.is_used(*reader.outputs)]
     if not readers or any(ops.op(x) != "Squeeze" or x.graph is not node.graph for x in readers):
         return False
+    if any(x.inputs[0] is not output for x in readers):
+        return False
     if data is None or analysis[data].dtype in (None, ir.DataType.STRING):
         return False
     inputs, shape = analysis.inputs(node), analysis.shape(data)
@@ -44,7 +46,10 @@ def gather(analysis: Analysis, node: ir.Node) -> bool:
     if fixed != others:
         return False
     build, index = Builder.before(analysis, node), node.inputs[1]
-    if end != start + 1 and not sym.le(-1, straightened(analysis, loop_node, start)):
+    lowest = (
+        straightened(analysis, loop_node, start) if node.graph is ops.body(loop_node) else start
+    )
+    if end != start + 1 and not sym.le(-1, lowest):
         index = build.size(sym.maximum(start, -shape[axes[k]]))  # as a Slice clamps it
     elif others:
         index = build.op("Gather", index, build.constant([k]))

@@ -100,6 +100,8 @@ def _hoist(analysis: Analysis, node: ir.Node, product: ir.Node) -> bool:
     width, _, *widths = numbers
     for k, part in enumerate(parts):
         step = _step(analysis, node, part)
+        if step is not None and step.squeeze is not None and 1 in (widths[k], width):
+            continue
         if step is not None and _pays(analysis, node, step, widths[k], width):
             break
     else:

@@ -126,6 +126,8 @@ def _check_shapes(
         for piece in chain.pieces(links):
             analysis.shape(piece.value)  # An empty scan output could be of another rank.
     joins = [n for n in readers if n.op_type == "ConcatFromSequence" and n.graph is value.graph]
+    if any(isinstance(link, LoopLink) and link.node.graph is not value.graph for link in links):
+        joins = []
     if any(ops.attribute(n, "new_axis", 0) for n in joins):
         return
     if joins != readers:

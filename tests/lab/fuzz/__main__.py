@@ -78,6 +78,19 @@ class WrongValue(Exception):
     """An output differs from stock's."""
 
 
+def is_ort_s_own(model, feeds, name, got, report):
+    """Whether a loop was left to ORT, whose optimisations give this wrong value on stock too.
+
+    They move a scale behind a product, for one, where it can overflow.
+    """
+    if all(node.path == "fused" for node in report.nodes):
+        return False
+    optimised = ort.InferenceSession(
+        model.SerializeToString(), settings(False), providers=["CPUExecutionProvider"]
+    )
+    return same(got, optimised.run([name], feeds)[0])
+
+
 def product_fault(model, runs, options, result):
     """The first data set that goes wrong, and the error that says how."""
     k = 0
@@ -89,10 +102,10 @@ def product_fault(model, runs, options, result):
             outputs = session.run(None, feeds)
             if failed_builds:
                 raise failed_builds.pop()
-            for info, got, want in zip(model.graph.output, outputs, wanted, strict=True):
-                if not same(got, want):
-                    raise WrongValue(f"{info.name}, from {info.doc_string or 'the loop'}")
             report = session.report()
+            for info, got, want in zip(model.graph.output, outputs, wanted, strict=True):
+                if not same(got, want) and not is_ort_s_own(model, feeds, info.name, got, report):
+                    raise WrongValue(f"{info.name}, from {info.doc_string or 'the loop'}")
             scopes = (node.scope for node in report.nodes if node.path == "fused" and node.scope)
             result["rules"] = sorted({rewrite.rule for rewrite in report.rewrites})
             result["scopes"] = sorted({*result.get("scopes", ()), *scopes})
@@ -248,7 +261,9 @@ def main():
 
 def count(line, tally, options):
     if line["phase"] == "done":
-        tally.update([line["verdict"], *["fused"] * bool(line.get("scopes"))])
+        tally[line["verdict"]] += 1
+        if line.get("scopes"):
+            tally["fused"] += 1
         tally.update(
             [f"scope {scope}" for scope in line.get("scopes", ())]
             + [f"rule {rule}" for rule in line.get("rules", ())]

@@ -9,7 +9,7 @@ import ortgpu_helpers as oh
 from ortgpu_helpers.device import nvrtc
 from tests.support import ROOT, succeeds
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):

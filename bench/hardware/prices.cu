@@ -1,4 +1,5 @@
-// Each kernel repeats one thing n times. It follows a fused kernel's own headers.
+// The kernels that prices.py times. Each repeats one action n times. They are compiled after a fused kernel's headers.
+// The stores at their ends never happen, but keep the compiler from removing the loops.
 #define KERNEL(name) extern "C" __global__ void name(i64 n, u32* data, i64 words, Status* status)
 
 KERNEL(grid_barriers) {
@@ -9,7 +10,7 @@ KERNEL(block_barriers) {
   for (i64 k = 0; k < n; ++k) __syncthreads();
 }
 
-// The data are zeros. Each load needs the last one's value, and passes L1 by.
+// The data are zeros. Each load needs the last one's value, and bypasses L1.
 KERNEL(round_trips) {
   u32 at = 0;
   for (i64 k = 0; k < n; ++k) at = (at + 1056 + ((volatile u32*)data)[at]) & (words - 1);
@@ -29,8 +30,8 @@ KERNEL(reads) {
     const uint4* const from = (const uint4*)data + all;
 #pragma unroll 8
     for (int at = threadIdx.x; at < words / 4; at += blockDim.x) {
-      const uint4 found = from[at];
-      all |= found.x | found.y | found.z | found.w;
+      const uint4 loaded = from[at];
+      all |= loaded.x | loaded.y | loaded.z | loaded.w;
     }
   }
   if (all) data[0] = all;

@@ -1,4 +1,8 @@
-"""Measures the constants of the GPU's cost model, and prints them beside those that it assumes."""
+"""Measures the constants of the GPU's cost model, and prints them beside those that it assumes.
+
+Each constant is the time of one small action, such as a barrier. It is found by timing n and 2n
+repeats, so that the cost of the launch cancels out. `prices.cu` has the kernels.
+"""
 
 import argparse
 import timeit
@@ -6,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +23,29 @@ from ortgpu_helpers.tables import table
 from ..fused import contenders
 from ..fused.models import Case
 
-Found = Iterator[tuple[str, float]]
+Measurements = Iterator[tuple[str, float]]
+"""The name of each constant, and its value in the cost model's unit."""
+
+_STATUS_BYTES = 256  # enough for the `Status` that a grid barrier counts in
+_EXTRA_NODES = 20  # A body with this many more nodes than another shows the cost of one.
 
 
-def _each(prepare: Callable[[int], Callable[[], object]], count: int) -> float:
-    """The seconds that one more repeat adds."""
-    few, many = (min(timeit.repeat(prepare(n), number=1, repeat=4)) for n in (count, 2 * count))
-    return max(many - few, 1e-12) / count
+def _seconds_per_repeat(prepare: Callable[[int], Callable[[], object]], count: int) -> float:
+    """Return the seconds that one more repeat adds. `prepare(n)` returns a run of n repeats."""
+    short, long = (min(timeit.repeat(prepare(n), number=1, repeat=4)) for n in (count, 2 * count))
+    return max(long - short, 1e-12) / count  # Noise must not make it zero, as callers divide by it.
 
 
-def of_kernels(gpu: device.Gpu, quick: bool) -> Found:
-    card, words = completed(gpu.limits), 1 << (12 if quick else 18)
+def of_kernels(gpu: device.Gpu, quick: bool) -> Measurements:
+    """Measure the constants that price a fused kernel."""
+    card = completed(gpu.limits)
+    words = 1 << (12 if quick else 18)  # 1 MiB fits the L2 cache, but not the L1.
     source = "\n".join([*schedule.headers(()), Path(__file__).with_suffix(".cu").read_text()])
-    memory = gpu.allocate(4 * words + 256, 0)
-    gpu.fill(memory.ptr, 0, 4 * words + 256, 0)
+    memory = gpu.allocate(4 * words + _STATUS_BYTES, 0)
+    gpu.fill(memory.ptr, 0, 4 * words + _STATUS_BYTES, 0)
 
     def cycles(entry: str, blocks: int, threads: int, count: int) -> float:
+        """Return the cycles of one repeat inside a kernel."""
         kernel = gpu.load(source, schedule.OPTIONS, entry)
 
         def run(n: int) -> None:
@@ -41,12 +53,12 @@ def of_kernels(gpu: device.Gpu, quick: bool) -> Found:
             gpu.launch(kernel, (blocks, 1, 1), (threads, 1, 1), arguments, cooperative=blocks > 1)
             gpu.synchronize(0)
 
-        return card.hertz * _each(lambda n: partial(run, n), 1 if quick else count)
+        return card.hertz * _seconds_per_repeat(lambda n: partial(run, n), 1 if quick else count)
 
     yield "grid_barrier", cycles("grid_barriers", card.multiprocessors, 256, 10_000) / card.hertz
     yield "block_barrier", cycles("block_barriers", 1, 256, 1_000_000)
     yield "round_trip", cycles("round_trips", 1, 1, 100_000)
-    counted = 2 + cost.LONG["tanh"]
+    counted = 2 + cost.LONG["tanh"]  # the instructions that the model counts for one repeat
     yield "lone_issue", cycles("instructions", 1, 32, 200_000) / counted
     warps = 1024 / architecture(card.arch).lanes
     yield "issue", cycles("instructions", 1, 1024, 50_000) / counted / warps
@@ -54,7 +66,7 @@ def of_kernels(gpu: device.Gpu, quick: bool) -> Found:
 
 
 def _step(provider: str, nodes: int, width: int, count: int) -> float:
-    """The seconds of an iteration on stock ORT. Its nodes are products if `width` is over 1."""
+    """Return the seconds of an iteration on stock ORT, of products if `width` is over 1."""
     op = "MatMul(v{}, W)" if width > 1 else "Sin(v{})"
     body = " ".join(f"v{k + 1} = {op.format(k)}" for k in range(nodes))
     kind, eye = f"float[{width}, {width}]", np.eye(width, dtype=np.float32)
@@ -66,17 +78,19 @@ def _step(provider: str, nodes: int, width: int, count: int) -> float:
         weights = {"n": np.array(steps), **({"W": eye} if width > 1 else {})}
         return contenders.stock(Case("", text, weights, {"x": eye}, tuple), provider).run
 
-    return _each(prepare, count)
+    return _seconds_per_repeat(prepare, count)
 
 
-def of_providers(gpu: device.Gpu, quick: bool) -> Found:
+def of_providers(gpu: device.Gpu, quick: bool) -> Measurements:
+    """Measure the constants that price a loop on ORT's own kernels."""
     count, width = (2, 8) if quick else (200, 1024)
-    one, many = (_step(contenders.CPU, nodes, 1, count) for nodes in (1, 21))
-    yield "cpu_node", (many - one) / 20
+    one, many = (_step(contenders.CPU, nodes, 1, count) for nodes in (1, 1 + _EXTRA_NODES))
+    yield "cpu_node", (many - one) / _EXTRA_NODES
     yield "cpu_operations", width**3 / _step(contenders.CPU, 1, width, 2)
     with suppress(contenders.Absent):
-        one, many = (_step(contenders.CUDA, nodes, 1, count) for nodes in (1, 21))
-        yield "node", (node := (many - one) / 20)
+        one, many = (_step(contenders.CUDA, nodes, 1, count) for nodes in (1, 1 + _EXTRA_NODES))
+        node = (many - one) / _EXTRA_NODES
+        yield "node", node
         yield "iteration", one - node
         card = completed(gpu.limits)
         rated = architecture(card.arch).tensor_lanes * card.multiprocessors * card.hertz
@@ -89,9 +103,12 @@ def main(argv: list[str] | None = None) -> None:
     quick = parser.parse_args(argv).quick
     gpu = device.get("cuda")
     assert isinstance(gpu, device.Gpu)
-    found = dict([*of_kernels(gpu, quick), *of_providers(gpu, quick)])
+    measured = {}
+    for name, value in chain(of_kernels(gpu, quick), of_providers(gpu, quick)):
+        measured[name] = f"{value:.3g}"
+        print(f"{name}: {value:.3g}", flush=True)  # A later failure or time limit must not lose it.
     rows = [
-        (name, f"{assumed:.3g}", f"{found[name]:.3g}" if name in found else "needs onnxruntime-gpu")
+        (name, f"{assumed:.3g}", measured.get(name, "needs onnxruntime-gpu"))
         for name, assumed in asdict(cost.PRICES).items()
     ]
     print(

@@ -16,13 +16,14 @@ from ortgpu_helpers.tables import table
 from .. import common
 from .parts import HANG_SECONDS, ROOT, Part, Stage
 
-_LINES = 150  # of a part's output, in the report
+_REPORTED_LINES = 150  # the most of one part's output that goes into the report
+_KILL_WAIT_SECONDS = 5  # The driver can keep a killed process alive, so the wait for it is bounded.
 _POLL_SECONDS = 0.1
 _TIMED_OUT = "timed out"
 
 
 class _Process:
-    """A part that has been started, with all that it starts in turn."""
+    """A part that has been started, together with the processes that it starts."""
 
     def __init__(self, part: Part, log: Path) -> None:
         self.part, self.log, self.began = part, log, time.monotonic()
@@ -40,12 +41,12 @@ class _Process:
                     start_new_session=True,
                 )
             except OSError as error:
-                self._absence = f"not run: {part.command[0]}: {error.strerror}"
+                self._start_failure = f"not run: {part.command[0]}: {error.strerror}"
 
     def result(self, deadline: float) -> str | None:
-        """None while it should go on."""
+        """Return the words for how the part has ended, or None if it should go on."""
         if self._child is None:
-            return self._absence
+            return self._start_failure
         if (code := self._child.poll()) is not None:
             return f"FAILED with status {code}" if code else "passed"
         now = time.monotonic()
@@ -56,16 +57,20 @@ class _Process:
         return _TIMED_OUT if now > deadline else None
 
     def stop(self) -> None:
+        """Kill the part's process group. It is safe to call this twice."""
         child, self._child = self._child, None
         if child is not None:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-            with suppress(subprocess.TimeoutExpired):  # The driver can hold a process back.
-                child.wait(5)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_KILL_WAIT_SECONDS)
 
 
 class Record:
-    """`report.md` is for people, and `report.json` beside it has the same for programs."""
+    """Runs parts, and saves their results after each one.
+
+    `report.md` is for people. `report.json` has the same, and is read back to resume.
+    """
 
     def __init__(self, folder: Path, about: Mapping[str, Any], stages: Sequence[Stage]) -> None:
         self.folder, self.about, self._stages = folder, about, stages
@@ -82,28 +87,39 @@ class Record:
 
     @property
     def left(self) -> list[Part]:
+        """The parts that have not run yet."""
         return [part for part in self.parts if part.name not in self.done]
 
     @property
     def failed(self) -> list[str]:
-        return [name for name, found in self.done.items() if found["result"] != "passed"]
+        """The names of the parts that have run, and did not pass."""
+        return [name for name, entry in self.done.items() if entry["result"] != "passed"]
 
     def run(self, parts: Sequence[Part], seconds: float) -> None:
-        """A part that this call's time cuts short is left for the next, unless it came first."""
+        """Run these parts, in the order of their stages, for at most so many seconds.
+
+        A part that runs out of those seconds is left for the next call. But if it was the first,
+        it is recorded as timed out, so that repeated calls always make progress.
+        """
         deadline = time.monotonic() + seconds
         for stage in self._stages:
-            if wanted := [part for part in stage.parts if part in parts]:
-                is_first, limit = parts[0] in wanted, time.monotonic() + stage.seconds
-                if time.monotonic() >= deadline and not is_first:
-                    return
-                self._run_together(wanted, min(limit, deadline), is_first or limit <= deadline)
+            chosen = [part for part in stage.parts if part in parts]
+            if not chosen:
+                continue
+            is_first = parts[0] in chosen
+            if time.monotonic() >= deadline and not is_first:
+                return
+            stage_deadline = time.monotonic() + stage.seconds
+            records_timeouts = is_first or stage_deadline <= deadline
+            self._run_together(chosen, min(stage_deadline, deadline), records_timeouts)
 
-    def _run_together(self, parts: Sequence[Part], deadline: float, final: bool) -> None:
-        """Unless the deadline is `final`, a part that it stops is not recorded."""
+    def _run_together(self, parts: Sequence[Part], deadline: float, records_timeouts: bool) -> None:
+        """Start the parts at once, and record each as it ends."""
         with ExitStack() as stack:
             running = []
             for part in parts:
-                running.append(process := _Process(part, self.folder / f"{part.name}.log"))
+                process = _Process(part, self.folder / f"{part.name}.log")
+                running.append(process)
                 stack.callback(process.stop)
             while running:
                 time.sleep(_POLL_SECONDS)
@@ -111,32 +127,34 @@ class Record:
                     if result := process.result(deadline):
                         process.stop()
                         running.remove(process)
-                        if final or result != _TIMED_OUT:
+                        if records_timeouts or result != _TIMED_OUT:
                             self._record(process, result)
 
     def _record(self, process: _Process, result: str) -> None:
+        """Save a part's result, with the end of its output and without this machine's paths."""
         part, text = process.part, process.log.read_text("utf-8", "replace")
         output = text.replace(f"{ROOT}/", "").replace(sys.prefix, "PYTHON").splitlines()
-        kept = _LINES if part.shown or result != "passed" else 1
+        lines = _REPORTED_LINES if part.shown or result != "passed" else 1
         self.done[part.name] = {
             "result": result,
             "seconds": round(time.monotonic() - process.began),
             "commit": self.about["commit"],
-            "output": output[-kept:],
+            "output": output[-lines:],
         }
         print(f"{part.name}: {result}", flush=True)
         self._save()
 
     def _save(self) -> None:
+        """Write both reports. Output of one line goes into the table, and more into a section."""
         common.save_json(self.folder / "report.json", {**self.about, "parts": self.done})
         rows, sections = [], []
         for part in self.parts:
-            found = self.done.get(part.name, {"result": "not yet run", "output": []})
-            short = len(found["output"]) == 1
-            cells = (found.get(key, "") for key in ("result", "seconds", "commit"))
-            rows.append([part.name, *cells, found["output"][0] if short else ""])
-            if found["output"] and not short:
-                sections.append("\n".join([f"## {part.name}\n", "````", *found["output"], "````"]))
+            entry = self.done.get(part.name, {"result": "not yet run", "output": []})
+            output = entry["output"]
+            cells = (entry.get(key, "") for key in ("result", "seconds", "commit"))
+            rows.append([part.name, *cells, output[0] if len(output) == 1 else ""])
+            if len(output) > 1:
+                sections.append("\n".join([f"## {part.name}\n", "````", *output, "````"]))
         facts = "\n".join(f"- {key}: {value}" for key, value in self.about.items())
         overview = table(("part", "result", "seconds", "commit", "last line"), rows)
         text = [f"# A run on {self.about['card']}", facts, f"```\n{overview}\n```", *sections]

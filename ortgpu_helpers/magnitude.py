@@ -26,13 +26,15 @@ _SAME_SIZE_SHIFT = 16  # bits. This leaves 2^62 for a square.
 
 
 def fits_int64(x: Int) -> bool:
-    """Whether every value that `x` can take in a run is within the range of an int64."""
+    """Return whether every value that `x` can take in a run fits in an int64."""
     low, high = sym.bounds(x)
-    return (low >= -_INT64_MAX - 1 and high <= _INT64_MAX) or _magnitude(x) <= _INT64_MAX
+    if low >= -_INT64_MAX - 1 and high <= _INT64_MAX:
+        return True
+    return _magnitude(x) <= _INT64_MAX
 
 
 def from_sizes(x: Int | sym.Atom) -> bool:
-    """Whether `x` is made of sizes and counters alone, with no integer from the data."""
+    """Return whether `x` is made of sizes and counters alone, with no integer from the data."""
     symbols = () if isinstance(x, int) else x.symbols
     return all(symbol.lo >= 0 and symbol.hi <= sym.MAX_SIZE for symbol in symbols)
 
@@ -41,28 +43,37 @@ def _magnitude(x: Int) -> int:
     """Return how far from zero `x` can be, under the limits above."""
     if isinstance(x, int):
         return abs(x)
-    return sum(abs(scale) * _product_magnitude(atoms) for atoms, scale in x.terms)
+    return sum(abs(coefficient) * _product_magnitude(atoms) for atoms, coefficient in x.terms)
 
 
 def _product_magnitude(atoms: sym.Monomial) -> int:
+    """Return the magnitude of a product, in which only the first unbounded size counts in full."""
     factors = [_atom_magnitude(atom) for atom in atoms]
     unbounded = [
         k for k, atom in enumerate(atoms) if atom.bounds[1] > MAX_STEPS and from_sizes(atom)
     ]
     symbols = [symbol for k in unbounded for symbol in atoms[k].symbols]
-    if len(symbols) == len(set(symbols)):
+    all_distinct = len(symbols) == len(set(symbols))
+    has_counter = any(symbol.below is not None for symbol in symbols)
+    if all_distinct:
         for k in unbounded[1:]:
             factors[k] = max(factors[k] >> _OTHER_SIZE_SHIFT, 1)
-    elif all(symbol.below is None for symbol in symbols):
-        factors[unbounded[1]] = max(factors[unbounded[1]] >> _SAME_SIZE_SHIFT, 1)
+    elif not has_counter:
+        second = unbounded[1]
+        factors[second] = max(factors[second] >> _SAME_SIZE_SHIFT, 1)
     return math.prod(factors)
 
 
 def _atom_magnitude(atom: sym.Atom) -> int:
+    """Return how far from zero one symbol or call can be."""
     bound = max(map(abs, atom.bounds))
     if isinstance(atom, sym.Symbol):
         return min(bound, MAX_STEPS) if from_sizes(atom) else bound
     a, b = _magnitude(atom.a), _magnitude(atom.b)
-    if atom.op == "min" and min(sym.bounds(atom.a)[0], sym.bounds(atom.b)[0]) >= 0:
+    if atom.op == "min" and sym.bounds(atom.a)[0] >= 0 and sym.bounds(atom.b)[0] >= 0:
         return min(a, b)
-    return min(bound, {"floordiv": a, "mod": b}.get(atom.op, max(a, b)))
+    if atom.op == "floordiv":
+        return min(bound, a)
+    if atom.op == "mod":
+        return min(bound, b)
+    return min(bound, max(a, b))

@@ -1,4 +1,14 @@
-"""What is known about one value: its type, its shape, and its elements where they are integers."""
+"""The `Fact`, which says what is proved about one ONNX value before the model runs.
+
+A fact holds an element type, a symbolic shape and, for tensors of integers, a formula that maps an
+index to the element there. The formulas let shape arithmetic be followed through a graph:
+
+    x: float[batch, 32]
+    s = Shape(x)            # INT64[2] = [batch, 32]
+    r = Range(0, s[0], 1)   # INT64[batch], whose formula maps (i,) to i
+
+The `of_*` functions make facts. `analysis` infers one for every value of a model.
+"""
 
 from __future__ import annotations
 
@@ -16,35 +26,40 @@ from .. import symbolic as sym
 from ..symbolic import Int, Shape
 
 Formula: TypeAlias = Callable[[Shape], Int | None]
+"""Maps an index, which may be symbolic, to the element there, or to None if that is unknown."""
 
 SMALL = 64
-"""Integer tensors of up to this many elements have them all worked out at once."""
+"""A tensor of up to this many elements has them all listed. That covers shapes, axes and pads."""
 
 RAGGED = -1
-"""In a sequence's shape: a size on which the pieces may differ."""
+"""In the shape of a sequence, this marks an axis on which its tensors may differ in size."""
 
-_WHOLE = frozenset(
-    [ir.DataType.BOOL, *(each for each in ir.DataType if each.is_integer() and each.bitwidth >= 8)]
+_INTEGER_TYPES = frozenset(
+    [ir.DataType.BOOL, *(t for t in ir.DataType if t.is_integer() and t.bitwidth >= 8)]
 )
-_SMALL_FLOAT = 4  # Exporters pass sizes through floats. Longer float tensors are data.
-_LARGEST_TABLE = 1 << 16
-_LONGEST_TEXT = 400  # Dropping longer expressions keeps the work per node bounded.
+_MAX_TRACKED_FLOATS = 4  # elements. Exporters pass sizes through floats; longer tensors are data.
+_MAX_TABLE_SIZE = 1 << 16  # elements. A larger constant is a weight, which is costly to read.
+_MAX_ELEMENT_TEXT = 400  # characters. Dropping longer expressions bounds the work per node.
+_MAX_FORMULA_DEPTH = 32  # nested formulas. This bounds the recursion behind one element.
 
 
 @dataclass(frozen=True, eq=False)
 class Fact:
-    """Each field is `None` where unknown. Booleans are 0 and 1; a float is known only if whole."""
+    """What is proved about one value. A field is None where nothing is.
+
+    Boolean elements are 0 and 1. A float element is known only if it is a whole number.
+    """
 
     dtype: ir.DataType | None = None
     shape: Shape | None = None
     formula: Formula | None = None
-    """From an index to the element there. Read it through `at` and `values`."""
+    """The elements. Read them through `at`, `elements`, `values` or `scalar`."""
     sequence: bool = False
-    """A sequence's shape is its length followed by the shape of its pieces."""
+    """Whether the value is a sequence. Its shape is then its length, then its tensors' shape."""
     ratio: tuple[Int, int] | None = None
-    """A lone float that is a quotient of integers, on its way to Ceil or Floor."""
+    """A single float as a numerator and a denominator, so that Ceil and Floor can be followed."""
     unsteady: bool = False
-    """The rank is unknown because it changes as the model runs, so no declared one holds."""
+    """Whether the rank changes as the model runs, so that no declared rank can be right."""
     depth: int = 0
     """How many formulas one call of `formula` goes through."""
 
@@ -53,149 +68,169 @@ class Fact:
         return None if self.shape is None else len(self.shape)
 
     def at(self, index: Sequence[Int]) -> Int | None:
-        """The element at an index, which may be symbolic and must be in range."""
+        """Return the element at an index, which may be symbolic and must be in range."""
+        if self.formula is None:
+            return None
         try:
-            return None if self.formula is None else _brief(self.formula(tuple(index)))
+            return _drop_if_long(self.formula(tuple(index)))
         except OverflowError:
             return None
 
     @functools.cached_property
     def elements(self) -> tuple[Int | None, ...] | None:
-        """A small tensor's elements in row-major order, with `None` for each unknown one."""
+        """A small tensor's elements in row-major order, with None for each unknown one."""
         sizes = small_sizes(self.shape, SMALL)
-        if sizes is not None and isinstance(self.formula, _Table):
+        if sizes is None:
+            return None
+        if isinstance(self.formula, _Table):
             return self.formula.elements
-        return None if sizes is None else tuple(map(self.at, _indices(sizes)))
+        return tuple(map(self.at, _indices(sizes)))
 
     @property
     def values(self) -> Shape | None:
-        """`elements`, if all are known."""
+        """A small tensor's elements in row-major order, or None unless all are known."""
         elements = self.elements
         return None if elements is None or None in elements else cast(Shape, elements)
 
     @property
     def key(self) -> Hashable:
-        """Facts with equal keys say the same."""
+        """A hashable summary. Two facts with equal keys make the same claims."""
         return self.dtype, self.shape, self.formula, self.sequence, self.ratio, self.unsteady
 
     @property
     def scalar(self) -> Int | None:
-        """The value of a tensor of one element."""
+        """The only element of a tensor that has exactly one, whatever its rank."""
         return self.elements[0] if self.elements and len(self.elements) == 1 else None
 
     def __repr__(self) -> str:
+        shape = "[...]" if self.shape is None else list(self.shape)
         values = "" if self.values is None else f" = {list(self.values)}"
-        return f"{self.dtype}{'[...]' if self.shape is None else list(self.shape)}{values}"
+        return f"{self.dtype}{shape}{values}"
 
 
-def _brief(x: Int | None) -> Int | None:
-    return None if isinstance(x, sym.Polynomial) and len(x.text) > _LONGEST_TEXT else x
+def _drop_if_long(x: Int | None) -> Int | None:
+    return None if isinstance(x, sym.Polynomial) and len(x.text) > _MAX_ELEMENT_TEXT else x
 
 
 def small_sizes(shape: Shape | None, limit: int) -> tuple[int, ...] | None:
-    """The shape as plain numbers, if it is constant and holds at most `limit` elements."""
-    for size in shape or ():
+    """Return a constant shape of at most `limit` elements as plain numbers, or else None."""
+    if shape is None:
+        return None
+    for size in shape:
         if not isinstance(size, int) or not 0 <= size <= limit:
             return None
-    sizes = cast(tuple[int, ...] | None, shape)
-    return sizes if sizes is not None and math.prod(sizes) <= limit else None
+    sizes = cast(tuple[int, ...], shape)
+    return sizes if math.prod(sizes) <= limit else None
 
 
 def _indices(sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yield every index of a shape, in row-major order."""
     return itertools.product(*map(range, sizes))
 
 
-def tracked(dtype: ir.DataType | None, shape: Shape | None) -> bool:
-    """Whether the elements of such a tensor are followed at all."""
+def _is_tracked(dtype: ir.DataType | None, shape: Shape | None) -> bool:
+    """Return whether facts record the elements of a tensor of this type and shape."""
     if dtype is None or shape is None:
         return False
     if dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
-        return small_sizes(shape, _SMALL_FLOAT) is not None
-    return dtype in _WHOLE
-
-
-def of_values(dtype: ir.DataType | None, shape: Shape, values: Iterable[Int | None]) -> Fact:
-    """A tensor of constant shape with these elements, in row-major order."""
-    sizes = tuple(sym.evaluate(size, {}) for size in shape)
-    return Fact(dtype, sizes, _Table(sizes, tuple(map(_brief, values))))
+        return small_sizes(shape, _MAX_TRACKED_FLOATS) is not None
+    return dtype in _INTEGER_TYPES
 
 
 @dataclass(frozen=True)
 class _Table:
-    """The formula of a tensor whose elements are listed."""
+    """The formula of a tensor whose elements are listed, in row-major order."""
 
     sizes: tuple[int, ...]
     elements: tuple[Int | None, ...]
 
     def __call__(self, index: Shape) -> Int | None:
-        offset: int | None = 0
+        offset = 0
+        is_symbolic = False
         for i, size in zip(index, self.sizes, strict=True):
-            if isinstance(i, int) and not 0 <= i < size:
+            if not isinstance(i, int):
+                is_symbolic = True
+            elif 0 <= i < size:
+                offset = offset * size + i
+            else:
                 return None
-            offset = offset * size + i if offset is not None and isinstance(i, int) else None
-        return self._follow(index) if offset is None else self.elements[offset]
+        return self._at_symbolic(index) if is_symbolic else self.elements[offset]
 
-    def _follow(self, index: Shape) -> Int | None:
-        """A symbolic index can be followed where the elements rise evenly, as in a folded Range."""
+    def _at_symbolic(self, index: Shape) -> Int | None:
+        """Return the element at a symbolic index, or None unless the elements are evenly spaced.
+
+        A folded Range gives such a table: `[3, 5, 7]` at index `i` is `3 + 2*i`.
+        """
         table = np.array(self.elements, object).reshape(self.sizes)
-        part = table[(*(i if isinstance(i, int) else slice(None) for i in index), ...)]
-        if part.size == 0 or any(x is None for x in part.flat):
+        selection = [i if isinstance(i, int) else slice(None) for i in index]
+        reachable = table[(*selection, ...)]
+        if reachable.size == 0 or any(x is None for x in reachable.flat):
             return None
-        found: Int = part.flat[0]
-        for axis, i in enumerate(i for i in index if not isinstance(i, int)):
-            step, *others = set(np.diff(part, axis=axis).flat) or {0}
-            if others:
+        element: Int = reachable.flat[0]
+        symbolic_indices = [i for i in index if not isinstance(i, int)]
+        for axis, i in enumerate(symbolic_indices):
+            steps = set(np.diff(reachable, axis=axis).flat) or {0}
+            if len(steps) > 1:
                 return None
-            found += i * step
-        return found
+            element += i * steps.pop()
+        return element
+
+
+def of_values(dtype: ir.DataType | None, shape: Shape, values: Iterable[Int | None]) -> Fact:
+    """Return the fact of a tensor of constant shape with these elements, in row-major order."""
+    sizes = tuple(sym.evaluate(size, {}) for size in shape)
+    return Fact(dtype, sizes, _Table(sizes, tuple(map(_drop_if_long, values))))
 
 
 def of_tensor(tensor: ir.TensorProtocol) -> Fact:
-    """A constant. Weights are not read."""
+    """Return the fact of a constant. Weights are never read, and large tables only on demand."""
     dtype, shape = tensor.dtype, tuple(tensor.shape.numpy())
-    if not tracked(dtype, shape) or (size := math.prod(shape)) > _LARGEST_TABLE:
+    size = math.prod(shape)
+    if not _is_tracked(dtype, shape) or size > _MAX_TABLE_SIZE:
         return Fact(dtype, shape)
 
-    def table() -> Fact:
+    def read_table() -> Fact:
         numbers = tensor.numpy().ravel().tolist()
-        whole = (int(x) if math.isfinite(x) and x == int(x) else None for x in numbers)
-        return of_values(dtype, shape, whole)
+        integers = (int(x) if math.isfinite(x) and x == int(x) else None for x in numbers)
+        return of_values(dtype, shape, integers)
 
     if size <= SMALL:
-        return table()
-    later = functools.cache(table)
-    return Fact(dtype, shape, lambda index: later().at(index))
+        return read_table()
+    read_table_once = functools.cache(read_table)
+    return Fact(dtype, shape, lambda index: read_table_once().at(index))
 
 
 def of_formula(
     dtype: ir.DataType | None, shape: Shape, formula: Formula, sources: Iterable[Fact | None] = ()
 ) -> Fact:
-    """A tensor whose elements follow from those of `sources`."""
-    if not tracked(dtype, shape):
+    """Return the fact of a tensor whose elements `formula` computes from those of `sources`."""
+    if not _is_tracked(dtype, shape):
         return Fact(dtype, shape)
-    if (sizes := small_sizes(shape, SMALL)) is not None:
+    sizes = small_sizes(shape, SMALL)
+    if sizes is not None:
         return of_values(dtype, shape, map(formula, _indices(sizes)))
     depth = 1 + max((source.depth for source in sources if source), default=0)
-    return (
-        Fact(dtype, shape, functools.cache(formula), depth=depth)
-        if depth < 32
-        else Fact(dtype, shape)
-    )
+    if depth >= _MAX_FORMULA_DEPTH:
+        return Fact(dtype, shape)
+    return Fact(dtype, shape, functools.cache(formula), depth=depth)
 
 
 def broadcast_index(index: Shape, shape: Shape, result: Shape) -> Shape | None:
-    """Where a tensor of `shape`, broadcast to `result`, is read for `index`."""
-    skipped = len(result) - len(shape)
-    places: list[Int] = []
-    for i, size, whole in zip(index[skipped:], shape, result[skipped:], strict=True):
-        if size != 1 and size != whole and sym.bounds(size)[0] < 2:
+    """Map an index of a broadcast's `result` to an index of its operand, which has `shape`.
+
+    Return None if that depends on whether some symbolic size is 1.
+    """
+    new_axes = len(result) - len(shape)
+    operand_index: list[Int] = []
+    for i, size, result_size in zip(index[new_axes:], shape, result[new_axes:], strict=True):
+        if size != 1 and size != result_size and sym.bounds(size)[0] < 2:
             return None
-        places.append(0 if size == 1 else i)
-    return tuple(places)
+        operand_index.append(0 if size == 1 else i)
+    return tuple(operand_index)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """The shape that these broadcast to, given that they do."""
+    """Return the shape that these broadcast to, assuming that they are compatible."""
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(functools.reduce(sym.broadcast, sizes) for sizes in zip(*padded, strict=True))

@@ -28,7 +28,7 @@ class _Sizing(Analysis):
         self.found: dict[str, Sized] = {}
         self._guessed = False
 
-    def _visit(self, node: ir.Node) -> None:
+    def evaluate_node(self, node: ir.Node) -> None:
         given = [self[x] for x in node.inputs]
         if stored.is_ours(node):
             self._fused(node, given)
@@ -38,7 +38,7 @@ class _Sizing(Analysis):
             known = [count if isinstance(count, int) else TYPICAL]
             self.facts[node.outputs[0]] = facts.of_values(given[0].dtype, (1,), known)
         else:
-            super()._visit(node)
+            super().evaluate_node(node)
 
     def _fused(self, node: ir.Node, given: list[Fact]) -> None:
         if any(fact.shape is None for fact in given):

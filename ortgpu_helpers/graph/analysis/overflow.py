@@ -1,4 +1,4 @@
-"""Whether an integer keeps its value in a tensor of some type."""
+"""Decides whether an integer expression keeps its value when a tensor of some type stores it."""
 
 from __future__ import annotations
 
@@ -10,29 +10,34 @@ from ... import symbolic as sym
 from ...magnitude import fits_int64
 from ...symbolic import Int
 
-WHOLE_FLOATS = {ir.DataType.FLOAT: 2**24, ir.DataType.DOUBLE: 2**53}
+MAX_EXACT_INTEGER = {ir.DataType.FLOAT: 2**24, ir.DataType.DOUBLE: 2**53}
+"""Each of these float types holds every integer up to this magnitude exactly."""
 
 
 @functools.cache
 def value_range(dtype: ir.DataType) -> tuple[int, int]:
-    """The run of integers that a type holds exactly."""
-    if dtype in WHOLE_FLOATS:
-        return -WHOLE_FLOATS[dtype], WHOLE_FLOATS[dtype]
-    return (0, 1) if dtype == ir.DataType.BOOL else (int(dtype.min), int(dtype.max))
+    """Return the inclusive range in which a type holds every integer exactly."""
+    if dtype in MAX_EXACT_INTEGER:
+        return -MAX_EXACT_INTEGER[dtype], MAX_EXACT_INTEGER[dtype]
+    if dtype == ir.DataType.BOOL:
+        return 0, 1
+    return int(dtype.min), int(dtype.max)
 
 
 def fits(x: Int, dtype: ir.DataType) -> bool:
-    """Whether `x` is within the type's `value_range`."""
-    (lo, hi), (least, most) = value_range(dtype), sym.bounds(x)
-    if lo <= least and most <= hi:
+    """Return whether `x` is proved to lie within the type's `value_range`."""
+    type_lo, type_hi = value_range(dtype)
+    lo, hi = sym.bounds(x)
+    if type_lo <= lo and hi <= type_hi:
         return True
     if dtype == ir.DataType.INT64 and fits_int64(x):
         return True
-    counts = any(each.below is not None for each in sym.symbols(x))
-    return counts and sym.le(lo, x) and sym.le(x, hi)
+    # A proof is costly, so it is tried only where a counter's bound can tell more than intervals.
+    has_counter = any(symbol.below is not None for symbol in sym.symbols(x))
+    return has_counter and sym.le(type_lo, x) and sym.le(x, type_hi)
 
 
 def wrapped(x: int, dtype: ir.DataType) -> int:
-    """What an integer type makes of a number."""
+    """Return a number as an integer type stores it, wrapped round in two's complement."""
     lo, hi = value_range(dtype)
     return (x - lo) % (hi - lo + 1) + lo

@@ -1,10 +1,14 @@
-"""What ONNX's schemas tell: a node's form, and shapes for operators with no rule of ours."""
+"""Uses ONNX's own operator schemas, in two ways.
+
+`fault` takes a node and says what is malformed about it. `infer` takes a node that has no rule of
+ours, with its inputs' facts, and gives what ONNX's shape inference finds for its outputs.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -15,11 +19,12 @@ from .. import facts, ops
 from ..facts import Fact
 from .infer import RULES
 
-_READ = frozenset([*RULES, "If", "Loop", "Scan"])
+# The operators whose inputs and attributes the analysis and the rewrites read without checking.
+_CHECKED_OPERATORS = frozenset([*RULES, "If", "Loop", "Scan"])
 
-
-# For other operators only the rank is taken: ONNX takes some unknown sizes for 0, as in Attention.
-_TRUSTED = frozenset(
+# ONNX infers the right sizes for these operators. For any other, only the rank is used, because
+# ONNX takes some unknown sizes for 0, as it does in Attention.
+_TRUSTED_OPERATORS = frozenset(
     """BatchNormalization Bernoulli ConvInteger ConvTranspose DepthToSpace DequantizeLinear Det
     Dropout DynamicQuantizeLinear EyeLike GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample
     GroupNormalization GRU InstanceNormalization LRN LSTM MatMulInteger MeanVarianceNormalization
@@ -27,44 +32,64 @@ _TRUSTED = frozenset(
     RandomUniformLike RNN RotaryEmbedding SpaceToDepth""".split()
 )
 
+_INFERENCE_ERRORS = (
+    KeyError,
+    ValueError,
+    onnx.defs.SchemaError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
 
-def _is_trusted(node: ir.Node) -> bool:
-    padding = ops.attribute(node, "auto_pad", "NOTSET")
-    return ops.op(node) in _TRUSTED and not padding.startswith("SAME")
+
+class _AttributeSchema(NamedTuple):
+    """What an operator's schema says about one attribute."""
+
+    name: str
+    type: ir.AttributeType
+    required: bool
 
 
 @functools.cache
-def _form(name: str, opset: int) -> tuple[dict[int, str], list[tuple[str, ir.AttributeType, bool]]]:
-    """An operator's required inputs, and each attribute's type and whether it is required."""
-    found = onnx.defs.get_schema(name, opset)
+def _requirements(op_type: str, opset: int) -> tuple[dict[int, str], list[_AttributeSchema]]:
+    """Return the names of an operator's required inputs, by index, and all of its attributes."""
+    schema = onnx.defs.get_schema(op_type, opset)
     optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-    return (
-        {k: p.name for k, p in enumerate(found.inputs) if p.option != optional and p.min_arity},
-        [
-            (key, ir.AttributeType(int(cast(int, wanted.type))), wanted.required)
-            for key, wanted in found.attributes.items()
-        ],
-    )
+    required_inputs = {
+        index: formal.name
+        for index, formal in enumerate(schema.inputs)
+        if formal.option != optional and formal.min_arity
+    }
+    attributes = [
+        _AttributeSchema(name, ir.AttributeType(int(cast(int, attr.type))), attr.required)
+        for name, attr in schema.attributes.items()
+    ]
+    return required_inputs, attributes
 
 
 def fault(node: ir.Node, opset: int) -> str | None:
-    """What is wrong with the form of one of ONNX's nodes, as far as the rewrites rely on it."""
-    if ops.op(node) not in _READ or not onnx.defs.has(node.op_type, opset):
+    """Return what is malformed about a node, as a phrase to follow its name, or None if nothing is.
+
+    This checks only what the analysis and the rewrites rely on.
+    """
+    if ops.op(node) not in _CHECKED_OPERATORS or not onnx.defs.has(node.op_type, opset):
         return None
-    inputs, attributes = _form(node.op_type, opset)
-    for k, name in inputs.items():
-        if not any(node.inputs[k : k + 1]):
+    required_inputs, attributes = _requirements(node.op_type, opset)
+    for index, name in required_inputs.items():
+        if index >= len(node.inputs) or node.inputs[index] is None:
             return f"lacks its input {name}"
     if not node.outputs:
         return "has no output"
-    for name, kind, required in attributes:
-        given = node.attributes.data.get(name)
-        if required if given is None else given.type != kind:
-            return f"needs an attribute {name} of type {kind.name}"
+    for expected in attributes:
+        actual = node.attributes.data.get(expected.name)
+        is_missing = actual is None and expected.required
+        if is_missing or (actual is not None and actual.type != expected.type):
+            return f"needs an attribute {expected.name} of type {expected.type.name}"
     if node.op_type == "If" and len({len(graph.outputs) for graph in ops.branches(node)}) > 1:
         return "has branches with different numbers of outputs"
-    counts = (len(graph.outputs) - (node.op_type == "Loop") for graph in ops.subgraphs(node))
-    if any(count < len(node.outputs) for count in counts):
+    needed = len(node.outputs)
+    if node.op_type == "Loop":
+        needed += 1  # The body also returns the condition.
+    if any(len(graph.outputs) < needed for graph in ops.subgraphs(node)):
         return "has more outputs than its subgraph gives"
     return None
 
@@ -75,64 +100,77 @@ def infer(
     opsets: Mapping[str, int],
     fresh: Callable[[], Int],
 ) -> list[Fact]:
-    """A fact for each output, or none at all if ONNX cannot tell."""
+    """Return a fact for each output of the node, or an empty list if ONNX cannot tell."""
     if ops.subgraphs(node):
         return []
     if not onnx.defs.has(node.op_type, opsets.get(node.domain, 0), node.domain):
-        # The declared rank is all there is to go by.
-        return [
-            Fact(value.dtype, tuple(fresh() for _ in value.shape))
-            if isinstance(value.type, ir.TensorType) and value.shape is not None
-            else Fact()
-            for value in node.outputs
-        ]
-    sizes: dict[str, Int] = {}
-    types, data = {}, {}
+        return [_declared_rank(value, fresh) for value in node.outputs]
+    output_types = _ask_onnx(node, inputs, opsets)
+    if output_types is None:
+        return []
+    size_by_name = {_dim_name(size): size for fact in inputs if fact for size in fact.shape or ()}
+
+    def size_of(dim: onnx.TensorShapeProto.Dimension) -> Int:
+        if not _has_trusted_sizes(node):
+            return fresh()
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            return int(dim.dim_value)
+        return size_by_name[dim.dim_param] if dim.dim_param in size_by_name else fresh()
+
+    results = []
+    for value in node.outputs:
+        tensor = output_types.get(value.name or "", onnx.TypeProto()).tensor_type
+        dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
+        shape = tuple(map(size_of, tensor.shape.dim)) if tensor.HasField("shape") else None
+        results.append(Fact(dtype, shape))
+    return results
+
+
+def _declared_rank(value: ir.Value, fresh: Callable[[], Int]) -> Fact:
+    """Return the declared type and rank of a custom operator's output, with unknown sizes."""
+    if not isinstance(value.type, ir.TensorType) or value.shape is None:
+        return Fact()
+    return Fact(value.dtype, tuple(fresh() for _ in value.shape))
+
+
+def _has_trusted_sizes(node: ir.Node) -> bool:
+    """Return whether the sizes that ONNX infers for this node can be used, besides its ranks."""
+    padding = ops.attribute(node, "auto_pad", "NOTSET")
+    return ops.op(node) in _TRUSTED_OPERATORS and not padding.startswith("SAME")
+
+
+def _dim_name(size: Int) -> str:
+    """Return the name under which a size passes through ONNX's inference."""
+    return f"={size}"
+
+
+def _ask_onnx(
+    node: ir.Node, inputs: Sequence[Fact | None], opsets: Mapping[str, int]
+) -> dict[str, onnx.TypeProto] | None:
+    """Return the types that ONNX infers, by output name, or None if it cannot infer them."""
+    input_types, input_data = {}, {}
     for value, fact in zip(node.inputs, inputs, strict=True):
         if value is None or fact is None:
             continue
         if fact.dtype is None or fact.sequence or not value.name:
-            return []
-        sizes.update({f"={size}": size for size in fact.shape or ()})
-        dims = [size if isinstance(size, int) else f"={size}" for size in fact.shape or ()]
-        types[value.name] = onnx.helper.make_tensor_type_proto(
+            return None
+        dims = [size if isinstance(size, int) else _dim_name(size) for size in fact.shape or ()]
+        input_types[value.name] = onnx.helper.make_tensor_type_proto(
             fact.dtype, None if fact.shape is None else dims
         )
         tensor = ops.fixed_tensor(value)
         if tensor is not None and tensor.size <= facts.SMALL:
-            data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
+            input_data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
         elif fact.values and all(isinstance(x, int) for x in fact.values):
             array = np.array(fact.values, fact.dtype.numpy()).reshape(np.array(dims, int))
-            data[value.name] = onnx.numpy_helper.from_array(array)
+            input_data[value.name] = onnx.numpy_helper.from_array(array)
     try:
-        found = onnx.shape_inference.infer_node_outputs(
+        return onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain),
             ir.serde.serialize_node(node),
-            types,
-            data,
+            input_types,
+            input_data,
             opset_imports=[onnx.helper.make_opsetid(*item) for item in opsets.items()],
         )
-    except (
-        KeyError,
-        ValueError,
-        onnx.defs.SchemaError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-    ):
-        return []
-
-    def size_of(dim: onnx.TensorShapeProto.Dimension) -> Int:
-        if not _is_trusted(node):
-            return fresh()
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        return sizes[dim.dim_param] if dim.dim_param in sizes else fresh()
-
-    tensors = (found.get(value.name or "", onnx.TypeProto()).tensor_type for value in node.outputs)
-    return [
-        Fact(
-            ir.DataType(tensor.elem_type) if tensor.elem_type else None,
-            tuple(map(size_of, tensor.shape.dim)) if tensor.HasField("shape") else None,
-        )
-        for tensor in tensors
-    ]
+    except _INFERENCE_ERRORS:
+        return None

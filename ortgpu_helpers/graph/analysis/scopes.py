@@ -1,4 +1,11 @@
-"""How graphs nest, and the evaluator's symbols, each of which has its meaning in one graph."""
+"""Records how graphs nest, and makes the evaluator's symbols.
+
+Each symbol belongs to one graph, its *scope*, and has one value in each run of that graph. So a
+symbol whose scope is a loop's body may change from one iteration to the next.
+
+A *residue* is a symbol for the value that an integer type stores when an expression may overflow
+it. If `n` is a size, then `Cast<to=INT32>(n)` gives a residue whose exact value is `n`.
+"""
 
 from __future__ import annotations
 
@@ -14,80 +21,98 @@ from . import overflow
 
 
 class Scopes:
-    """The same key gives the same symbol on every pass, so that passes can be compared."""
+    """The nesting of graphs, and the scope of each symbol."""
 
     def __init__(self) -> None:
         self.residues: dict[Symbol, tuple[Int, ir.DataType]] = {}
-        """Symbols for what an integer type makes of an expression that may not fit it."""
-        self._names: dict[object, str] = {}
-        self._homes: dict[str, ir.Graph | None] = {}
+        """For each residue, the exact expression and the type that it was reduced to."""
+        self._name_by_key: dict[object, str] = {}
+        self._scope_by_name: dict[str, ir.Graph | None] = {}
         self._owners: dict[ir.Graph, ir.Node] = {}
 
     def enclosing(self, graph: ir.Graph | None) -> Iterator[ir.Graph]:
-        """A graph and those round it, from the inside out."""
+        """Yield a graph and then the graphs that enclose it, from the inside out."""
         while graph is not None:
             yield graph
             graph = self._owners[graph].graph if graph in self._owners else None
 
     def adopt(self, node: ir.Node) -> None:
-        """Note that a node's subgraphs are its own, without evaluating them."""
+        """Record a node as the owner of its subgraphs, without evaluating them."""
         self._owners.update(dict.fromkeys(ops.subgraphs(node), node))
 
     def owner(self, graph: ir.Graph | None) -> ir.Node | None:
-        """The node that has `graph` as an attribute."""
+        """Return the node that has `graph` as an attribute, or None for the main graph."""
         return None if graph is None else self._owners.get(graph)
 
     def varies(self, x: Int, graph: ir.Graph) -> bool:
-        """Whether `x` holds a symbol that has a meaning only within one run of `graph`."""
-        return any(graph in self.enclosing(self._homes.get(s.name)) for s in sym.symbols(x))
+        """Return whether `x` has a symbol whose scope is `graph`, or lies inside it."""
+        return any(
+            graph in self.enclosing(self._scope_by_name.get(symbol.name))
+            for symbol in sym.symbols(x)
+        )
 
     def symbol(
         self,
-        home: ir.Graph | None,
+        scope: ir.Graph | None,
         key: object,
         span: tuple[int, int] = (0, sym.MAX_SIZE),
         below: Int | None = None,
     ) -> Polynomial:
-        name = self._names.setdefault((home, key), f"s{len(self._names)}_")
-        self._homes[name] = home
+        """Return the symbol for `key` in a scope, with the inclusive bounds `span`.
+
+        A key gets the same name on every pass, so that the facts of two passes can be compared.
+        """
+        name = self._name_by_key.setdefault((scope, key), f"s{len(self._name_by_key)}_")
+        self._scope_by_name[name] = scope
         return sym.symbol(name, *span, below)
 
-    def namer(self, home: ir.Graph | None, key: object) -> Callable[[], Int]:
-        """A source of new sizes that have their meaning in `home`."""
+    def namer(self, scope: ir.Graph | None, key: object) -> Callable[[], Int]:
+        """Return a function that gives another unknown size in `scope` on each call."""
         ordinals = itertools.count()
-        return lambda: self.symbol(home, (key, next(ordinals)))
+        return lambda: self.symbol(scope, (key, next(ordinals)))
 
     def abbreviation(self, x: Int, span: tuple[int, int]) -> Polynomial:
-        """A symbol for a function of `x`, which has a meaning wherever `x` has."""
-        homes = (self._homes.get(found.name) for found in sym.symbols(x))
-        home = max(homes, key=lambda graph: len([*self.enclosing(graph)]))
-        return self.symbol(home, (x, span), span)
+        """Return a symbol for some function of `x`, in the innermost scope that `x` needs."""
+        scopes = (self._scope_by_name.get(symbol.name) for symbol in sym.symbols(x))
+        innermost = max(scopes, key=lambda graph: len([*self.enclosing(graph)]))
+        return self.symbol(innermost, (x, span), span)
 
     def wrap(self, x: Int, dtype: ir.DataType) -> Int:
-        """What an integer type makes of `x`. Sums and products wrap alike early or late."""
+        """Return `x` as an integer type stores it: `x` itself if it fits, or else a residue."""
         if overflow.fits(x, dtype):
             return x
+        # A sum or a product gives the same result whether its operands wrap, or only its result.
         x = self.unwrap(x, dtype.bitwidth)
         if isinstance(x, int):
             return overflow.wrapped(x, dtype)
         if overflow.fits(x, dtype):
             return x
-        found = self.abbreviation(x, overflow.value_range(dtype))
-        self.residues.update(dict.fromkeys(found.symbols, (x, dtype)))
-        return found
+        residue = self.abbreviation(x, overflow.value_range(dtype))
+        self.residues.update(dict.fromkeys(residue.symbols, (x, dtype)))
+        return residue
 
     def unwrap(self, x: Int, bits: int) -> Int:
-        """An expression that equals `x` in its last `bits` bits, with less wrapping in it."""
+        """Return an expression that equals `x` modulo `2**bits`, with fewer residues in it."""
 
-        def residue(atom: sym.Atom) -> Int:
-            found = self.residues.get(atom) if isinstance(atom, Symbol) else None
-            return found[0] if found and found[1].bitwidth >= bits else sym.of(atom)
+        def exact_value(atom: sym.Atom) -> Int:
+            if isinstance(atom, Symbol) and atom in self.residues:
+                exact, dtype = self.residues[atom]
+                if dtype.bitwidth >= bits:
+                    return exact
+            return sym.of(atom)
 
         if isinstance(x, int) or self.residues.keys().isdisjoint(x.symbols):
             return x
-        return sum(scale * sym.product(map(residue, atoms)) for atoms, scale in x.terms)
+        return sum(
+            coefficient * sym.product(map(exact_value, atoms)) for atoms, coefficient in x.terms
+        )
 
     def moving_wraps(self, x: Int, body: ir.Graph) -> dict[Symbol, Int]:
-        """The residues in `x` that vary in a body, each with what it is unless it wraps."""
-        found = {each: self.residues[each][0] for each in sym.symbols(x) if each in self.residues}
-        return {each: exact for each, exact in found.items() if self.varies(exact, body)}
+        """Return the residues in `x` that vary in a loop's body, each with its exact value."""
+        varying = {}
+        for symbol in sym.symbols(x):
+            if symbol in self.residues:
+                exact, _ = self.residues[symbol]
+                if self.varies(exact, body):
+                    varying[symbol] = exact
+        return varying

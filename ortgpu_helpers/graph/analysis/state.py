@@ -1,4 +1,11 @@
-"""What the evaluator takes a loop's state to be: guessed from one pass, and checked by the next."""
+"""The evaluator's hypothesis about one loop-carried value, and the join of two facts.
+
+`fixed_point` guesses a hypothesis from one pass over the body, and checks it with the next. Besides
+an invariant, there are two kinds of state whose value in iteration `i` has a closed form:
+
+    k2 = k + 2                      an induction variable: k is k0 + 2*i
+    s2 = Concat(s, row, axis=0)     a growing tensor: s has len(s0) + i rows
+"""
 
 from __future__ import annotations
 
@@ -17,116 +24,156 @@ from .scopes import Scopes
 
 @dataclass
 class StateFacts:
-    """One value that a body carries."""
+    """What the evaluator takes to be true of one state in every iteration."""
 
     scopes: Scopes
     body: ir.Graph
     initial: Fact
-    form: Fact
-    """Its type and shape."""
+    assumed: Fact
+    """The type and shape with which the state is taken to enter an iteration."""
     step: Int | None
-    """What each iteration adds to its value: 0 if it passes through unchanged."""
-    rigid: bool
-    """Whether its shape is its first, or the loop fails. That is so in a Scan."""
+    """What each iteration adds to the state's value. It is 0 if the state is invariant."""
+    has_fixed_shape: bool
+    """Whether the loop fails unless the state keeps its initial shape, as a Scan does."""
     growth: tuple[int, Int] | None = None
-    """An axis, and what each iteration adds to its size."""
+    """The axis along which the state grows, and what each iteration adds to its size."""
 
     def _varies(self, x: Int) -> bool:
         return self.scopes.varies(x, self.body)
 
-    def _held(self, x: Int) -> Int | None:
-        """What the state's type makes of `x`."""
+    def _in_state_type(self, x: Int) -> Int | None:
+        """Return `x` as the state's element type stores it, or None if that is unknown."""
         dtype = self.initial.dtype
-        if dtype is not None and dtype.is_integer():
+        if dtype is None:
+            return None
+        if dtype.is_integer():
             return self.scopes.wrap(x, dtype)
-        return x if dtype is not None and overflow.fits(x, dtype) else None
+        return x if overflow.fits(x, dtype) else None
 
-    def after(self, count: Int, form: Fact) -> Fact:
-        """The state after `count` iterations, if it has this form then."""
-        first = self.initial
+    def after(self, count: Int, base: Fact) -> Fact:
+        """Return the state's fact after `count` iterations.
+
+        `base` supplies the type and the sizes that no closed form gives.
+        """
+        initial = self.initial
         if self.step == 0:
-            return first
-        if self.step is not None and first.scalar is not None:
-            value = self._held(first.scalar + self.step * count)
-            return facts.of_values(first.dtype, first.shape or (), [value])
-        form = first if self.rigid else form
-        shape = form.shape
-        if self.growth and shape and first.shape:
-            axis, step = self.growth
-            shape = (*shape[:axis], first.shape[axis] + step * count, *shape[axis + 1 :])
-        return Fact(form.dtype, shape, sequence=form.sequence, unsteady=form.unsteady)
+            return initial
+        if self.step is not None and initial.scalar is not None:
+            value = self._in_state_type(initial.scalar + self.step * count)
+            return facts.of_values(initial.dtype, initial.shape or (), [value])
+        if self.has_fixed_shape:
+            base = initial
+        shape = base.shape
+        if self.growth and shape and initial.shape:
+            axis, increment = self.growth
+            shape = (*shape[:axis], initial.shape[axis] + increment * count, *shape[axis + 1 :])
+        return Fact(base.dtype, shape, sequence=base.sequence, unsteady=base.unsteady)
 
-    def guess(self, before: Fact, result: Fact) -> bool:
-        """Take it for a counter or a growing tensor, if its first iteration looks like one."""
-        old, new = before.shape, result.shape
-        if self.step is not None or old is None or new is None:
+    def guess(self, current: Fact, returned: Fact) -> bool:
+        """Guess from the first iteration that the state counts or grows. Return whether it may."""
+        if self.step is not None or current.shape is None or returned.shape is None:
             return False
-        if old == new:
-            if before.scalar is not None and result.scalar is not None:
-                step = result.scalar - before.scalar
-                step = self.scopes.unwrap(step, before.dtype.bitwidth if before.dtype else 64)
-                if step != 0 and not self._varies(step) and self.initial.scalar is not None:
-                    self.step = step
+        if current.shape == returned.shape:
+            self._guess_step(current, returned)
             return self.step is not None
-        if self.rigid:
+        if self.has_fixed_shape:
             return False
-        if before.sequence and old[0] == 0:
-            old = (0, *(RAGGED if self._varies(size) else size for size in new[1:]))
-            self.form = Fact(before.dtype, old, sequence=True)
-        changed = [k for k, (a, b) in enumerate(zip(old, new, strict=False)) if a != b]
-        if len(old) == len(new) and changed and (len(changed) == 1 or before.sequence):
-            step = new[changed[0]] - old[changed[0]]
-            if not self._varies(step) and sym.le(0, step):
-                self.growth = changed[0], step
+        self._guess_growth(current, current.shape, returned.shape)
         return self.growth is not None
 
-    def holds(self, taken: Fact, result: Fact) -> bool:
-        """Whether what was taken of one iteration is true of the next. A wrong guess is dropped."""
-        if self.step == 0 or taken.shape is None:
+    def _guess_step(self, current: Fact, returned: Fact) -> None:
+        """Set `step` if one iteration adds an invariant amount to a single number."""
+        if current.scalar is None or returned.scalar is None:
+            return
+        bits = current.dtype.bitwidth if current.dtype else 64
+        step = self.scopes.unwrap(returned.scalar - current.scalar, bits)
+        if step != 0 and not self._varies(step) and self.initial.scalar is not None:
+            self.step = step
+
+    def _guess_growth(self, current: Fact, old: Shape, new: Shape) -> None:
+        """Set `growth` if one iteration adds an invariant amount to the size of one axis."""
+        if current.sequence and old[0] == 0:  # An empty sequence takes the shape of its pieces.
+            old = (0, *(RAGGED if self._varies(size) else size for size in new[1:]))
+            self.assumed = Fact(current.dtype, old, sequence=True)
+        if len(old) != len(new):
+            return
+        changed_axes = [axis for axis in range(len(old)) if old[axis] != new[axis]]
+        if len(changed_axes) == 1 or (changed_axes and current.sequence):
+            axis = changed_axes[0]
+            increment = new[axis] - old[axis]
+            if not self._varies(increment) and sym.le(0, increment):
+                self.growth = axis, increment
+
+    def check(self, current: Fact, returned: Fact) -> bool:
+        """Return whether the hypothesis holds for the next iteration, and drop a guess that fails.
+
+        `current` is what the body was given under the hypothesis, and `returned` is what it gave.
+        """
+        if self.step == 0 or current.shape is None:
             return True
         if self.step is not None:
-            wanted = None if taken.scalar is None else self._held(taken.scalar + self.step)
-            if result.shape != taken.shape or wanted is None or result.scalar != wanted:
-                self.step = None
-            return self.step is not None
-        if self.rigid:
+            if self._advances_by(self.step, current, returned):
+                return True
+            self.step = None
+            return False
+        if self.has_fixed_shape:
             return True
-        if result.shape is None or len(taken.shape) != len(result.shape):
+        if returned.shape is None or len(current.shape) != len(returned.shape):
             self.growth = None
             return False
-        if (
-            self.growth
-            and result.shape[self.growth[0]] != taken.shape[self.growth[0]] + self.growth[1]
-        ):
-            self.growth = None
+        if self.growth:
+            axis, increment = self.growth
+            if returned.shape[axis] != current.shape[axis] + increment:
+                self.growth = None
+                return False
+        sizes = zip(current.shape, returned.shape, strict=True)
+        return all(old in (new, RAGGED) or self._varies(old) for old, new in sizes)
+
+    def _advances_by(self, step: Int, current: Fact, returned: Fact) -> bool:
+        """Return whether `returned` is proved to be `current + step`, in the state's type."""
+        if current.scalar is None:
             return False
-        pairs = zip(taken.shape, result.shape, strict=True)
-        return all(a in (b, RAGGED) or self._varies(a) for a, b in pairs)
+        expected = self._in_state_type(current.scalar + step)
+        if expected is None:
+            return False
+        return returned.shape == current.shape and returned.scalar == expected
 
     def give_up(self) -> None:
-        """Claim only what needs no check."""
-        self.form, self.growth = Fact(self.initial.dtype, sequence=self.initial.sequence), None
-        self.step = 0 if self.step == 0 else None
+        """Keep only the claims that need no check: the type, and whether the state is invariant."""
+        self.assumed = Fact(self.initial.dtype, sequence=self.initial.sequence)
+        self.growth = None
+        if self.step != 0:
+            self.step = None
 
 
 def join(a: Fact, b: Fact, either: Callable[[Int, Int], Int]) -> Fact:
-    """What is true of a value that is one of two. `either` names a size on which they differ."""
-    dtype, first, second = a.dtype or b.dtype, a.shape, b.shape
+    """Return what is true of a value that has either the fact `a` or the fact `b`.
+
+    Where two sizes differ, `either` is called with them and gives the symbol to use.
+    """
     if a is b:
         return a
-    if first is None or second is None:
+    dtype, a_shape, b_shape = a.dtype or b.dtype, a.shape, b.shape
+    if a_shape is None or b_shape is None:
         return Fact(dtype, sequence=a.sequence or b.sequence, unsteady=a.unsteady or b.unsteady)
-    if a.sequence and 0 in (first[0], second[0]):  # An empty sequence agrees with any pieces.
-        pieces: Shape = second[1:] if first[0] == 0 else first[1:]
-        first, second = (first[0], *pieces), (second[0], *pieces)
-    if len(first) != len(second):
+    if a.sequence and 0 in (a_shape[0], b_shape[0]):  # An empty sequence agrees with any pieces.
+        piece: Shape = b_shape[1:] if a_shape[0] == 0 else a_shape[1:]
+        a_shape, b_shape = (a_shape[0], *piece), (b_shape[0], *piece)
+    if len(a_shape) != len(b_shape):
         return Fact(dtype, sequence=a.sequence, unsteady=True)
-    shape = tuple(
-        x if x == y else RAGGED if a.sequence and k else either(x, y)
-        for k, (x, y) in enumerate(zip(first, second, strict=True))
-    )
-    if first != second or a.formula is None or b.formula is None:
-        return Fact(dtype, shape, sequence=a.sequence)
-    return facts.of_formula(
-        dtype, shape, lambda i: x if (x := a.at(i)) == b.at(i) else None, (a, b)
-    )
+    sizes: list[Int] = []
+    for axis, (a_size, b_size) in enumerate(zip(a_shape, b_shape, strict=True)):
+        if a_size == b_size:
+            sizes.append(a_size)
+        elif a.sequence and axis > 0:
+            sizes.append(RAGGED)
+        else:
+            sizes.append(either(a_size, b_size))
+    if a_shape != b_shape or a.formula is None or b.formula is None:
+        return Fact(dtype, tuple(sizes), sequence=a.sequence)
+
+    def common_element(index: Shape) -> Int | None:
+        element = a.at(index)
+        return element if element == b.at(index) else None
+
+    return facts.of_formula(dtype, tuple(sizes), common_element, (a, b))

@@ -1,4 +1,9 @@
-"""Editing a Loop or a Scan: its states, its scan outputs, and the values round it."""
+"""Edits a Loop, a Scan or an If in place, and redirects the values round it.
+
+ONNX ties a loop's inputs and outputs to those of its body by position, so adding or removing one
+touches several lists and attributes. These functions keep them in step. Those that take an
+`Analysis` also give a fact to each value that they create. See `ops` for "state" and "piece".
+"""
 
 from __future__ import annotations
 
@@ -9,52 +14,75 @@ import onnx_ir as ir
 from .. import ops
 from ..analysis import Analysis
 from ..facts import Fact
-from .build import Builder, new_value
+from .build import UNNAMED, Builder, new_value
+
+# These attributes of a Scan have one entry for each scan output.
+_SCAN_OUTPUT_ATTRIBUTES = ("scan_output_axes", "scan_output_directions")
 
 
 def loops(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The loops that can be edited, each after those within it."""
+    """Yield the well-formed loops at every depth, each after the loops that it contains."""
     for node in list(graph):
-        for inner in ops.subgraphs(node):
-            yield from loops(inner)
+        for subgraph in ops.subgraphs(node):
+            yield from loops(subgraph)
         if ops.has_plain_body(node):
             yield node
 
 
 def complete(node: ir.Node) -> int:
-    """Give a Loop, Scan or If all its inputs and outputs. Returns how many outputs it named."""
+    """Give a Loop, Scan or If the inputs and outputs that it omits. Return how many it named."""
+    output_count = len(ops.subgraphs(node)[0].outputs)
     if ops.op(node) == "Loop":
-        node.resize_inputs(max(len(node.inputs), 2))
-    count = len(ops.subgraphs(node)[0].outputs) - (ops.op(node) == "Loop")
-    node.resize_outputs(max(count, len(node.outputs)))
+        node.resize_inputs(max(len(node.inputs), 2))  # the trip count and the condition
+        output_count -= 1  # The body's condition is not an output of the node.
+    node.resize_outputs(max(output_count, len(node.outputs)))
     unnamed = [value for value in node.outputs if not value.name]
     for value in unnamed:
-        value.name = new_value().name
+        value.name = UNNAMED
     return len(unnamed)
 
 
+# Redirecting values
+
+
 def loses_rank(analysis: Analysis, old: ir.Value, new: ir.Value) -> bool:
-    """Whether only the declaration of `old` tells a shape, which ORT may need."""
+    """Return whether replacing `old` by `new` would lose a shape that is declared but not proved.
+
+    ORT may need that declaration, for example to know the rank of a Scan's input.
+    """
     return old.shape is not None and analysis[new].shape is None and old.shape != new.shape
 
 
 def replace(analysis: Analysis, old: ir.Value, new: ir.Value) -> None:
-    """Use `new` wherever `old` is. It must be computed before anything that reads `old`."""
+    """Use `new` wherever `old` is used. `new` must be computed before every reader of `old`.
+
+    If `old` is an output of its graph, that output keeps its name and its declaration.
+    """
     graph = old.graph
-    if new.name == new_value().name and new.shape is None and loses_rank(analysis, old, new):
+    if new.name == UNNAMED and new.shape is None and loses_rank(analysis, old, new):
         new.type, new.shape = old.type, old.shape
     if old.is_graph_output() and graph is not None:
-        taken = new.is_graph_output() or new.graph is not graph or new.producer() is None
-        output = Builder.at_end(analysis, graph).op("Identity", new) if taken else new
-        output.name, old.name = old.name, new_value().name
+        output = _as_output_of(analysis, graph, new)
+        output.name = old.name
+        old.name = UNNAMED
         output.type, output.shape, output.doc_string = old.type, old.shape, old.doc_string
         output.metadata_props.update(old.metadata_props)
         ops.swap_output(old, output)
     old.replace_all_uses_with(new)
 
 
+def _as_output_of(analysis: Analysis, graph: ir.Graph, value: ir.Value) -> ir.Value:
+    """Return `value` if it can become a new output of `graph`, or else an Identity of it.
+
+    An output must come from a node of that graph, and must not be an output already.
+    """
+    if value.graph is not graph or value.producer() is None or value.is_graph_output():
+        return Builder.at_end(analysis, graph).op("Identity", value)
+    return value
+
+
 def bypass(analysis: Analysis, node: ir.Node) -> bool:
-    """Use a node's first input for its output, unless that `loses_rank`."""
+    """Replace a node's first output by its first input. Return False if that `loses_rank`."""
     operand, output = node.inputs[0], node.outputs[0]
     if operand is None or loses_rank(analysis, output, operand):
         return False
@@ -63,22 +91,32 @@ def bypass(analysis: Analysis, node: ir.Node) -> bool:
 
 
 def wrap(analysis: Analysis, old: ir.Value, readers: Collection[ops.Use], new: ir.Value) -> None:
-    """`replace`, where `new` is computed from `old`: only `readers` and outputs move."""
-    others = [use for use in old.uses() if use not in readers]
+    """Redirect `readers` and graph outputs from `old` to `new`, which is computed from `old`.
+
+    Before:  new = Reshape(old);  y = Neg(old)
+    After:   new = Reshape(old);  y = Neg(new)      # `readers` holds the Neg's use
+    """
+    other_uses = [use for use in old.uses() if use not in readers]
     replace(analysis, old, new)
-    for node, index in others:
+    for node, index in other_uses:
         node.replace_input_with(index, old)
 
 
 def move_out(value: ir.Value, before: ir.Node) -> None:
-    """Move an initializer or a node from within `before`'s subgraphs to just in front of it."""
+    """Move an initializer, or a value's node, out of the subgraphs of `before` to just ahead of it.
+
+    A subgraph cannot return an outer value, so an Identity stays behind for each output:
+
+    Before:  Loop { k = Neg(w);  return k }
+    After:   k = Neg(w);  Loop { return Identity(k) }
+    """
     graph, node = value.graph, value.producer()
     assert graph is not None
-    for output in [value] if node is None else node.outputs:
+    moving = [value] if node is None else node.outputs
+    for output in moving:
         if output.is_graph_output():
-            stand_in = ir.node("Identity", [output], outputs=[new_value()], name="")
-            graph.append(stand_in)
-            (copy,) = stand_in.outputs
+            copy = new_value()
+            graph.append(ir.node("Identity", [output], outputs=[copy], name=""))
             copy.type, copy.shape = output.type, output.shape
             ops.swap_output(output, copy)
     if node is None:
@@ -89,26 +127,27 @@ def move_out(value: ir.Value, before: ir.Node) -> None:
 
 
 def declare(value: ir.Value, fact: Fact) -> ir.Value:
-    """Declare a tensor's type, and the sizes that are constant."""
-    if fact.dtype is None and value.type is None:
-        return value
-    value.type = value.type if fact.dtype is None else ir.TensorType(fact.dtype)
-    sizes = [size if isinstance(size, int) else None for size in fact.shape or ()]
-    value.shape = value.shape if fact.shape is None else ir.Shape(sizes)
+    """Declare a tensor's type, its rank and its constant sizes from a fact, and return it."""
+    if fact.dtype is not None:
+        value.type = ir.TensorType(fact.dtype)
+    if fact.shape is not None and value.type is not None:  # ONNX has no shape without a type.
+        value.shape = ir.Shape([size if isinstance(size, int) else None for size in fact.shape])
     return value
 
 
 def export(analysis: Analysis, graph: ir.Graph, value: ir.Value) -> ir.Value:
-    """A value of its own, fit to be an output of a subgraph."""
-    if value.graph is not graph or value.producer() is None or value.is_graph_output():
-        value = Builder.at_end(analysis, graph).op("Identity", value)
-    return declare(value, analysis[value])
+    """Return `value` or a copy of it, declared and ready to be added to a subgraph's outputs."""
+    output = _as_output_of(analysis, graph, value)
+    return declare(output, analysis[output])
+
+
+# Adding and removing inputs and outputs
 
 
 def choose(
     build: Builder, condition: ir.Value | None, *names: str
 ) -> tuple[ir.Node, ir.Graph, ir.Graph]:
-    """An If with blank branches of these names, and no outputs yet."""
+    """Add an If with no outputs. Return it and its two empty branches, which take `names`."""
     then, otherwise = (ir.Graph([], [], nodes=[], name=name) for name in names)
     branches = {"then_branch": then, "else_branch": otherwise}
     node = ir.node("If", [condition], branches, num_outputs=0, name="")
@@ -118,81 +157,107 @@ def choose(
 
 
 def add_output(node: ir.Node) -> ir.Value:
+    """Append an output to a node, and return it. The caller extends the subgraphs to match."""
     node.resize_outputs(len(node.outputs) + 1)
-    node.outputs[-1].name = new_value().name
+    node.outputs[-1].name = UNNAMED
     return node.outputs[-1]
 
 
 def add_scan_output(analysis: Analysis, loop: ir.Node, piece: ir.Value) -> ir.Value:
-    """Stack a value of the body along a new first axis."""
+    """Stack a value of the body along a new first axis, and return the new scan output.
+
+    Before:  y = Loop(n, x) { return s }
+    After:   y, stack = Loop(n, x) { return s, piece }
+    """
     body = ops.body(loop)
     body.outputs.append(export(analysis, body, piece))
-    for name in ("scan_output_axes", "scan_output_directions"):
-        if given := ops.attribute(loop, name):
-            loop.attributes[name] = ir.AttrInt64s(name, [*given, 0])
+    for name in _SCAN_OUTPUT_ATTRIBUTES:
+        if entries := ops.attribute(loop, name):
+            loop.attributes[name] = ir.AttrInt64s(name, [*entries, 0])
     output = add_output(loop)
     analysis.facts[output] = analysis.stacked(loop, piece, 0, analysis.namer(loop.graph, output))
     return output
 
 
 def new_state(dtype: ir.DataType | None) -> ir.Value:
-    """A body input for `add_state`, so that its next value can be computed from it first."""
+    """Return a future body input. Compute its next value from it, then call `add_state`."""
     return declare(new_value(), Fact(dtype))
 
 
 def add_state(
     analysis: Analysis, loop: ir.Node, initial: ir.Value, current: ir.Value, result: ir.Value
 ) -> None:
-    """Carry one more tensor. The loop's outputs become new values."""
+    """Add a state after the existing ones. All the loop's outputs are replaced by new objects.
+
+    Before:  y, stack = Loop(n, x) { (s) -> s2, piece }
+    After:   y, final, stack = Loop(n, x, initial) { (s, current) -> s2, result, piece }
+    """
     ports = ops.Ports(loop)
-    body, count, start, skip = ports.body, ports.state_count, ports.first_input, ports.first_result
-    body.inputs.insert(start + count, current)
-    body.outputs.insert(skip + count, export(analysis, body, result))
+    index = ports.state_count
+    ports.body.inputs.insert(ports.first_input + index, current)
+    ports.body.outputs.insert(ports.first_result + index, export(analysis, ports.body, result))
     inputs, outputs = list(loop.inputs), list(loop.outputs)
-    inputs.insert(start + count, initial)
-    outputs.insert(count, new_value())
+    inputs.insert(ports.first_input + index, initial)
+    outputs.insert(index, new_value())
     _rewire(analysis, loop, inputs, outputs)
 
 
 def remove(analysis: Analysis | None, node: ir.Node, dead: Collection[int]) -> None:
-    """Remove unused outputs of a Loop, Scan or If, and with a state's output the state."""
-    inputs = list(node.inputs)
-    count = start = skip = 0
+    """Remove the unused outputs of a Loop, Scan or If that have the indices in `dead`.
+
+    Removing a state's output removes the whole state. The other outputs are replaced by new
+    objects.
+
+    Before:  a9, b9, stack = Loop(n, a0, b0) { (a, b) -> a2, b2, piece }
+    After:   b9 = Loop(n, b0) { (b) -> b2 }                                 # dead = {0, 2}
+    """
+    state_count = first_input = first_result = 0
     if ops.is_loop(node):
         ports = ops.Ports(node)
-        count, start, skip = ports.state_count, ports.first_input, ports.first_result
+        state_count = ports.state_count
+        first_input, first_result = ports.first_input, ports.first_result
+    dead_states = sorted((k for k in dead if k < state_count), reverse=True)
+    inputs = list(node.inputs)
     for graph in ops.subgraphs(node):
-        graph.outputs[:] = [v for k, v in enumerate(graph.outputs, -skip) if k not in dead]
-        for k in sorted((k for k in dead if k < count), reverse=True):
-            graph.inputs.pop(start + k)
-            inputs.pop(start + k)
-    for name in ("scan_output_axes", "scan_output_directions"):
-        if given := ops.attribute(node, name):
+        graph.outputs[:] = [
+            value for k, value in enumerate(graph.outputs) if k - first_result not in dead
+        ]
+        for k in dead_states:
+            graph.inputs.pop(first_input + k)
+            inputs.pop(first_input + k)
+    for name in _SCAN_OUTPUT_ATTRIBUTES:
+        if entries := ops.attribute(node, name):
             del node.attributes[name]
-            if kept := [x for k, x in enumerate(given, count) if k not in dead]:
+            kept = [entry for k, entry in enumerate(entries) if state_count + k not in dead]
+            if kept:
                 node.attributes[name] = ir.AttrInt64s(name, kept)
-    _rewire(analysis, node, inputs, [v for k, v in enumerate(node.outputs) if k not in dead])
+    outputs = [value for k, value in enumerate(node.outputs) if k not in dead]
+    _rewire(analysis, node, inputs, outputs)
 
 
 def _rewire(
     analysis: Analysis | None, node: ir.Node, inputs: list[ir.Value | None], outputs: list[ir.Value]
 ) -> None:
-    """Reorder a node's ends in place. A value is tied to its position, so each is handed on."""
+    """Give a node these inputs, and new outputs that take the place of `outputs`, in that order.
+
+    In onnx-ir an output cannot change its position. So each output's uses, name and fact move to a
+    temporary value, the node's outputs are made anew, and everything moves back.
+    """
     node.resize_inputs(len(inputs))
     for index, value in enumerate(inputs):
         if node.inputs[index] is not value:
             node.replace_input_with(index, value)
-    holders = [new_value() for _ in outputs]
 
-    def hand_on(olds: list[ir.Value], news: list[ir.Value]) -> None:
-        for old, new in zip(olds, news, strict=True):
+    def transfer(old_values: list[ir.Value], new_values: list[ir.Value]) -> None:
+        for old, new in zip(old_values, new_values, strict=True):
             ops.take_over(old, new)
             if analysis is not None:
                 analysis.facts[new] = analysis[old]
 
-    hand_on(outputs, holders)
+    temporaries = [new_value() for _ in outputs]
+    transfer(outputs, temporaries)
     for value in node.outputs:
-        value.replace_all_uses_with(new_value())  # Only dead nodes read these.
+        value.replace_all_uses_with(new_value())  # Only dead nodes still read these.
     node.resize_outputs(0)
     node.resize_outputs(len(outputs))
-    hand_on(holders, list(node.outputs))
+    transfer(temporaries, list(node.outputs))

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.fuse import preview
+from ortgpu_helpers.fuse.analysis import work
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.ir import expr, program, shapes
 from ortgpu_helpers.fuse.ir.verify import MalformedProgramError, verify
 from ortgpu_helpers.fuse.loop import StoredLoop
-from ortgpu_helpers.fuse.passes import work
 from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
 
 

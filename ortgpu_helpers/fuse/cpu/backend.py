@@ -6,23 +6,22 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from ... import symbolic as sym
+from .. import cpu_cost
 from ..backend import Backend, Candidate, Lowered
 from ..ir import program
-from ..ir.expr import DOUBLE, HALVES
-from ..ir.program import Assign, Program
+from ..ir.program import Program
 from ..ir.shapes import INNER, TYPICAL, Values, value
 from ..kernel import KernelSource
-from ..passes import rows, work
+from ..passes import rows
 from ..passes.in_place import in_place
 from ..passes.promote_float16 import promote_float16
 from ..passes.resumable import resumable
-from . import products
+from ..passes.tiling import TiledAxis
 from .processor import Processor
 from .render import SCOPE, render
-from .schedule import HERTZ, TileSchedule
-from .tiles import Cut
+from .schedule import TileSchedule
+from .tiles import tile_rows
 
-_ITERATION, _NODE = 2e-6, 0.7e-6  # seconds for ORT to start an iteration, and a node
 _FEW_USES = 4
 _USUAL_SIZES = (1, 2, 4, 8, 16, 64, 1024)
 
@@ -35,7 +34,7 @@ class _Tiled(Candidate):
 
     def seconds(self, values: Values) -> float:
         """On one thread, so that the choice, and with it each result, is the same on any number."""
-        return self._schedule.cycles(values) / HERTZ
+        return self._schedule.cycles(values) / cpu_cost.HERTZ
 
     @cached_property
     def kernels(self) -> Sequence[KernelSource]:
@@ -84,8 +83,8 @@ class CpuBackend(Backend):
             usual = {**dict.fromkeys([*values, "keep"], TYPICAL), str(INNER): 8, **usual}
             whole = lowered.program
             weights = {x for k, x in enumerate(whole.inputs) if k in constants} & prepared.factors
-            cuts = [] if empty else Cut.of_rows(prepared.rows)
-            ways: dict[str, Cut | None] = {"vectors inside rows": None}
+            cuts = [] if empty else tile_rows(prepared.rows)
+            ways: dict[str, TiledAxis | None] = {"vectors inside rows": None}
             ways |= {f"vectors across row axis {k}": cut for k, cut in enumerate(cuts)}
             start = prepared.row if cuts else prepared.whole
             prepared.found[key] = {
@@ -100,14 +99,10 @@ class CpuBackend(Backend):
         return prepared.found[key]
 
     def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
-        repeats = work.repeats(lowered.program.loop.body)
-        cycles = sum(
-            value(times, values) * self._cycles_on_ort(found, values)
-            for found, times in repeats
-            if isinstance(found, Assign)
-        )
+        body, vector_bytes = lowered.program.loop.body, self._processor.vector_bytes
+        seconds = cpu_cost.ort_step_seconds(body, lowered.nodes, values, vector_bytes)
         why = "its products or convolutions are large, so ORT's own kernels should be faster"
-        return _ITERATION + lowered.nodes * _NODE + cycles / HERTZ, why
+        return seconds, why
 
     def surely_wins(self, lowered: Lowered, values: Values) -> bool:
         """ORT can win only by a product that uses each element of its factors many times."""
@@ -122,18 +117,6 @@ class CpuBackend(Backend):
                 if not matrices or min((value(n, values) for n in uses), default=0) > _FEW_USES:
                     return False
         return True
-
-    def _cycles_on_ort(self, assign: Assign, values: Values) -> float:
-        """Generous to us, but for the products and convolutions that ORT does at full speed."""
-        terms, lanes = value(assign.work, values), self._processor.vector_bytes // 4
-        if not assign.is_product:
-            return terms * (2 + assign.value.operations)
-        types = {x.dtype for x in assign.value.nodes() if x.buffer is not None}
-        reading = value(products.reading(assign, values), values)
-        if types & {DOUBLE, *HALVES}:
-            return 2 * terms / lanes + 4 * reading
-        results = value(sym.product(program.extents(assign.axes)), values)
-        return 1.125 * max(terms / (2 * lanes), reading) + results
 
 
 def _usual(size: int) -> int:

@@ -1,6 +1,6 @@
 """Each sweep or product as a C++ function of its buffers. Like ones get the same text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack
 
 from onnx_ir import DataType
@@ -25,7 +25,7 @@ def load_text(x: Expr, name: str, load: Callable[[Expr], str]) -> str:
     return f"{name}[{bare(text)}]"
 
 
-def _streams(sweep: Sweep) -> Iterator[Expr]:
+def _streams(sweep: Sweep, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
     """What a later step will touch, where a tile has only a short run of each step's elements."""
     for assign in sweep.assigns if sweep.along else ():
         for x in (*assign.value.nodes(), assign.target[assign.at]):
@@ -36,8 +36,8 @@ def _streams(sweep: Sweep) -> Iterator[Expr]:
                 and all(i.symbolic is not None for i in x.args)
             ):
                 step = [symbol for symbol in x.symbols if symbol.name == STEP]
-                cut = any(symbol.name.startswith("start") for symbol in x.symbols)
-                if step and cut and stride(x, sweep.along.symbol) == 1:
+                is_tiled = not tile_starts.isdisjoint(x.symbols)
+                if step and is_tiled and stride(x, sweep.along.symbol) == 1:
                     yield expr.substitute(x, {step[0]: sym.of(step[0]) + 2})
 
 
@@ -45,9 +45,17 @@ class Function(Writer):
     """A call passes `threads`, the `buffers` and the `symbols`."""
 
     def __init__(
-        self, stage: Sweep | MatrixProduct, vector_bytes: int, shared: Axis | None, far: bool
+        self,
+        stage: Sweep | MatrixProduct,
+        vector_bytes: int,
+        shared: Axis | None,
+        far: bool,
+        tile_starts: Set[sym.Symbol],
     ) -> None:
-        """A sweep also takes a range of its `shared` axis. `far` weights do not stay in L2."""
+        """A sweep also takes a range of its `shared` axis. `far` weights do not stay in L2.
+
+        `tile_starts` are the symbols that say where the current tile of rows begins.
+        """
         super().__init__()
         block, self.shared = statements(stage), shared
         values = stage.values if isinstance(stage, Sweep) else set()
@@ -57,6 +65,7 @@ class Function(Writer):
         self._names = {buffer: f"p{k}" for k, buffer in enumerate(self.buffers)}
         self._values = {b: f"v{k}" for k, b in enumerate(b for b in used if b in values)}
         self._vector_bytes, self._far = vector_bytes, far
+        self._tile_starts = tile_starts
         with self.braces():
             if isinstance(stage, MatrixProduct):
                 self._product(stage)
@@ -65,14 +74,16 @@ class Function(Writer):
             else:
                 self._sweep(stage)
         written = set(program.writes(block))
-        formals = ["const Threads& threads"]
+        self._parameters = {"threads": "const Threads&"}
+        """The C++ type of each parameter, by name."""
         for buffer, name in self._names.items():
-            kind = f"{'const ' * (buffer not in written)}{TYPES[buffer.dtype]}* __restrict"
-            formals.append(
-                f"Status* status, u64 {name}" if buffer.kind == "fault" else f"{kind} {name}"
-            )
-        formals += (f"const i64 {name}" for name in self.symbols)
-        self._formals = ", ".join(formals)
+            if buffer.kind == "fault":
+                self._parameters |= {"status": "Status*", name: "u64"}
+            else:
+                qualifier = "" if buffer in written else "const "
+                self._parameters[name] = f"{qualifier}{TYPES[buffer.dtype]}* __restrict"
+        self._parameters |= dict.fromkeys(self.symbols, "const i64")
+        self._formals = ", ".join(f"{kind} {name}" for name, kind in self._parameters.items())
         self.text = f"({self._formals}{', i64 low, i64 high' * bool(shared)}) " + "\n".join(
             self.lines
         )
@@ -82,7 +93,7 @@ class Function(Writer):
         axis = self.shared
         assert axis is not None
         sizes = integer(axis.extent), "16" if axis == sweep.along else "1", integer(sweep.cycles)
-        passed = ", ".join(formal.split()[-1] for formal in self._formals.split(","))
+        passed = ", ".join(self._parameters)
         part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({passed}, low, high); }}"
         return f"({self._formals}) {{\n  threads.share({', '.join(sizes)}, {part});\n}}"
 
@@ -115,7 +126,7 @@ class Function(Writer):
             if sweep.assigns[0].reduce_op:
                 self._reduce(sweep, lanes)
                 return
-            for x in dict.fromkeys(_streams(sweep)):
+            for x in dict.fromkeys(_streams(sweep, self._tile_starts)):
                 self.line(f"__builtin_prefetch(&{self._load(x)});")
             for assign in sweep.assigns:
                 text = lanes.vector(assign.value) if lanes else self._scalar(assign.value)

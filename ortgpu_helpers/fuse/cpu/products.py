@@ -1,29 +1,68 @@
-"""Which reductions are matrix products for `product.h`, and the packing of their weights."""
+"""Turns matrix products into calls of the micro-kernels of `product.h`, and packs their weights.
+
+`analysis.matmul` describes a product. `_MICRO_KERNELS` says which kernel takes which encoding and
+layout of the right operand. The left operand is first copied, unless it is a plain load.
+"""
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, NamedTuple, TypeAlias
 
-import onnx_ir as ir
+from onnx_ir import DataType
 
 from ... import symbolic as sym
 from ...symbolic import Int
+from ..analysis import matmul
+from ..analysis.matmul import Encoding, Granularity, Matmul
+from ..cpu_cost import L2_BYTES, read_cycles
 from ..ir import expr, program
 from ..ir.expr import DOUBLE, FLOAT, HALVES, TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, stride
 from ..ir.shapes import Values, value
 
 _MOST_PACKED = 32 << 20  # bytes. ORT keeps the originals, so larger weights are used as they lie.
-L2_BYTES = 1 << 20  # that weights may count on
-_STREAMING_ROWS, _TURNED_ROWS = 16, 32
-_RATES = ((1 << 15, 128), (L2_BYTES, 32), (1 << 24, 8))  # up to so many bytes, so many a cycle
-_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
-_STORED_AS = {
+_STREAMING_ROWS = 16  # Up to so many rows, a product is as fast as its weights can be read.
+_TRANSPOSING_ROWS = 32  # From so many rows on, it pays to transpose `a` and `c` for a `b` along K.
+_MAX_PANEL_VECTORS = 4  # With more, a tile's sums would not fit in the registers.
+
+KernelName: TypeAlias = Literal["packed", "in_place", "dots", "turned"]
+"""The name of a function in `product.h`."""
+
+_BYTES = (DataType.INT8, DataType.UINT8)
+_STORED_TYPES = {
     FLOAT: (FLOAT, *HALVES, *_BYTES),
     DOUBLE: (DOUBLE,),
-    ir.DataType.INT32: (ir.DataType.INT32, *_BYTES),
+    DataType.INT32: (DataType.INT32, *_BYTES),
 }
+"""For each type of accumulator, the types that the kernels can convert as they load them."""
+_PER_CHANNEL = (Granularity.ABSENT, Granularity.CHANNEL)
+_CONVERTIBLE = frozenset(
+    (accumulator, Encoding(stored, stored.bitwidth, scale, zero_point))
+    for accumulator, stored_types in _STORED_TYPES.items()
+    for stored in stored_types
+    for scale in _PER_CHANNEL
+    for zero_point in _PER_CHANNEL
+)
+
+
+class _MicroKernel(NamedTuple):
+    """A function of `product.h`, and the products that it takes."""
+
+    name: KernelName
+    encodings: Set[tuple[DataType, Encoding]]
+    """Each accumulator that it has, with an encoding of `b`."""
+    along_k: bool
+    """Whether `b` is contiguous along K, and not along N."""
+    min_rows: int = 0
+
+
+_MICRO_KERNELS = (
+    _MicroKernel("turned", {(FLOAT, Encoding.plain(FLOAT))}, True, _TRANSPOSING_ROWS),
+    _MicroKernel("dots", _CONVERTIBLE, along_k=True),
+    _MicroKernel("in_place", _CONVERTIBLE, along_k=False),
+)
+"""The first that fits is taken. `Packer` may then replace it with `packed`."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +78,7 @@ class MatrixProduct:
     b: Expr
     """Plain loads, which are valid if `valid` holds. Else the result is 0."""
     valid: Expr
-    kind: Literal["packed", "in_place", "dots", "turned"]
+    kind: KernelName
     vectors: int
     """How many a panel is wide."""
     copies: tuple[Assign, ...] = ()
@@ -89,42 +128,7 @@ class MatrixProduct:
         return sym.product(program.extents(self.outer)) * (work + 40)
 
     def cycles(self, vector_bytes: int, values: Values) -> Int:
-        return sym.maximum(self.working(vector_bytes, values), reading(self.assign, values))
-
-
-def reading(assign: Assign, values: Values) -> Int:
-    """The cycles that a product's larger factor takes to come from a cache, or from memory."""
-    axes = assign.axes + assign.reduce_axes
-    sizes = (
-        sym.product(axis.extent for axis in axes if axis.symbol in x.symbols)
-        * int(x.dtype.itemsize)
-        for x in assign.value.nodes()
-        if x.buffer is not None
-    )
-    nbytes = max(sizes, key=lambda size: value(size, values), default=0)
-    return nbytes // next((r for most, r in _RATES if value(nbytes, values) <= most), 4)
-
-
-def _unwrapped(x: Expr, own: Set[sym.Symbol]) -> tuple[Expr, Expr]:
-    """What lies under its casts and under guards that are the same for all elements; and those."""
-    valid = TRUE
-    while True:
-        if x.op == "cast" and x.args[0].dtype in _STORED_AS.get(x.dtype, ()):
-            x = x.args[0]
-        elif x.op == "guard" and x.args[2].number == 0 and not x.args[0].symbols & own:
-            valid, x = valid & x.args[0], x.args[1]
-        else:
-            return x, valid
-
-
-def _decoded(x: Expr, k: sym.Symbol) -> tuple[Expr, tuple[Expr, ...]]:
-    """Split `(stored - zero) * scale`, if the last two are the same all along the summed axis."""
-    stored, zero, scale = x, expr.const(0, x.dtype), expr.const(1, x.dtype)
-    if stored.op == "mul" and not all(k in arg.symbols for arg in stored.args):
-        scale, stored = sorted(stored.args, key=lambda arg: k in arg.symbols)
-    if stored.op == "sub" and k not in stored.args[1].symbols:
-        stored, zero = stored.args
-    return stored, (() if stored is x else (zero, scale))
+        return sym.maximum(self.working(vector_bytes, values), read_cycles(self.assign, values))
 
 
 def _copied(x: Expr, axes: Axes, name: str) -> tuple[Assign, Expr]:
@@ -154,44 +158,91 @@ def _run_of(axes: Axes, *loads: Expr) -> Axes:
 
 
 def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> MatrixProduct | None:
-    """`name` is for a buffer that it may need. `usual` are the sizes to tune for."""
-    dtype, c = assign.value.dtype, assign.target[assign.at]
-    if not assign.is_product or len(assign.reduce_axes) != 1 or dtype not in _STORED_AS:
+    """Return the assignment as a call of a micro-kernel, or None if no kernel takes it.
+
+    Any buffers that the call needs are named after `name`. `usual` are the sizes to tune for.
+    """
+    product = matmul.match(assign)
+    if product is None or not _has_kernel_layout(product):
         return None
     *others, n = assign.axes
-    (k,), own = assign.reduce_axes, {axis.symbol for axis in assign.axes + assign.reduce_axes}
-    left, right = sorted(assign.value.args, key=lambda x: n.symbol in x.symbols)
-    stored, coding = _decoded(right, k.symbol)
-    (a, a_valid), (b, valid) = _unwrapped(left, own), _unwrapped(stored, own)
-    if coding and valid != TRUE:
+    (k,), right = product.k, product.right_operand
+    m = _run_of(tuple(axis for axis in others if axis in product.m), assign.target[assign.at])
+    outer = tuple(axis for axis in others if axis not in m)
+    rows = value(sym.product(program.extents(m)), usual)
+    kernel = _micro_kernel(product, rows)
+    if kernel is None:
         return None
-    fits = n.symbol not in left.symbols and _has_strides(b, (n, k)) and b.dtype in _STORED_AS[dtype]
-    if not fits or stride(c, n.symbol) != 1 or not _has_strides(c, assign.axes):
-        return None
-    dots = stride(b, k.symbol) == 1 and stride(b, n.symbol) != 1
-    m = _run_of(tuple(axis for axis in others if axis.symbol not in right.symbols), c)
-    plain = a.dtype == dtype and _has_strides(a, (*m, k)) and _run_of(m, a) == m
-    copies, columns = [], []
-    if not plain or a_valid != TRUE or (dots and stride(a, k.symbol) != 1):
-        free = (*(axis for axis in others if axis not in m and axis.symbol in left.symbols), *m, k)
-        copy, a = _copied(left, free, name)
+
+    copies, a = [], product.left_operand.stored
+    if not _reads_left_in_place(product, m, kernel):
+        varying = (axis for axis in outer if axis.symbol in product.left.symbols)
+        copy, a = _copied(product.left, (*varying, *m, k), name)
         copies.append(copy)
-    for role, x in zip(("zero", "scale"), coding, strict=False):
-        free = (*(axis for axis in others if axis.symbol in x.symbols), n)
-        copy, column = _copied(x, free, f"{name}_{role}")
+    coding = []
+    for role, x in _coding(product).items():
+        varying = (axis for axis in others if axis.symbol in x.symbols)
+        copy, column = _copied(x, (*varying, n), f"{name}_{role}")
         copies.append(copy)
-        columns.append(column)
-    lanes = vector_bytes // int(dtype.itemsize)
-    vectors = min(-(-n.extent // lanes), 4) if isinstance(n.extent, int) else 4
-    outer, vectors = tuple(axis for axis in others if axis not in m), vectors + (vectors == 3)
-    found = MatrixProduct(
-        assign, outer, m, n, k, a, b, valid, "in_place", vectors, tuple(copies), tuple(columns)
-    )
-    rows = value(found.rows, usual)
-    if not dots:
-        return replace(found, fetches=rows > _STREAMING_ROWS)
-    turns = b.dtype == dtype == FLOAT and rows >= _TURNED_ROWS and not coding
-    return replace(found, kind="turned" if turns else "dots")
+        coding.append(column)
+
+    vectors = _panel_vectors(n, vector_bytes // int(product.accumulator.itemsize))
+    fetches = not kernel.along_k and rows > _STREAMING_ROWS
+    return MatrixProduct(
+        assign, outer, m, n, k, a, right.stored, right.valid, kernel.name, vectors,
+        tuple(copies), tuple(coding), fetches,
+    )  # fmt: skip
+
+
+def _has_kernel_layout(product: Matmul) -> bool:
+    """Return whether there is one K axis, `b` is a strided load, and `c` is contiguous along N."""
+    assign, n = product.assign, product.assign.axes[-1]
+    if len(product.k) != 1 or n.symbol in product.left.symbols:
+        return False
+    right, c = product.right_operand, assign.target[assign.at]
+    if right.valid != TRUE and _coding(product):
+        return False  # The kernels give 0 where `b` is not valid, and not `-zero * scale`.
+    is_strided = _has_strides(right.stored, (n, *product.k)) and _has_strides(c, assign.axes)
+    return is_strided and stride(c, n.symbol) == 1
+
+
+def _micro_kernel(product: Matmul, rows: int) -> _MicroKernel | None:
+    """Return the first kernel that takes the encoding and layout of `b`, and so many rows."""
+    right, n, (k,) = product.right_operand, product.assign.axes[-1], product.k
+    along_k = stride(right.stored, k.symbol) == 1 and stride(right.stored, n.symbol) != 1
+    for kernel in _MICRO_KERNELS:
+        takes_encoding = (product.accumulator, right.encoding) in kernel.encodings
+        if takes_encoding and kernel.along_k == along_k and rows >= kernel.min_rows:
+            return kernel
+    return None
+
+
+def _reads_left_in_place(product: Matmul, m: Axes, kernel: _MicroKernel) -> bool:
+    """Return whether the kernel can read the left operand where it lies, with no copy."""
+    left, (k,) = product.left_operand, product.k
+    if left.encoding != Encoding.plain(product.accumulator) or left.valid != TRUE:
+        return False
+    if not _has_strides(left.stored, (*m, k)) or _run_of(m, left.stored) != m:
+        return False
+    return not kernel.along_k or stride(left.stored, k.symbol) == 1
+
+
+def _coding(product: Matmul) -> dict[str, Expr]:
+    """Return the zero point and the scale of `b`. The kernels take both, or neither."""
+    right = product.right_operand
+    if right.scale is None and right.zero_point is None:
+        return {}
+    return {
+        "zero": right.zero_point or expr.const(0, product.accumulator),
+        "scale": right.scale or expr.const(1, product.accumulator),
+    }
+
+
+def _panel_vectors(n: Axis, lanes: int) -> int:
+    """Return how many vectors wide a panel of `b` is: 1, 2 or 4."""
+    if isinstance(n.extent, int) and n.extent <= 2 * lanes:
+        return -(-n.extent // lanes)
+    return _MAX_PANEL_VECTORS
 
 
 class Packer:

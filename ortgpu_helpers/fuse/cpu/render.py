@@ -3,19 +3,17 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-import numpy as np
-
 from ... import symbolic as sym
 from .. import cxx, kernel
 from ..cxx import TYPES, bare, integer
 from ..cxx.prelude import prelude
+from ..cxx.steps import StepControl, inner_loop_head
 from ..cxx.writer import Writer
 from ..ir import program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Axis, If, Program
 from ..ir.shapes import Values, typical, value
 from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
-from ..passes import work
 from . import sweeps
 from .functions import Function, load_text
 from .products import MatrixProduct
@@ -66,14 +64,15 @@ class _Steps(Writer):
         self._block = (*packing, *schedule.block)
         self._used = program.buffers(self._block)
         self._faults = {flag: k for k, flag in enumerate(whole.faults, 1)}
-        self._metered = work.fuel_needed(self._loop.body) != 0
+        self._control = StepControl(self, self._loop, self._text)
+        self._metered = self._control.is_fuelled
         self._functions: dict[str, str] = {}
         names = [
             "packs",
             "tasks",
             "helpers",
             str(AHEAD),
-            *(str(c.size) for c in schedule.free_cuts),
+            *(str(c.capacity) for c in schedule.free_cuts),
         ]
         self.parameters = [
             *kernel.number_parameters(whole, self._block),
@@ -102,7 +101,7 @@ class _Steps(Writer):
         lines = [
             *prelude(self._block, "\n".join(headers)),
             *[cxx.header("product.h", str(__package__))] * products,
-            *(_table(buffer) for buffer in self._used if buffer.kind == "table"),
+            *(cxx.table(b, "static const", b.name) for b in self._used if b.kind == "table"),
             *(f"{kind} void {name}{text}" for text, name in self._functions.items()),
             *self.lines,
             f'extern "C" void {ENTRY}(const u64* const* given, const Host* host) {{',
@@ -149,43 +148,38 @@ class _Steps(Writer):
             for buffer in slots:
                 if not buffer.shape:
                     self.line(f"{TYPES[buffer.dtype]} {buffer.name}{{}};")
-            counts = [sym.ceildiv(cut.axis.extent, cut.size) for cut in schedule.free_cuts]
+            counts = [sym.ceildiv(cut.axis.extent, cut.capacity) for cut in schedule.free_cuts]
             head = f"for (i64 tile = task; tile < {integer(sym.product(counts))}; tile += tasks)"
             with self.braces(head):
                 for k, cut in enumerate(schedule.free_cuts):
                     number = (
                         f"tile / {integer(sym.product(counts[k + 1 :]))} % {integer(counts[k])}"
                     )
-                    self.line(f"const i64 {cut.start} = {number} * {cut.size};")
+                    self.line(f"const i64 {cut.start} = {number} * {cut.capacity};")
                     left = f"{integer(cut.axis.extent)} - {cut.start}"
-                    self.line(f"const i64 {cut.count} = least<i64>({cut.size}, {left});")
+                    self.line(f"const i64 {cut.count} = least<i64>({cut.capacity}, {left});")
                 self._tile()
 
-    def _grow(self, kind: str = "") -> None:
-        for size in self._loop.growing:
-            self.line(f"{kind}{size.symbol} = {bare(integer(size.current))};")
-
     def _tile(self) -> None:
-        schedule, go = self._schedule, self._loop.go
-        running = [self._text(go)] * (go != TRUE) + ["left >= 0"] * self._metered
+        """Write all that one tile of rows does. Hoisted code surrounds each block of steps."""
+        schedule, control = self._schedule, self._control
         self.line("i64 t = first, left = fuel;")
-        self._grow("i64 ")
+        control.declare_growing_sizes()
         self._stages(schedule.before)
-        with self.braces(f"while ({' && '.join(['t < last', *running])})"):
+        with self.braces(f"while ({control.condition('t < last')})"):
             steps = f"least({AHEAD}, last - t)" if schedule.early or schedule.late else "last - t"
             self.line(f"const i64 {FROM} = t, {STEPS} = {steps};")
             self._stages(schedule.early)
-            with self.braces(f"while ({' && '.join([f't < {FROM} + {STEPS}', *running])})"):
+            with self.braces(f"while ({control.condition(f't < {FROM} + {STEPS}')})"):
                 if schedule.products:
                     self.line("threads.backwards = t & 1;")
                 self._stages(schedule.body)
-                self.line("++t;")
-                self._grow()
+                control.advance()
             self._stages(schedule.late)
-        if self._metered:
+        if control.is_fuelled:
             self.line("if (left < 0) status->starved = 1;")
-        if go != TRUE:
-            self.line(f"if (tile == 0) status->steps = t, status->go = {self._text(go)};")
+        if updates := control.status_updates():
+            self.line(f"if (tile == 0) {', '.join(updates)};")
         self._stages(schedule.after)
 
     def _stages(self, stages: Sequence[Stage]) -> None:
@@ -207,18 +201,20 @@ class _Steps(Writer):
                 with self.braces("else"):
                     self._stages(stage.parts[1])
             else:
-                name = loop.counter.symbol
-                tests = [f"{name} < {name}_count"] + [self._text(loop.go)] * (loop.go != TRUE)
-                tests += [cxx.has_fuel("must_stop(stop)")] * work.metered(loop)
-                start = f"i64 {name} = 0, {name}_count = {self._text(loop.count)}"
-                with self.braces(f"for ({start}; {' && '.join(tests)}; ++{name})"):
+                with self.braces(inner_loop_head(loop, self._text, "must_stop(stop)")):
                     self._stages(stage.parts[0])
 
     def _call(self, stage: Sweep | MatrixProduct) -> None:
         schedule, shared = self._schedule, None
         if isinstance(stage, Sweep) and not schedule.cuts:
             shared = _axis_to_share(stage, schedule.usual)
-        function = Function(stage, schedule.processor.vector_bytes, shared, schedule.far_weights)
+        function = Function(
+            stage,
+            schedule.processor.vector_bytes,
+            shared,
+            schedule.far_weights,
+            schedule.tile_starts,
+        )
         name = self._named_function(function.text)
         if isinstance(stage, Sweep) and shared:
             name = self._named_function(function.sharing(stage, name))
@@ -237,10 +233,3 @@ def _axis_to_share(sweep: Sweep, usual: Values) -> Axis | None:
         return None
     apart = [*takewhile(lambda x: all(x.index in a.at for a in sweep.assigns), sweep.axes)]
     return min(apart, key=lambda axis: value(axis.extent, usual) <= 1, default=None)
-
-
-def _table(buffer: Buffer) -> str:
-    """As bits, which every type and number has."""
-    size = int(buffer.dtype.itemsize)
-    bits = np.array(buffer.table, buffer.dtype.numpy()).view(f"u{size}")
-    return f"static const u{8 * size} {buffer.name}[] = {{{', '.join(f'{n:#x}' for n in bits)}}};"

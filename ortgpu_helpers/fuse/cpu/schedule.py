@@ -7,21 +7,23 @@ from functools import cached_property
 
 from ... import symbolic as sym
 from ...symbolic import Int
+from ..analysis.dependence import defined_once
+from ..analysis.liveness import LiveRange, copy_source, live_ranges, reuse_buffers
+from ..cpu_cost import L2_BYTES
 from ..ir import program
 from ..ir.expr import Buffer
 from ..ir.program import Assign, NotFusable, Program, stride
 from ..ir.shapes import Values, upper, value
 from ..ir.verify import after_every_pass, verify, verify_fragment
 from ..kernel import Geometry
-from ..passes.in_place import copied
-from ..passes.simplify import defined_once
+from ..passes.hoist_matmuls import hoist_in_blocks
+from ..passes.tiling import TiledAxis
 from . import sweeps, tiles
 from .processor import Processor
-from .products import L2_BYTES, MatrixProduct, Packer
+from .products import MatrixProduct, Packer
 from .sweeps import Arranger, Stage, Sweep
-from .tiles import AHEAD, FROM, STEPS, Cut
+from .tiles import AHEAD, FROM, STEPS
 
-HERTZ = 2.5e9
 _L1_BYTES = 24 << 10  # that a tile may count on
 _PRODUCT_ROWS = 96  # From this many on, a product gains no more from reusing its weights.
 _STRIDED_ROWS = 8  # Each takes a line of the cache, perhaps all in one set.
@@ -33,8 +35,8 @@ class TileSchedule:
     def __init__(
         self,
         whole: Program,
-        cuts: Sequence[Cut],
-        inner: Cut | None,
+        cuts: Sequence[TiledAxis],
+        inner: TiledAxis | None,
         processor: Processor,
         constants: Set[Buffer],
         usual: Values,
@@ -47,11 +49,15 @@ class TileSchedule:
         self.packer = Packer(constants, processor.vector_bytes, usual)
         arranger = Arranger(processor.vector_bytes, usual, self.packer)
 
-        def is_large(assign: Assign) -> bool:
-            found = arranger.as_product(assign)
-            return found is not None and found.b.symbols.isdisjoint(whole.loop.varying)
+        def is_early(assign: Assign) -> bool:
+            """Return whether it is a product with fixed weights, or stages an input."""
+            call = arranger.as_product(assign) if assign.is_product else None
+            if call is not None and call.b.symbols.isdisjoint(whole.loop.varying):
+                return True
+            return tiles.stages_input(assign)
 
-        early, self.program, late = tiles.in_blocks(whole, is_large)
+        steps = TiledAxis(whole.loop.counter, FROM, STEPS, AHEAD)
+        early, self.program, late = hoist_in_blocks(whole, steps, is_early, tiles.delivers_output)
         blocks = self.program.before, early, self.program.loop.body, late, self.program.after
         self.parts = [*map(arranger.arrange, blocks)]
         self.before, self.early, self.body, self.late, self.after = self.parts
@@ -81,14 +87,19 @@ class TileSchedule:
         verify_fragment(early + late + sweeps.as_block(self.packing), ())
 
     @property
-    def free_cuts(self) -> list[Cut]:
+    def free_cuts(self) -> list[TiledAxis]:
         """Those whose tiles are sized for each run."""
         return [cut for cut in self.cuts if cut.start != 0]
 
-    def _tile_values(self, sizes: dict[Cut, int], steps: int) -> dict[str, int]:
+    @cached_property
+    def tile_starts(self) -> set[sym.Symbol]:
+        """The symbols that say where a tile begins along each row axis."""
+        return {symbol for cut in self.free_cuts for symbol in sym.symbols(cut.start)}
+
+    def _tile_values(self, sizes: dict[TiledAxis, int], steps: int) -> dict[str, int]:
         found = {str(FROM): 0, str(STEPS): steps, str(AHEAD): steps}
         for cut, size in sizes.items():
-            found |= {str(cut.start): 0, str(cut.count): size, str(cut.size): size}
+            found |= {str(cut.start): 0, str(cut.count): size, str(cut.capacity): size}
         return found
 
     def _total(self, stages: Sequence[Stage], usual: Values) -> Int:
@@ -100,18 +111,20 @@ class TileSchedule:
 
     def room(self, buffer: Buffer) -> Int:
         """The most bytes that it needs in any tile and step."""
-        most = {sym.as_atom(c.count): c.size for c in self.free_cuts} | {sym.as_atom(STEPS): AHEAD}
+        most = {sym.as_atom(c.count): c.capacity for c in self.free_cuts} | {
+            sym.as_atom(STEPS): AHEAD
+        }
         sizes = (upper(sym.substitute(size, most)) for size in buffer.shape)  # type: ignore[arg-type]
         return sym.product(sizes) * int(buffer.dtype.itemsize)
 
     @cached_property
-    def _spans(self) -> dict[Buffer, list[int]]:
+    def _live_ranges(self) -> dict[Buffer, LiveRange]:
         """The first and the last stage of a step that touch each buffer."""
-        spans: dict[Buffer, list[int]] = {}
-        for at, stage in enumerate(self.body):
-            for buffer in program.buffers(sweeps.statements(stage)):
-                spans.setdefault(buffer, [at, at])[1] = at
-        return spans
+        return live_ranges(
+            (position, buffer)
+            for position, stage in enumerate(self.body)
+            for buffer in program.buffers(sweeps.statements(stage))
+        )
 
     @cached_property
     def _lasting(self) -> dict[Buffer, None]:
@@ -122,34 +135,45 @@ class TileSchedule:
 
     @cached_property
     def slots(self) -> tuple[dict[Buffer, int], list[Int]]:
-        """Each local buffer's slot, and each slot's bytes. Buffers of a step take turns in one."""
-        spans, lasting = self._spans, self._lasting
-        values = {
-            b
+        """Each local buffer's slot of scratch, and each slot's bytes.
+
+        Buffers that live only within a step share a slot where they can.
+        """
+        in_registers = {
+            buffer
             for part in self.parts
-            for s, _ in sweeps.leaves(part)
-            if isinstance(s, Sweep)
-            for b in s.values
+            for stage, _ in sweeps.leaves(part)
+            if isinstance(stage, Sweep)
+            for buffer in stage.values
         }
+        in_memory = [
+            buffer
+            for buffer in {**self._lasting, **self._live_ranges}
+            if buffer.kind == "local" and buffer not in in_registers
+        ]
+        temporaries = (b for b in in_memory if b.shape and b not in self._lasting)
+        owners = reuse_buffers({b: self._live_ranges[b] for b in temporaries}, self.room)
         slots: dict[Buffer, int] = {}
         sizes: list[Int] = []
-        ends: dict[Int, dict[int, int]] = {}  # by size: until when each slot is taken
-        for buffer in {**lasting, **spans}:
-            if buffer.kind != "local" or buffer in values:
-                continue
-            nbytes, (first, last) = self.room(buffer), spans.get(buffer, (0, 0))
-            taken = {} if buffer in lasting or not buffer.shape else ends.setdefault(nbytes, {})
-            slots[buffer] = next((slot for slot, end in taken.items() if end < first), len(sizes))
-            sizes += [nbytes] * (slots[buffer] == len(sizes))
-            taken[slots[buffer]] = last
+        for buffer in in_memory:
+            owner = owners.get(buffer, buffer)
+            if owner is buffer:
+                slots[buffer] = len(sizes)
+                sizes.append(self.room(buffer))
+            else:
+                slots[buffer] = slots[owner]
         return slots, sizes
 
     def swapped(self, stage: Stage) -> tuple[Buffer, Buffer] | None:
         """To and from, if it only copies a buffer of the step that is then done with."""
         if not isinstance(stage, Sweep) or len(stage.assigns) > 1 or not stage.axes:
             return None
-        source = copied(assign := stage.assigns[0])
-        done = source and source not in self._lasting and self.body[self._spans[source][1]] is stage
+        source = copy_source(assign := stage.assigns[0])
+        done = (
+            source
+            and source not in self._lasting
+            and self.body[self._live_ranges[source].last] is stage
+        )
         return (assign.target, source) if source and done else None
 
     @cached_property
@@ -165,14 +189,13 @@ class TileSchedule:
     @cached_property
     def _rows_along_time(self) -> int:
         """The rows of a tile, if each has its steps side by side in memory. Else 0."""
-        starts = {symbol for cut in self.free_cuts for symbol in sym.symbols(cut.start)}
         counter = self.program.loop.counter.symbol
         for assign in program.assignments(self.program.loop.body):
             for x in (*assign.value.nodes(), assign.target[assign.at]):
                 if (
                     x.buffer
                     and x.buffer.kind != "local"
-                    and x.symbols & starts
+                    and x.symbols & self.tile_starts
                     and stride(x, counter) in (1, -1)
                 ):
                     return _STRIDED_ROWS
@@ -192,7 +215,7 @@ class TileSchedule:
             rows = max(rows, _PRODUCT_ROWS * (1 if near else 4))
         elif self._rows_along_time:
             rows = self._rows_along_time
-        sizes: dict[Cut, int] = {}
+        sizes: dict[TiledAxis, int] = {}
         for cut in reversed(sorted(self.free_cuts, key=lambda cut: cut is self.inner)):  # noqa: C413
             sizes[cut] = self._piece(cut, extents[cut], -(-extents[cut] // rows))
             rows = max(rows // sizes[cut], 1)
@@ -212,7 +235,7 @@ class TileSchedule:
         count = math.prod(-(-extents[cut] // size) for cut, size in sizes.items())
         return self._tile_values(sizes, steps), count
 
-    def _piece(self, cut: Cut, extent: int, pieces: int) -> int:
+    def _piece(self, cut: TiledAxis, extent: int, pieces: int) -> int:
         """The size of so many pieces. Those along vectors are whole lines of the cache."""
         size = -(-extent // pieces)
         unit = 1 if cut is not self.inner else min(self._rows_along_time or 16, 16)

@@ -4,13 +4,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnx_ir import DataType
+
 from ... import symbolic as sym
 from ...symbolic import Int
+from ..analysis import dependence, work
+from ..analysis.dependence import Access
+from ..cpu_cost import read_cycles
 from ..ir import program
 from ..ir.expr import BOOL, TRUE, Buffer, Expr
 from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, If, Loop, Statement, stride
 from ..ir.shapes import Values, value
-from ..passes import work
 from . import products
 from .products import MatrixProduct, Packer
 from .vectors import cost_of, lane_test
@@ -51,7 +55,7 @@ def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[Sweep | Ma
     """Each with how often it runs."""
     for stage in stages:
         if isinstance(stage, Nested):
-            more = work.trips(stage.statement) if isinstance(stage.statement, Loop) else 1
+            more = work.trip_count(stage.statement) if isinstance(stage.statement, Loop) else 1
             for part in stage.parts:
                 yield from leaves(part, times * more)
         else:
@@ -80,19 +84,12 @@ def as_block(stages: Sequence[Stage]) -> Block:
     return tuple(block)
 
 
-def _accesses(assign: Assign) -> Iterator[tuple[Expr, bool]]:
-    """Each load or store, and whether it is a store."""
-    yield assign.target[assign.at], True
-    for x in assign.expressions:
-        yield from ((found, False) for found in x.nodes() if found.buffer is not None)
-
-
 def _widest(x: Expr, along: sym.Symbol) -> int:
     """The bytes of the largest lanes that evaluating it needs."""
     if along not in x.symbols:
         return 4
     if lane_test(x, along) or (
-        x.op == "cast" and x.args[0].symbolic is not None and x.dtype.name == "INT32"
+        x.op == "cast" and x.args[0].symbolic is not None and x.dtype == DataType.INT32
     ):
         return 4
     own = 4 if x.dtype == BOOL else max(int(x.dtype.itemsize), 4)
@@ -152,22 +149,14 @@ class Arranger:
             earlier = stages[at]
             if isinstance(earlier, Nested):
                 break
-            theirs = [
-                found for a in program.assignments(statements(earlier)) for found in _accesses(a)
-            ]
-            meetings = [
-                (x, y)
-                for x, writes in _accesses(assign)
-                for y, wrote in theirs
-                if (writes or wrote) and (x.buffer is y.buffer or _both_faults(x, y))
-            ]
-            if isinstance(earlier, Sweep) and _can_join(earlier, assign, meetings):
+            conflicts = dependence.conflicts(program.assignments(statements(earlier)), assign)
+            if isinstance(earlier, Sweep) and _can_join(earlier, assign, conflicts):
                 joined = self._vectorised([*earlier.assigns, assign])
                 apart = value(earlier.cycles + alone.cycles, self._values)
                 if value(joined.cycles, self._values) <= apart:
                     stages[at] = joined
                     return
-            if meetings:
+            if conflicts:
                 break
         stages.append(alone)
 
@@ -211,28 +200,23 @@ class Arranger:
         if first.reduce_op:  # Each term waits for the one before.
             each = max(each + 2 * len(assigns), 6)
         # Unlike a tiled product, it does not overlap the wait for its factors with its work.
-        waits = sum(products.reading(a, self._values) for a in assigns if a.is_product)
+        waits = sum(read_cycles(a, self._values) for a in assigns if a.is_product)
         cycles = (count * (terms * each + last + 2) + _NEST) // 2 + waits
         return Sweep(assigns, along, lanes, cycles)
 
 
-def _both_faults(x: Expr, y: Expr) -> bool:
-    """Faults keep their order, so that the first is the cause and not an effect."""
-    return all(found.buffer and found.buffer.kind == "fault" for found in (x, y))
-
-
-def _can_join(sweep: Sweep, assign: Assign, meetings: list[tuple[Expr, Expr]]) -> bool:
+def _can_join(sweep: Sweep, assign: Assign, conflicts: list[tuple[Access, Access]]) -> bool:
     first = sweep.assigns[0]
     if (first.axes, first.reduce_axes) != (assign.axes, assign.reduce_axes):
         return False
     if assign.reduce_op:
-        return not meetings
+        return not conflicts
     if "fault" in (first.target.kind, assign.target.kind):
         return False
     own = set(program.indices(assign.axes))
     return all(
-        x == y and own <= set(x.args) and all(i.symbolic is not None for i in x.args)
-        for x, y in meetings
+        x.at == y.at and own <= set(x.at) and all(i.symbolic is not None for i in x.at)
+        for x, y in conflicts
     )
 
 
@@ -243,7 +227,9 @@ def find_values(parts: Sequence[Sequence[Stage]], single: set[Buffer]) -> None:
     for sweep, _ in (found for stages in parts for found in leaves(stages)):
         if isinstance(sweep, Sweep) and not sweep.assigns[0].reduce_op:
             inside = Counter(program.reads(sweep.assigns))
-            indices = (i for a in sweep.assigns for x, _ in _accesses(a) for i in x.args)
+            indices = (
+                i for a in sweep.assigns for access in dependence.accesses(a) for i in access.at
+            )
             placing = {buffer for i in indices for buffer, _ in i.loads()}
             targets = ({a.target for a in sweep.assigns} & single) - placing
             sweep.values = {target for target in targets if inside[target] == reads[target]}

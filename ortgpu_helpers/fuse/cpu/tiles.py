@@ -1,143 +1,45 @@
-"""Turns the program of one row into that of a tile of rows, and takes products some steps ahead.
+"""Turns the program of one row into that of a tile of rows.
 
-Both give statements one more axis, and the local buffers that depend on it one more dimension.
+`passes.tiling` does the widening. This module chooses how the row axes are tiled, and adds staging
+copies where vectors run across rows that do not lie side by side in an input or an output.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ... import symbolic as sym
-from ...symbolic import Int, Shape
+from ...symbolic import Shape
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr
-from ..ir.program import Assign, Axes, Axis, Block, Program, Statement, stride
+from ..ir.program import Assign, Axes, Axis, Program, Statement, stride
 from ..ir.shapes import varies
 from ..ir.verify import checked
-from ..passes.simplify import batchable, defined_once, prune
+from ..passes.tiling import TiledAxis, Widener
 
-T = TypeVar("T")
-
-_TURNED = "turned"
 _WHOLE_AXIS = 64  # An inner row axis up to this size is never cut.
 
 FROM, STEPS, AHEAD = (sym.symbol(name) for name in ("from", "steps", "ahead"))
 """The first of the steps that are taken at once, how many they are, and how many they can be."""
 
 
-@dataclass(frozen=True)
-class Cut:
-    """An axis whose values from `start` on are taken `count` at a time: at most `size`."""
-
-    axis: Axis
-    start: Int
-    count: Int
-    size: Int
-
-    @classmethod
-    def of_rows(cls, rows: Axes) -> list["Cut"]:
-        return [
-            cls(axis, 0, axis.extent, axis.extent)
-            if k and sym.le(axis.extent, _WHOLE_AXIS)
-            else cls(axis, *(sym.symbol(f"{name}{k}") for name in ("start", "rows", "tile")))
-            for k, axis in enumerate(rows)
-        ]
-
-
-def _dependence(block: Block, cuts: Sequence[Cut]) -> dict[Buffer, set[Cut]]:
-    """The cuts along which each local buffer varies."""
-    along: dict[Buffer, set[Cut]] = defaultdict(set)
-    local = [assign for assign in program.assignments(block) if assign.target.kind == "local"]
-    changed = True
-    while changed:
-        changed = False
-        for assign in local:
-            found = _needs(assign, cuts, along)
-            changed |= found != along[assign.target]
-            along[assign.target] = found
-    return along
-
-
-def _needs(assign: Assign, cuts: Sequence[Cut], along: Mapping[Buffer, set[Cut]]) -> set[Cut]:
-    symbols = frozenset().union(*(x.symbols for x in assign.expressions))
-    touched = [assign.target, *(buffer for buffer, _ in program.loads(assign))]
-    own = {cut for cut in cuts if cut.axis.symbol in symbols}
-    return own.union(*(along.get(buffer, ()) for buffer in touched))
-
-
-class _Widener:
-    """The new axes come first, in their order, but for `inner`, which comes last."""
-
-    def __init__(
-        self,
-        block: Block,
-        cuts: Sequence[Cut],
-        inner: Cut | None = None,
-        wide: Sequence[Buffer] = (),
-    ) -> None:
-        """The buffers of `block` are widened as they need, and those in `wide` along every cut."""
-        self._cuts, self._inner = cuts, inner
-        self._along = _dependence(block, cuts) | {buffer: set(cuts) for buffer in wide}
-        self._wide = {
-            buffer: replace(buffer, shape=self._around(buffer.shape, {c: c.count for c in along}))
-            for buffer, along in self._along.items()
-            if along
-        }
-
-    def _around(self, middle: Sequence[T], new: Mapping[Cut, T]) -> tuple[T, ...]:
-        front = (new[cut] for cut in self._cuts if cut in new and cut is not self._inner)
-        return (
-            *front,
-            *middle,
-            *([new[self._inner]] if self._inner and self._inner in new else []),
-        )
-
-    def reading(self, x: Expr, places: Mapping[Cut, Expr]) -> Expr:
-        """`x`, with the wide buffers read at these places."""
-
-        def load(x: Expr) -> Expr:
-            if x.buffer is None or x.buffer not in self._wide:
-                return x
-            own = {cut: places[cut] for cut in self._along[x.buffer]}
-            return self._wide[x.buffer][self._around(x.args, own)]
-
-        return expr.transform(x, load)
-
-    def widen(self, assign: Assign) -> Assign:
-        if not (needed := _needs(assign, self._cuts, self._along)):
-            return assign
-        old = self._around(assign.axes, {cut: Axis(cut.axis.symbol, cut.count) for cut in needed})
-        axes = tuple(Axis.named(f"i{k}", axis.extent) for k, axis in enumerate(old))
-        new = {before.symbol: axis for before, axis in zip(old, axes, strict=True)}
-        values = {symbol: axis.value for symbol, axis in new.items()}
-        for cut in needed:
-            values[cut.axis.symbol] += cut.start
-        places = {cut: new[cut.axis.symbol].index for cut in needed}
-
-        def change(x: Expr) -> Expr:
-            return self.reading(expr.substitute(x, values), places)
-
-        target = change(assign.target[assign.at])
-        value, predicate = change(assign.value), change(assign.predicate)
-        assert target.buffer is not None
-        return replace(
-            assign,
-            axes=axes,
-            target=target.buffer,
-            at=target.args,
-            value=value,
-            predicate=predicate,
-        )
+def tile_rows(rows: Axes) -> list[TiledAxis]:
+    """Return how each row axis is tiled. The size of a tile is a symbol, which each run sets."""
+    tiled_axes = []
+    for k, axis in enumerate(rows):
+        if k > 0 and sym.le(axis.extent, _WHOLE_AXIS):
+            tiled_axes.append(TiledAxis(axis, 0, axis.extent, axis.extent))
+        else:
+            start, count, capacity = (sym.symbol(f"{x}{k}") for x in ("start", "rows", "tile"))
+            tiled_axes.append(TiledAxis(axis, start, count, capacity))
+    return tiled_axes
 
 
 @checked
-def tiled(row: Program, cuts: Sequence[Cut], inner: Cut | None) -> Program:
-    """Along an `inner` cut, rows lie side by side, so that vectors can run along them."""
+def tiled(row: Program, cuts: Sequence[TiledAxis], inner: TiledAxis | None) -> Program:
+    """Along the `inner` axis, rows lie side by side, so that vectors can run along them."""
     if inner:
         row = _with_copies(row, inner.axis.symbol)
-    widen = _Widener(row.block, cuts, inner).widen
-    return replace(row.map(lambda block: program.map_assignments(block, widen)), rows=())
+    return replace(Widener(cuts, row.block, innermost=inner).widen_program(row), rows=())
 
 
 @checked
@@ -166,7 +68,7 @@ def _with_copies(row: Program, inner: sym.Symbol) -> Program:
         own = tuple(Axis.named(f"i{k}", size) for k, size in enumerate(shape))
         value = expr.substitute(x, {a.symbol: b.value for a, b in zip(free, own, strict=True)})
         if (value, shape) not in copies:
-            target = Buffer(f"{_TURNED}{len(copies)}", "local", x.dtype, shape)
+            target = Buffer(f"transposed{len(copies)}", "local", x.dtype, shape, staging="input")
             copies[value, shape] = Assign(own, target, program.indices(own), value)
             body.extend([copies[value, shape]] * (step in x.symbols))
         return copies[value, shape].target[program.indices(free)]
@@ -183,10 +85,11 @@ def _with_copies(row: Program, inner: sym.Symbol) -> Program:
             and loop.go == assign.predicate == TRUE
         ):
             held = Buffer(
-                f"{_TURNED}_{assign.target.name}",
+                f"transposed_{assign.target.name}",
                 "local",
                 place.dtype,
                 program.extents(assign.axes),
+                staging="output",
             )
             body.append(replace(assign, target=held, at=at))
             assign = Assign(assign.axes, assign.target, assign.at, held[at])
@@ -195,41 +98,12 @@ def _with_copies(row: Program, inner: sym.Symbol) -> Program:
     return replace(row, before=(*row.before, *steady), loop=replace(loop, body=tuple(body)))
 
 
-def _is_fetch(assign: Assign) -> bool:
-    return assign.target.name.removeprefix(_TURNED).isdecimal()
+def stages_input(assign: Assign) -> bool:
+    """Return whether the assignment fills the staging copy of an input."""
+    return assign.target.staging == "input"
 
 
-def _is_delivery(statement: Statement) -> bool:
-    held = statement.value.buffer if isinstance(statement, Assign) else None
-    return held is not None and held.name.startswith(f"{_TURNED}_")
-
-
-def in_blocks(whole: Program, is_large: Callable[[Assign], bool]) -> tuple[Block, Program, Block]:
-    """What is done for a block of steps before them, the program less that, and what follows them.
-
-    The first has the products that need no state. Both have the copies that run along time.
-    """
-    body, counter = whole.loop.body, whole.loop.counter
-    free = batchable(whole.loop, defined_once(whole.block), ())
-    roots = [
-        assign.target
-        for assign in program.assignments(free)
-        if (assign.is_product and is_large(assign)) or _is_fetch(assign)
-    ]
-    early = program.assignments(prune(free, roots))
-    late = program.assignments(filter(_is_delivery, body))
-    cut, moved = Cut(counter, FROM, STEPS, AHEAD), {*map(id, early + late)}
-    wide = [*program.writes(early), *program.reads(late)]
-    widener, now = _Widener((), [cut], wide=wide), {cut: counter.index - expr.index(FROM)}
-
-    def in_step(statement: Statement) -> Statement:
-        statement = program.map_expressions(statement, lambda x: widener.reading(x, now))
-        if not isinstance(statement, Assign):
-            return program.with_blocks(statement, lambda block: tuple(map(in_step, block)))
-        place = widener.reading(statement.target[statement.at], now)
-        return replace(statement, target=place.buffer or statement.target, at=place.args)
-
-    if moved:
-        rest = tuple(in_step(statement) for statement in body if id(statement) not in moved)
-        whole = replace(whole, loop=replace(whole.loop, body=rest))
-    return tuple(map(widener.widen, early)), whole, tuple(map(widener.widen, late))
+def delivers_output(statement: Statement) -> bool:
+    """Return whether the statement copies the staging copy of an output to its real place."""
+    source = statement.value.buffer if isinstance(statement, Assign) else None
+    return source is not None and source.staging == "output"

@@ -10,19 +10,20 @@ from typing import NamedTuple, TypeAlias
 
 from ... import symbolic as sym
 from ...symbolic import Shape
-from ..cxx import bare, has_fuel
+from ..analysis.work import trip_count
+from ..cxx import bare
+from ..cxx.steps import inner_loop_head
 from ..ir import program
-from ..ir.expr import TRUE, Buffer
+from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Block, If, Loop
 from ..ir.shapes import Values, value, varies
-from ..passes.work import metered, trips
 from .code import Code
 from .cost import Effort
 
 _SHORT_LOOP = 8
 
 
-class Access(NamedTuple):
+class ThreadAccess(NamedTuple):
     buffer: Buffer
     writes: bool
     owner: Shape | None = None
@@ -32,7 +33,7 @@ class Access(NamedTuple):
 class Action(ABC):
     """Something that all the threads of a group do."""
 
-    accesses: Sequence[Access] = ()
+    accesses: Sequence[ThreadAccess] = ()
     """Those that other threads could notice."""
     waits = False
     """It ends in a barrier of its own."""
@@ -73,7 +74,7 @@ class IfAction(Action):
     statement: If
     then: Actions
     otherwise: Actions
-    accesses: Sequence[Access]
+    accesses: Sequence[ThreadAccess]
 
     def emit(self, code: Code) -> None:
         with code.braces(f"if ({bare(code.text(self.statement.condition))})"):
@@ -89,18 +90,15 @@ class IfAction(Action):
 class Repeat(Action):
     statement: Loop
     body: Actions
-    accesses: Sequence[Access]
+    accesses: Sequence[ThreadAccess]
 
     def emit(self, code: Code) -> None:
-        loop, name = self.statement, self.statement.counter.symbol
-        conditions = [f"{name} < {name}_count"] + [code.text(loop.go)] * (loop.go != TRUE)
-        conditions += [has_fuel(code.must_stop)] * metered(loop)
-        start = f"i64 {name} = 0, {name}_count = {code.text(loop.count)}"
-        with code.braces(f"for ({start}; {' && '.join(conditions)}; ++{name})", 1 - is_short(loop)):
+        head = inner_loop_head(self.statement, code.text, code.must_stop)
+        with code.braces(head, unroll=0 if is_short(self.statement) else 1):
             emit(code, self.body)
 
     def effort(self, values: Values) -> Effort:
-        times = value(trips(self.statement), values)
+        times = value(trip_count(self.statement), values)
         return effort(self.body, {**values, self.statement.counter.symbol.name: times // 2}) * times
 
 
@@ -125,7 +123,7 @@ def structured(
         for old in statements:
             if isinstance(old, Assign):
                 break
-            read = [Access(b, False) for b, _ in program.loads(old) if not private(b)]
+            read = [ThreadAccess(b, False) for b, _ in program.loads(old) if not private(b)]
             if isinstance(old, If):
                 arms = (
                     structured(x, straight, private, counters) for x in (old.then, old.otherwise)
@@ -146,13 +144,13 @@ def flatten(actions: Actions) -> Iterator[Action]:
             yield from flatten(action.body)
 
 
-def clash(earlier: Access, later: Access) -> bool:
+def clash(earlier: ThreadAccess, later: ThreadAccess) -> bool:
     """For two accesses to one buffer: whether a barrier must stand between them."""
     shared = earlier.owner is None or earlier.owner != later.owner
     return shared and (earlier.writes or later.writes)
 
 
-_Pending: TypeAlias = dict[Buffer, frozenset[Access]]
+_Pending: TypeAlias = dict[Buffer, frozenset[ThreadAccess]]
 """The accesses that other threads may still be making."""
 
 
@@ -165,13 +163,13 @@ def fenced_loop(body: Actions, barrier: Barrier, swaps: Mapping[Buffer, Buffer] 
     return _fence_loop(body, barrier, {}, (), swaps)[0]
 
 
-def _joined(pending: _Pending, accesses: Iterable[Access]) -> _Pending:
+def _joined(pending: _Pending, accesses: Iterable[ThreadAccess]) -> _Pending:
     for access in accesses:
         pending[access.buffer] = pending.get(access.buffer, frozenset()) | {access}
     return pending
 
 
-def _must_wait(pending: _Pending, accesses: Iterable[Access]) -> bool:
+def _must_wait(pending: _Pending, accesses: Iterable[ThreadAccess]) -> bool:
     return any(clash(a, b) for b in accesses for a in pending.get(b.buffer, ()))
 
 
@@ -200,7 +198,7 @@ def _fence_loop(
     body: Actions,
     barrier: Barrier,
     entry: _Pending,
-    test: Sequence[Access],
+    test: Sequence[ThreadAccess],
     swaps: Mapping[Buffer, Buffer],
 ) -> tuple[Actions, _Pending]:
     while True:
@@ -209,7 +207,7 @@ def _fence_loop(
             actions, left = (*actions, barrier), {}
         # Where the sizes change, the next turn shares the elements out anew.
         again = (
-            Access(swaps.get(b, b), writes, None if any(map(varies, owner or ())) else owner)
+            ThreadAccess(swaps.get(b, b), writes, None if any(map(varies, owner or ())) else owner)
             for each in left.values()
             for b, writes, owner in each
         )

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from ... import symbolic as sym
 from ...device.base import Limits
+from .. import cpu_cost
+from ..analysis import work
 from ..backend import Lowered
 from ..ir import program
 from ..ir.expr import DOUBLE, HALVES, Buffer, Expr
 from ..ir.program import Assign, Loop, Program
 from ..ir.shapes import Values, value
-from ..passes import work
 from .cards import architecture
 
 
@@ -23,8 +24,6 @@ class Prices:
     node: float = 5e-6  # seconds for ORT's CUDA provider to launch a node
     iteration: float = 15e-6  # and to end an iteration
     library_share: float = 0.35  # of the data sheet's rate, that cuBLAS reaches in a step
-    cpu_node: float = 1e-6  # seconds for ORT's CPU provider to start a node
-    cpu_operations: float = 5e10  # a second, on that provider
     grid_barrier: float = 1.5e-6  # seconds
     block_barrier: float = 40  # cycles
     round_trip: float = 300  # cycles for a load from L2
@@ -94,17 +93,19 @@ def memory_seconds(whole: Program, card: Limits, values: Values) -> float:
 
 
 def step_by_step(lowered: Lowered, card: Limits, values: Values, on_cpu: bool) -> float:
-    """The CUDA provider's launches overlap the work of its kernels."""
+    """Return the seconds of a step on ORT's CUDA provider or, if `on_cpu`, on its CPU provider.
+
+    The CUDA provider's launches overlap the work of its kernels.
+    """
     arch, nodes, iterations = architecture(card.arch), lowered.nodes, 1
-    operations = products = passes = 0.0
-    for found, repeats in work.repeats(lowered.program.loop.body):
+    products = passes = 0.0
+    for found, repeats in work.execution_counts(lowered.program.loop.body):
         times = value(repeats, values)
         if isinstance(found, Loop) and not found.scatters:
-            iterations += times * (trips := value(work.trips(found), values))
+            iterations += times * (trips := value(work.trip_count(found), values))
             nodes += times * trips * len(found.body)
         elif isinstance(found, Assign):
             count = times * value(found.work, values)
-            operations += count * max(found.value.operations, 1)
             if not found.is_product:  # Each operation reads two tensors, and writes one.
                 passes += count * max(3 * found.value.operations, 1) * found.value.dtype.itemsize
                 continue
@@ -112,7 +113,7 @@ def step_by_step(lowered: Lowered, card: Limits, values: Values, on_cpu: bool) -
             lanes = arch.half_lanes if types & {*HALVES} else arch.tensor_lanes
             products += count / (arch.double_lanes if DOUBLE in types else lanes)
     if on_cpu:
-        return nodes * PRICES.cpu_node + operations / PRICES.cpu_operations
+        return cpu_cost.ort_step_seconds(lowered.program.loop.body, nodes, values)
     kernels = products / (PRICES.library_share * card.multiprocessors * card.hertz)
     kernels += passes / card.bandwidth + memory_seconds(lowered.program, card, values)
     return iterations * PRICES.iteration + max(nodes * PRICES.node, kernels)

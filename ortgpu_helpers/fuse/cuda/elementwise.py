@@ -128,7 +128,7 @@ class Elementwise(Phase):
                     total.declare(code, name, size_of(tile))
                 with code.unrolled(tile + inner):
                     total.add(code, cell)
-                if old.target.name in where.partial:
+                if old.target in where.partial:
                     shape = f"{where.lanes}, {str(total.op == 'add').lower()}"
                     with code.unrolled(tile):
                         code.line(f"{cell} = across_lanes<{shape}>({cell}, {total.folder});")
@@ -161,7 +161,7 @@ class Elementwise(Phase):
         for old, _, _ in self._statements:
             if self._is_together(old):
                 once += Effort(20, 5 * 25 + PRICES.block_barrier)
-            elif old.target.name in where.partial:
+            elif old.target in where.partial:
                 each += Effort(3 * elements, 25) * (where.lanes.bit_length() - 1)
             elif old.target not in self._passing and old.target not in where.registers:
                 far = old.target not in where.shared and old.predicate == TRUE

@@ -11,15 +11,14 @@ from dataclasses import replace
 from ... import symbolic as sym
 from ...device.base import Limits
 from ...symbolic import Int
+from ..analysis.dependence import defined_once, fault_accesses, local_accesses
 from ..cxx import TYPES, integer
 from ..ir import program
-from ..ir.expr import BOOL, Buffer
+from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Block
 from ..ir.shapes import room, typical, upper
-from ..passes.families import accesses
-from ..passes.simplify import defined_once
 from . import barriers
-from .barriers import Access, Action, Actions, Barrier
+from .barriers import Action, Actions, Barrier, ThreadAccess
 from .code import Code
 from .cost import PRICES
 from .elementwise import Elementwise, is_short, space_of
@@ -29,9 +28,6 @@ from .reduction import Reduction
 BLOCK_BARRIER = Barrier("__syncthreads()", lambda _: PRICES.block_barrier)
 RESERVED_BYTES = 1024  # of shared memory, for `across_block`
 _SLOT_BYTES = 128  # of a thread: a tile of 32 totals
-FAULT_ORDER = Buffer(
-    "faults", "local", BOOL, ()
-)  # They keep their order, so that the cause is first.
 
 
 def _aligned(nbytes: Int, unit: int) -> Int:
@@ -65,6 +61,7 @@ class ThreadGroup:
         near = {b for b in self._memory if sym.le(b.nbytes, shared_limit)}
         self.where = Surroundings(card, threads, registers, near, None, budget)
         self._slot_bytes, self.reduces_together = 0, False
+        self.uses_tensor_cores = False
 
     def arrange(
         self, block: Block, hoist: Hoister | None = None, repeated: bool = False
@@ -82,24 +79,25 @@ class ThreadGroup:
     def _is_reduction(self, assign: Assign) -> bool:
         return self.threads > 1 and bool(assign.axes) and not is_short(assign)
 
-    def _accesses(self, assign: Assign) -> list[Access]:
+    def _thread_accesses(self, assign: Assign) -> list[ThreadAccess]:
+        """Return the assignment's local accesses, each with the threads that make it."""
         space, found = space_of(assign, self.threads), []
         own = None if self._is_reduction(assign) else program.indices(space)
-        for buffer, at, writes in accesses(assign):
+        for buffer, at, writes in local_accesses(assign):
             alone = at == own and (space or buffer in self.where.registers)
-            found.append(Access(buffer, writes, program.extents(space) if alone else None))
+            found.append(ThreadAccess(buffer, writes, program.extents(space) if alone else None))
         return found
 
     def _grouped(self, assigns: list[Assign]) -> list[list[Assign]]:
         """Each goes as early as it can, and there joins others that share its space."""
         phases: dict[tuple[int, object], list[Assign]] = defaultdict(list)
-        touched: dict[Buffer, dict[Access, int]] = defaultdict(dict)
+        touched: dict[Buffer, dict[ThreadAccess, int]] = defaultdict(dict)
         for assign in assigns:
             space = program.extents(space_of(assign, self.threads))
             key = Total.key(assign) if self._is_reduction(assign) else space
-            own = self._accesses(assign)
-            if assign.target.kind == "fault":
-                own.append(Access(FAULT_ORDER, True, None if key is not space else space))
+            own = self._thread_accesses(assign)
+            owner = None if self._is_reduction(assign) else space
+            own += (ThreadAccess(x.buffer, x.writes, owner) for x in fault_accesses(assign))
             level = max(
                 (
                     at + barriers.clash(earlier, later)
@@ -118,6 +116,7 @@ class ThreadGroup:
         if self._is_reduction(assigns[0]):
             action: Action = (reduction := Reduction(where, assigns))
             self._slot_bytes = max(self._slot_bytes, reduction.slot_bytes)
+            self.uses_tensor_cores |= reduction.uses_tensor_cores
         else:
             inside = Counter(program.reads(assigns))
             passing = {
@@ -130,7 +129,7 @@ class ThreadGroup:
             self.reduces_together |= any(space_of(a, self.threads) != a.axes for a in assigns)
             for buffer in passing:
                 del self._memory[buffer]
-        every = (access for assign in assigns for access in self._accesses(assign))
+        every = (access for assign in assigns for access in self._thread_accesses(assign))
         action.accesses = [a for a in dict.fromkeys(every) if not self._is_private(a.buffer)]
         return action
 

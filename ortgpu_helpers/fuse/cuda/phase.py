@@ -43,8 +43,8 @@ class Surroundings:
     counters: Axes = ()
     """Those of the short inner loops round the phase."""
     lanes: int = 1
-    partial: Set[str] = frozenset()
-    """Reductions of which each of so many lanes has a part."""
+    partial: Set[Buffer] = frozenset()
+    """The targets of the reductions of which each of so many lanes has a part."""
 
 
 class Hoister(ABC):

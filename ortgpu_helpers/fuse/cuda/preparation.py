@@ -4,16 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..analysis.dependence import Invariance
+from ..analysis.matmul import widest_load
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer
-from ..ir.program import Assign, Block, If, Program, Statement
+from ..ir.program import Assign, Block, If, Program, Statement, all_axes
 from ..ir.verify import checked
 from ..passes.factor import factored
-from ..passes.families import own_axes
-from ..passes.pitch import realigned
-from ..passes.products import widest_load
+from ..passes.realign import realigned
 from ..passes.simplify import inline_slices
-from .division import Steadiness, fixed_part
+from .division import fixed_part, sliced_matmul
 from .fetch import VECTOR_BYTES
 
 _LEAST_REALIGNED = 1 << 18  # weights
@@ -30,7 +30,7 @@ def _as_choice(old: Statement) -> Block:
     """An If that only picks a single value would part the stages round it."""
     match old:
         case If(test, (Assign() as a,), (Assign() as b,)) if a.target is b.target:
-            if not a.at + own_axes(a) + own_axes(b) and a.predicate == b.predicate == TRUE:
+            if not a.at + all_axes(a) + all_axes(b) and a.predicate == b.predicate == TRUE:
                 return (replace(a, value=expr.guard(test, a.value, b.value)),)
     return (old,)
 
@@ -42,11 +42,11 @@ def with_plain_indices(whole: Program) -> Program:
 
 @checked
 def with_aligned_weights(whole: Program) -> Program:
-    steady, single = Steadiness(whole), Counter(program.writes(whole.block))
+    invariance, single = Invariance(whole), Counter(program.writes(whole.block))
 
     def change(old: Statement) -> Block:
         if isinstance(old, Assign) and single[old.target] == 1:
-            product = steady.product(old)
+            product = sliced_matmul(old, invariance)
             if product and fixed_part(product.n + product.k) >= _LEAST_REALIGNED:
                 return realigned(old, product, VECTOR_BYTES)
         return (old,)
@@ -56,10 +56,14 @@ def with_aligned_weights(whole: Program) -> Program:
 
 def weight_bytes(whole: Program) -> int:
     """Of the loop's products, or of those before it if it is empty."""
-    steady, total = Steadiness(whole), 0
+    invariance, total = Invariance(whole), 0
     for assign in program.assignments(whole.loop.body or whole.before):
-        found = steady.product(assign)
-        if found and steady(found.right) and (load := widest_load(found.right, own_axes(assign))):
+        found = sliced_matmul(assign, invariance)
+        if (
+            found
+            and invariance.is_invariant(found.right)
+            and (load := widest_load(found.right, all_axes(assign)))
+        ):
             total += fixed_part(found.batch + found.n + found.k) * int(load.dtype.itemsize)
     return total
 

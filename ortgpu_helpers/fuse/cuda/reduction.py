@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from ... import symbolic as sym
 from ...symbolic import Int
+from ..analysis import matmul
+from ..analysis.matmul import Encoding, contiguous_axis, widest_load
 from ..cxx import TYPES, bare
 from ..ir import expr, program
 from ..ir.expr import FLOAT, HALVES
 from ..ir.program import Assign, Axes, Axis
 from ..ir.shapes import TYPICAL, Values
-from ..passes.products import inner_axis, widest_load
 from .cards import number_of
 from .code import Code, bound, position, power_above
 from .cost import PRICES, Effort
@@ -26,6 +27,13 @@ ROWS = 8
 """A product takes this many rows at once."""
 _TILE = 4
 _QUAD = sym.symbol("quad", 0, ROWS - 1)  # which four lanes of its warp a thread is among
+
+_TENSOR_CORE_KERNELS = {(FLOAT, Encoding.plain(half), Encoding.plain(half)): 80 for half in HALVES}
+"""The products that `tensor.cuh` has, and the number of the first architecture that runs each.
+
+A key is the type of the accumulator, and the encodings of the left and right operands.
+"""
+_TENSOR_CORE_DEPTH = 32  # elements along K that one call takes, 8 from each of 4 lanes
 
 
 def _factor(extent: Int, most: int) -> int:
@@ -44,18 +52,24 @@ def _row_axis(assign: Assign) -> Axis | None:
     return next((axis for axis in short if main and axis.symbol not in main.symbols), None)
 
 
-def has_halves(product: Assign) -> bool:
-    """Whether both operands are of the same 16-bit float."""
-    stored = {x.args[0].dtype if x.op == "cast" else FLOAT for x in product.value.args}
-    return product.value.dtype == FLOAT and len(stored) == 1 and stored <= {*HALVES}
+def tensor_core_architecture(assign: Assign) -> int | None:
+    """Return the first architecture whose tensor cores take these operands, or None if none do."""
+    product = matmul.match(assign)
+    # The kernel reads what lies directly under each factor's cast, so no guard may lie above that.
+    if product is None or not product.left.op == product.right.op == "cast":
+        return None
+    encodings = product.left_operand.encoding, product.right_operand.encoding
+    return _TENSOR_CORE_KERNELS.get((product.accumulator, *encodings))
 
 
 def suits_tensor_cores(assign: Assign, arch: str) -> bool:
-    if not assign.is_product or not has_halves(assign) or number_of(arch) < 80:
+    """Return whether the assignment is a product that this architecture's tensor cores take."""
+    first = tensor_core_architecture(assign)
+    if first is None or number_of(arch) < first:
         return False
     length = sym.product(program.extents(assign.reduce_axes))
-    whole = isinstance(length, int) and length % 32 == 0
-    return whole and is_multiple(assign.reduce_axes[-1].extent, 8)
+    fills_calls = isinstance(length, int) and length % _TENSOR_CORE_DEPTH == 0
+    return fills_calls and is_multiple(assign.reduce_axes[-1].extent, _TENSOR_CORE_DEPTH // 4)
 
 
 class Reduction(Phase):
@@ -86,6 +100,10 @@ class Reduction(Phase):
         self._total = Total.of(assigns, self.fetching(value, tile), places)
         self.waits = self._parts > 1 and bool(self._outer.passes)
 
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return bool(self._operands)
+
     def _for_tensor_cores(self, assign: Assign, row: Axis | None, axes: Axes) -> list[int]:
         """Which operand has the rows, and which the columns; or nothing."""
         if not row or not suits_tensor_cores(assign, self.where.card.arch):
@@ -97,7 +115,7 @@ class Reduction(Phase):
     def _lay_out(self, assign: Assign, row: Axis | None, axes: Axes) -> None:
         where, over = self.where, assign.reduce_axes
         main = widest_load(assign.value, axes + over)
-        inner, keeps = inner_axis(main, axes + over), bool(where.hoist and where.hoist.keeps)
+        inner, keeps = contiguous_axis(main, axes + over), bool(where.hoist and where.hoist.keeps)
         vector = VECTOR_BYTES // int(main.dtype.itemsize) if main and not keeps else _TILE
         streams = not keeps and main is not None and main.buffer not in where.shared
         across = inner in axes  # Neighbours in memory go to different results.

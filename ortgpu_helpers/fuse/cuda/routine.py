@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ... import symbolic as sym
 from ...device.base import Limits
 from ...symbolic import Int
+from ..analysis.dependence import local_accesses
 from ..cxx import TYPES, integer
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
@@ -16,10 +17,9 @@ from ..ir.program import Axis, Block
 from ..ir.shapes import Values, typical, upper, value
 from ..ir.verify import verify_fragment
 from ..kernel import free_symbols
-from ..passes.families import accesses
-from ..passes.shares import Share, dims_of, localised, narrowed
+from ..passes.tiling import Narrower, Tile, narrow_buffer, tiled_dims
 from . import barriers
-from .barriers import Access, Action, Actions
+from .barriers import Action, Actions, ThreadAccess
 from .cards import architecture
 from .code import Code, preamble
 from .cost import PRICES, Effort, cycles
@@ -73,6 +73,16 @@ def outline(stage: GridStage, fittings: Fittings) -> tuple[Hashable, list[Buffer
     return (cut, *members, *buffers), list(slots)
 
 
+class _CType(NamedTuple):
+    """The C++ type of a parameter."""
+
+    text: str
+    is_pointer: bool = False
+
+
+_INTEGER = _CType("i64")
+
+
 class _Way(NamedTuple):
     block: Block
     group: ThreadGroup
@@ -116,10 +126,10 @@ class Routine:
         tensors = any(suits_tensor_cores(a, fittings.card.arch) for a, _, _ in stage.members)
         some = stage.has_rows and shares[0].axis.extent == sym.symbol(_LAST_ROW, 0, ROWS - 1) + 1
         if some and not (tensors and self.keeper.kept):
-            self.ways.append(self._way([shares[0]._replace(room=1), *shares[1:]]))
+            self.ways.append(self._way([shares[0]._replace(capacity=1), *shares[1:]]))
         self._latest: tuple[Values, float] = {}, 0
 
-    def _share(self, k: int) -> Share:
+    def _share(self, k: int) -> Tile:
         """Where its length differs from task to task, a small symbol stands for its last place."""
         total, tile = sym.product(self.stage.extents[k]), self.stage.tiles[k]
         start, length = tile * self.stage.task(k), sym.minimum(total, tile)
@@ -129,12 +139,12 @@ class Routine:
             unit = max(n for n in (1, 2, 4, 8, 16) if is_multiple(total, n) and tile % n == 0)
             length = unit * (sym.symbol(f"last{k}", 0, tile // unit - 1) + 1)
             self._lasts[f"last{k}"] = sym.minimum(total - start, tile) // unit - 1
-        return Share(start, Axis.named(f"p{k}", length), sym.bounds(length)[1])
+        return Tile(start, Axis.named(f"p{k}", length), sym.bounds(length)[1])
 
-    def _way(self, shares: list[Share]) -> _Way:
+    def _way(self, shares: list[Tile]) -> _Way:
         members, fittings = self.stage.members, self._fittings
         private = {
-            a.target: narrowed(a.target, dims_of(a.at, held), shares)
+            a.target: narrow_buffer(a.target, tiled_dims(a.at, held), shares)
             for a, held, _ in members
             if a.target in self.stage.private
         }
@@ -142,7 +152,8 @@ class Routine:
         def opened(x: Expr) -> Expr:
             return expr.transform(x, lambda y: self._numbers[y][()] if y in self._numbers else y)
 
-        local = (localised(assign, held, shares, private) for assign, held, _ in members)
+        narrower = Narrower(shares, private)
+        local = (narrower.assignment(assign, held) for assign, held, _ in members)
         block = tuple(program.map_expressions(assign, opened) for assign in local)
         verify_fragment(block, fittings.counters)
         given = {*self._inputs.values()}, self._variables, fittings.budget
@@ -150,7 +161,7 @@ class Routine:
         return _Way(block, group, group.arrange(block, self.keeper if self.keeper.keeps else None))
 
     @cached_property
-    def _extras(self) -> dict[str, str]:
+    def _extras(self) -> dict[str, _CType]:
         """Further parameters, with their types."""
         sizes = [n for shape in self.stage.extents for n in shape]
         sizes += (upper(n) for way in self.ways for b in way.group.in_scratch for n in b.shape)
@@ -159,33 +170,39 @@ class Routine:
             *(s.name for n in sizes for s in sym.symbols(n)),
         }
         names -= {*self._lasts, *(f"r{k}" for k in range(len(self.stage.tiles)))}
-        found = dict.fromkeys(sorted(names), "i64")
+        found = dict.fromkeys(sorted(names), _INTEGER)
         if any(buffer.kind == "fault" for buffer in self._inputs.values()):
-            found |= {"status": "Status*"} | dict.fromkeys(["left"] * self._fittings.fuelled, "i64")
+            found["status"] = _CType("Status*", is_pointer=True)
+            if self._fittings.fuelled:
+                found["left"] = _INTEGER
         if any(way.group.in_scratch for way in self.ways):
-            found["room"] = "char*"
+            found["room"] = _CType("char*", is_pointer=True)
         return found
 
-    def _parameter(self, buffer: Buffer) -> str:
-        kind = TYPES[buffer.dtype]
+    def _parameter(self, buffer: Buffer) -> _CType:
+        """Return the type in which a buffer is passed. A fault is passed as its number."""
+        element = TYPES[buffer.dtype]
         if buffer.kind == "fault":
-            return "int"
+            return _CType("int")
         if buffer in self._variables:
-            return kind + "&" * (buffer in program.writes(self.ways[0].block))
-        return f"const {kind}* __restrict__" if buffer.kind in _READ_ONLY else f"{kind}*"
+            is_written = buffer in program.writes(self.ways[0].block)
+            return _CType(f"{element}&" if is_written else element)
+        if buffer.kind in _READ_ONLY:
+            return _CType(f"const {element}* __restrict__", is_pointer=True)
+        return _CType(f"{element}*", is_pointer=True)
 
     def text(self, may_inline: bool) -> list[str]:
         inputs, kept = self._inputs.values(), self.keeper.kept
         code = Code({b: b.name for b in inputs if b.kind == "fault"}, self._fittings.fuelled)
         given = {buffer.name: self._parameter(buffer) for buffer in inputs} | self._extras
-        parameters = [f"{kind} {name}" for name, kind in given.items()]
+        parameters = [f"{kind.text} {name}" for name, kind in given.items()]
         parameters += ["u32 start"] * self.stage.product + ["int offset", "int held"] * bool(kept)
         inline = self.stage.everyone or (may_inline and not self._is_shared)
         head = f"{'' if inline else 'SHARED_'}FUNCTION {'int' if kept else 'void'} {self.name}"
         with code.braces(f"{head}({', '.join(parameters)})"):
             for line in preamble(THREADS):
                 code.line(line)
-            for name in (name for name, kind in given.items() if "*" in kind and not inline):
+            for name in (name for name, kind in given.items() if kind.is_pointer and not inline):
                 code.line(f"__builtin_assume(__isGlobal({name}));")
             if self.stage.everyone:
                 self._task(code)
@@ -270,7 +287,11 @@ class StageCall(Action):
 
     def __init__(self, stage: GridStage, uniform: Set[Buffer]) -> None:
         self.stage = stage
-        every = (Access(b, writes) for x in stage.members for b, _, writes in accesses(x.assign))
+        every = (
+            ThreadAccess(b, writes)
+            for x in stage.members
+            for b, _, writes in local_accesses(x.assign)
+        )
         shared = (a for a in every if a.buffer not in uniform and a.buffer not in stage.private)
         self.accesses = list(dict.fromkeys(shared))
 

@@ -57,6 +57,10 @@ class RowSchedule(Schedule):
     def row_symbols(self) -> set[sym.Symbol]:
         return {axis.symbol for axis in self.rows}
 
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.group.uses_tensor_cores
+
     def keeper_for(self, threads: int, registers: int, shared_bytes: int, ahead: int) -> Keeper:
         loop = self.row.loop
         varying = {x.counter.symbol for x in program.walk((loop,)) if isinstance(x, Loop)}

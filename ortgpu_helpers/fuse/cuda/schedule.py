@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from ...device.base import Limits
 from .. import cxx, kernel
 from ..backend import Candidate
@@ -109,6 +107,11 @@ class Schedule(Candidate):
     def functions(self) -> list[str]:
         return []
 
+    @property
+    def uses_tensor_cores(self) -> bool:
+        """Whether the kernel needs `tensor.cuh`."""
+        return False
+
     def __str__(self) -> str:
         return "\n".join(self.describe())
 
@@ -135,10 +138,9 @@ class Schedule(Candidate):
         table = Parameter(f"{self.setting.prefix}listed", Role.WORK, 8 * len(listed))
         direct += [table] * bool(listed)
         functions = self.functions()
-        tensors = any("on_tensor_cores" in line for line in (*functions, *code.lines))
         bounds = f"{self.threads}, {self.least_resident}"
         lines = [
-            *headers(whole.block, tensors),
+            *headers(whole.block, self.uses_tensor_cores),
             *functions,
             *(_table(buffer) for buffer in used if buffer.kind == "table"),
             *(
@@ -173,14 +175,10 @@ class Schedule(Candidate):
 
 
 def _table(buffer: Buffer) -> str:
-    """As bits, since no constant expression gives a NaN or a 16-bit float."""
-    name, bits = buffer.name, 8 * int(buffer.dtype.itemsize)
-    words = np.array(buffer.table, buffer.dtype.numpy()).view(f"u{bits // 8}")
-    listed = ", ".join(f"{word:#x}" for word in words)
-    return (
-        f"static __device__ const __align__(16) u{bits} {name}_bits[] = {{{listed}}};\n"
-        f"#define {name} ((const {TYPES[buffer.dtype]}*){name}_bits)"
-    )
+    """Return the definition of a table in device memory, and of a pointer of its type to it."""
+    name = buffer.name
+    bits = cxx.table(buffer, "static __device__ const __align__(16)", f"{name}_bits")
+    return f"{bits}\n#define {name} ((const {TYPES[buffer.dtype]}*){name}_bits)"
 
 
 def _c_type(parameter: Parameter, alone: str = "") -> str:

@@ -1,43 +1,63 @@
-"""Where a grid keeps what passes between the stages of a step."""
+"""Decides which of a grid's temporaries share memory, and which get a second buffer.
 
-from collections import defaultdict
-from collections.abc import Hashable, Set
+The temporaries pass values between the stages of a step. Their live ranges are measured in levels,
+since a grid barrier stands between one level of stages and the next.
+"""
+
+from collections.abc import Set
 from dataclasses import replace
+from typing import NamedTuple
 
+from ..analysis.liveness import live_ranges, reuse_buffers
 from ..ir.expr import Buffer
 from ..ir.shapes import room
 from .barriers import Actions, flatten
 from .routine import StageCall
 
 
-def housed(
-    body: Actions, outside: Actions, lasting: Set[Buffer]
-) -> tuple[dict[Buffer, Buffer], dict[Buffer, Buffer]]:
-    """For some temporaries, an earlier one whose memory they take over, as layers can.
+class ScratchPlan(NamedTuple):
+    owners: dict[Buffer, Buffer]
+    """For some temporaries, the one whose memory they use, as a layer can use the one before's."""
+    double_buffers: dict[Buffer, Buffer]
+    """A second buffer for each temporary that a step's first level and last level both touch.
 
-    And for those that a step's last level reads and its first writes, a second buffer to take turns
-    with, which spares a barrier.
+    The two swap after every step, which saves the barrier between the steps.
     """
-    spans: dict[Buffer, list[int]] = {}
-    level, previous, inner = 0, None, list(outside)
+
+
+def plan_scratch(body: Actions, outside: Actions, lasting: Set[Buffer]) -> ScratchPlan:
+    """Plan the temporaries of the step `body`.
+
+    A buffer keeps its own memory if it is `lasting`, or is touched `outside` the step or inside a
+    branch or an inner loop.
+    """
+    uses: list[tuple[int, Buffer]] = []
+    unplanned = list(outside)
+    level, previous_stage_level = 0, None
     for action in body:
         if isinstance(action, StageCall):
-            level += action.stage.level != previous
-            previous = action.stage.level
-            for access in action.accesses:
-                spans.setdefault(access.buffer, [level, level])[1] = level
+            if action.stage.level != previous_stage_level:
+                level += 1
+            previous_stage_level = action.stage.level
+            uses += ((level, access.buffer) for access in action.accesses)
         else:
-            level, previous = level + 1, None
-            inner.append(action)
-    others = {*lasting, *(a.buffer for action in flatten((*inner,)) for a in action.accesses)}
-    homes, twins = {}, {}
-    free = defaultdict[Hashable, list[tuple[int, Buffer]]](list)
-    for buffer, (first, last) in spans.items():
-        if buffer not in others and first == 1 < last == level:
-            twins[buffer] = replace(buffer, name=f"{buffer.name}_next")
-        elif buffer not in others and first > 1 and last < level:
-            rooms = free[buffer.dtype, room(buffer)]
-            k = next((k for k, (until, _) in enumerate(rooms) if until < first), None)
-            homes[buffer] = buffer if k is None else rooms.pop(k)[1]
-            rooms.append((last, homes[buffer]))
-    return homes, twins
+            level += 1
+            previous_stage_level = None
+            unplanned.append(action)
+    pinned = {
+        *lasting,
+        *(x.buffer for action in flatten(tuple(unplanned)) for x in action.accesses),
+    }
+
+    # No barrier need stand between a step's last level and the next step's first, so a buffer that
+    # either of them touches cannot share its memory.
+    interior, double_buffers = {}, {}
+    for buffer, live in live_ranges(uses).items():
+        if buffer in pinned:
+            continue
+        if live.first == 1 and live.last == level and level > 1:
+            double_buffers[buffer] = replace(buffer, name=f"{buffer.name}_next")
+        elif live.first > 1 and live.last < level:
+            interior[buffer] = live
+    owners = reuse_buffers(interior, lambda buffer: (buffer.dtype, room(buffer)), rotate=True)
+    return ScratchPlan(owners, double_buffers)

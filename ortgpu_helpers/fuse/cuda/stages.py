@@ -10,21 +10,20 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ... import symbolic as sym
 from ...symbolic import Int, Shape
+from ..analysis.dependence import FAULT_ORDER, Access, fault_accesses, local_accesses
 from ..ir import expr, program
 from ..ir.expr import INT64, TRUE, Buffer, Index
-from ..ir.program import ARG_OPS, Assign, Axis
+from ..ir.program import ARG_OPS, Assign, all_axes
 from ..ir.shapes import varies
-from ..passes.families import accesses, own_axes
-from ..passes.shares import Dims, Held, dims_of
-from .division import MOST_WORK, PARTS, Divider, Division
-from .group import FAULT_ORDER
-from .reduction import has_halves
+from ..passes.tiling import TiledAxes, TiledDims, tiled_dims
+from .division import MOST_WORK, Divider, Division
+from .reduction import tensor_core_architecture
 
 _MOST_MEMBERS, _MOST_COPIES = 48, 24
 _MOST_STRANGERS = 12  # members, for a statement that needs none of them to join
@@ -33,7 +32,7 @@ _TRIFLE = 1024  # elements, that every task may work out again however many task
 
 class Member(NamedTuple):
     assign: Assign
-    held: Held
+    held: TiledAxes
     is_copy: bool = False
 
 
@@ -64,13 +63,12 @@ class GridStage:
 
 class _Touch(NamedTuple):
     stage: GridStage
-    dims: Dims | None
+    dims: TiledDims | None
 
 
-def _accesses(assign: Assign) -> Iterator[tuple[Buffer, Index, bool]]:
-    yield from accesses(assign)
-    if assign.target.kind == "fault":
-        yield FAULT_ORDER, (), True
+def _ordered_accesses(assign: Assign) -> list[Access]:
+    """Return the accesses that decide where the assignment may be placed."""
+    return [*local_accesses(assign), *fault_accesses(assign)]
 
 
 class Planner:
@@ -92,7 +90,9 @@ class Planner:
     def place(self, assign: Assign) -> None:
         divider = self._divider
         before = [
-            (t, at) for b, at, writes in _accesses(assign) for t in self._conflicts(b, writes)
+            (t, at)
+            for b, at, writes in _ordered_accesses(assign)
+            for t in self._conflicts(b, writes)
         ]
         level = max((touch.stage.level for touch, _ in before), default=0)
         everyone = assign.target in self._uniform
@@ -106,10 +106,10 @@ class Planner:
             placed = self._settle(assign, division, level + 1, everyone)
             assert placed
 
-    def _following(self, assign: Assign, touch: _Touch, at: Index) -> Held | None:
+    def _following(self, assign: Assign, touch: _Touch, at: Index) -> TiledAxes | None:
         """The axes by which it would share a stage's tasks, if that is worth it."""
         stage, divider = touch.stage, self._divider
-        own = {axis.index: axis for axis in own_axes(assign)}
+        own = {axis.index: axis for axis in all_axes(assign)}
         if (
             touch.dims is None
             or stage.everyone
@@ -126,7 +126,7 @@ class Planner:
         work = divider.work(assign, held) * math.prod(stage.tiles[stage.has_rows :] * stage.settled)
         if {True} not in reduced:
             most = MOST_WORK if assign.reduce_op else MOST_WORK // 4
-            rowless = product and not stage.has_rows and has_halves(assign)  # for tensor cores
+            rowless = product and not stage.has_rows and tensor_core_architecture(assign)
             return held if work <= most and not divider.is_long(assign) and not rowless else None
         if product:  # as a head's part of the projection after attention, where rows stay few
             few = not any(varies(n) for shape in stage.extents for n in shape) and not stage.product
@@ -152,7 +152,7 @@ class Planner:
             self._stages[level].pop()
         return joined
 
-    def _join(self, stage: GridStage, assign: Assign, held: Held) -> bool:
+    def _join(self, stage: GridStage, assign: Assign, held: TiledAxes) -> bool:
         copies: dict[Buffer, Member] = {}
         split = any(axis in assign.reduce_axes for axes in held for axis in axes)
         roomy = len(stage.members) < _MOST_MEMBERS
@@ -175,21 +175,21 @@ class Planner:
         self,
         stage: GridStage,
         assign: Assign,
-        held: Held,
+        held: TiledAxes,
         copies: dict[Buffer, Member],
         stores: bool,
     ) -> bool:
         """Whether a task has all that the statement needs, given copies of some statements."""
-        for buffer, at, writes in _accesses(assign):
+        for buffer, at, writes in _ordered_accesses(assign):
             if writes and not stores:
                 continue
             touches = [t for t in self._conflicts(buffer, writes) if t.stage.level >= stage.level]
-            dims = dims_of(at, held)
+            dims = tiled_dims(at, held)
             if self._is_ordered(buffer):
                 places = ((t.stage.level, t.stage.number) for t in touches)
                 fine = all(place <= (stage.level, stage.number) for place in places)
             elif own := stage.defined.get(buffer) or copies.get(buffer):
-                pairs = zip(dims_of(own.assign.at, own.held), dims, strict=True)
+                pairs = zip(tiled_dims(own.assign.at, own.held), dims, strict=True)
                 fine = all(theirs in ((), mine) for theirs, mine in pairs)
             else:
                 fine = all(touch == (stage, dims) for touch in touches)
@@ -199,7 +199,7 @@ class Planner:
         return True
 
     def _copy(
-        self, stage: GridStage, buffer: Buffer, dims: Dims, copies: dict[Buffer, Member]
+        self, stage: GridStage, buffer: Buffer, dims: TiledDims, copies: dict[Buffer, Member]
     ) -> bool:
         source, versions = self._sources.get(buffer, (None, {}))
         stale = any(self._versions[read] != n for read, n in versions.items())
@@ -227,9 +227,9 @@ class Planner:
     def _enter(self, stage: GridStage, member: Member) -> None:
         assign, held, is_copy = member
         stage.members.append(member)
-        for buffer, at, writes in _accesses(assign):
+        for buffer, at, writes in _ordered_accesses(assign):
             if buffer not in stage.defined and not (writes and is_copy):
-                dims, touches = dims_of(at, held), self._touches[buffer, writes]
+                dims, touches = tiled_dims(at, held), self._touches[buffer, writes]
                 if touches and next(iter(touches)).stage.level < stage.level:
                     touches.clear()
                 if not touches or next(iter(touches)).stage.level == stage.level:
@@ -242,12 +242,12 @@ class Planner:
                 read = {b: self._versions[b] for b in program.reads((assign,)) if b.kind == "local"}
                 self._sources[target] = assign, read
 
-    def _in_parts(self, stage: GridStage, assign: Assign, held: Held) -> None:
+    def _in_parts(self, stage: GridStage, assign: Assign, held: TiledAxes) -> None:
         """Each task reduces its share, and another statement then reduces those parts."""
         stage.settled, op = True, assign.reduce_op
         name = f"{assign.target.name}_{next(self._divider.serial)}"
         cuts = [k for k, axes in enumerate(held) if axes[0] in assign.reduce_axes]
-        over = tuple(Axis.named(f"{PARTS}{k}", stage.count(k)) for k in cuts)
+        over = tuple(self._divider.partial_axis(k, stage.count(k)) for k in cuts)
         own, tasks = program.indices(assign.axes), (expr.index(stage.task(k)) for k in cuts)
         parts = Buffer(
             f"{name}_parts", "local", assign.value.dtype, program.extents(over + assign.axes)

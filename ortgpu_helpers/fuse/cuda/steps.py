@@ -1,24 +1,19 @@
 """The loop over a launch's steps, which every schedule has."""
 
-from dataclasses import dataclass
-
-from ..cxx import bare, integer
-from ..ir import program
+from ..analysis.work import has_metered_loop
+from ..cxx.steps import StepControl
 from ..ir.expr import TRUE
 from ..ir.program import Loop, Program
-from ..passes.work import metered
 from . import barriers
 from .barriers import Actions
 from .code import Code
 from .hoisting import Keeper
 
 
-def is_fuelled(row: Program) -> bool:
-    return any(isinstance(found, Loop) and metered(found) for found in program.walk(row.loop.body))
-
-
 def code_for(row: Program, must_stop: str = "") -> Code:
-    code = Code({fault: str(k + 1) for k, fault in enumerate(row.faults)}, is_fuelled(row))
+    code = Code(
+        {fault: str(k + 1) for k, fault in enumerate(row.faults)}, has_metered_loop(row.loop.body)
+    )
     code.must_stop = must_stop
     return code
 
@@ -27,37 +22,29 @@ def is_stateless(row: Program) -> bool:
     return not row.states and not row.after and row.loop.go == TRUE and not row.loop.growing
 
 
-@dataclass(frozen=True)
-class StepLoop:
-    code: Code
-    loop: Loop
-    body: Actions
-    first: str = "first"
-    last: str = "last"
+class StepLoop(StepControl):
+    """Writes a loop in which `body` runs for the steps from `first` to `last`, which are C++."""
+
+    def __init__(
+        self, code: Code, loop: Loop, body: Actions, first: str = "first", last: str = "last"
+    ) -> None:
+        super().__init__(code, loop, code.text)
+        self.code, self.body, self.first, self.last = code, body, first, last
 
     def begin(self) -> None:
-        """What the code before the loop may need."""
+        """Declare the loop's variables, which the code before the loop may need too."""
         self.code.line(f"i64 t = {self.first};")
-        if self.code.fuelled:
+        if self.is_fuelled:
             self.code.line("i64 left = fuel;")
-        self._grow("i64 ")
-
-    def _grow(self, kind: str = "") -> None:
-        for size in self.loop.growing:
-            self.code.line(f"{kind}{size.symbol} = {bare(integer(size.current))};")
-
-    @property
-    def going(self) -> list[str]:
-        go = [self.code.text(self.loop.go)] * (self.loop.go != TRUE)
-        return go + ["left >= 0"] * self.code.fuelled
+        self.declare_growing_sizes()
 
     def running(self, steps: int = 1) -> str:
-        return " && ".join([f"t + {steps} <= {self.last}", *self.going])
+        """Return the test that so many more steps may run."""
+        return self.condition(f"t + {steps} <= {self.last}")
 
     def step(self) -> None:
         barriers.emit(self.code, self.body)
-        self.code.line("++t;")
-        self._grow()
+        self.advance()
 
     def run(self) -> None:
         with self.code.braces(f"while ({self.running()})", 1):
@@ -93,7 +80,7 @@ class StepLoop:
             with code.braces(f"while ({self.running(3 * depth)})", 1):
                 for now, then in "ab", "ba":
                     fetch(then, depth, False)
-                    with code.counting("d", depth), code.provided(*self.going):
+                    with code.counting("d", depth), code.provided(*self.continue_conditions()):
                         step(f"{now}[d]")
         with code.braces(f"while ({self.running()})", 1):
             fetch("b", depth, True)
@@ -105,10 +92,10 @@ class StepLoop:
 
     def end(self, *leader: str) -> None:
         """Tells the host how it went."""
-        if self.code.fuelled:
+        if self.is_fuelled:
             with self.code.provided("left < 0"):
                 self.code.line("status->starved = 1;")
-        if self.loop.go != TRUE:
+        if updates := self.status_updates():
             with self.code.provided(*leader):
-                self.code.line("status->steps = t;")
-                self.code.line(f"status->go = {self.code.text(self.loop.go)};")
+                for update in updates:
+                    self.code.line(f"{update};")

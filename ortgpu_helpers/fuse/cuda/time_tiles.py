@@ -91,7 +91,9 @@ class TimeTiles:
                 self._load(code, loads[k : k + _TOGETHER])
             code.line("__syncwarp();")
             code.line(f"const int count = least(last - t, {_STEPS}LL);")
-            head = f"for (int u = 0; {' && '.join(['u < count', *steps.going])}; ++u)"
+            head = (
+                f"for (int u = 0; {' && '.join(['u < count', *steps.continue_conditions()])}; ++u)"
+            )
             with code.braces(head, 4):
                 code.define("moment", "u")
                 steps.step()

@@ -5,11 +5,11 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from ...device.base import Limits
+from ..analysis import work
 from ..backend import Backend, Candidate, Lowered
 from ..ir import program
 from ..ir.program import Assign, Block, NotFusable
 from ..ir.shapes import Values, value
-from ..passes import work
 from ..passes.resumable import resumable
 from . import cost
 from .cards import completed, limits_of

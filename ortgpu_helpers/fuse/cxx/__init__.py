@@ -93,25 +93,15 @@ def literal(number: Number, dtype: DataType) -> str:
     return str(np.array(number, dtype.numpy())[()]) + "f" * (dtype == FLOAT)
 
 
-def has_fuel(must_stop: str) -> str:
-    """Write the test with which an inner loop spends fuel, and takes more unless it must end."""
-    return f"(--left >= 0 || (left = {must_stop} ? -1 : fuel) >= 0)"
+def table(buffer: Buffer, qualifiers: str, name: str) -> str:
+    """Return the definition of an array called `name` that holds a table's numbers.
 
-
-def table(buffer: Buffer) -> str:
-    """Defines a function from a position to the number there."""
-    kind, held, result = TYPES[buffer.dtype], buffer.dtype, "numbers[at]"
-    numbers = buffer.table
-    if not all(map(math.isfinite, numbers)):  # No constant expression gives these.
-        held, result = INT64, "__longlong_as_double(numbers[at])"
-        numbers = tuple(np.array(numbers, np.float64).view(np.int64).tolist())
-    held = FLOAT if held in HALVES else held
-    listed = ", ".join(literal(number, held) for number in numbers)
-    return (
-        f"FUNCTION {kind} {buffer.name}(i64 at) {{\n"
-        f"  static constexpr {TYPES[held]} numbers[] = {{{listed}}};\n"
-        f"  return {kind}({result});\n}}"
-    )
+    The array has their bits, as no constant expression gives a NaN or a 16-bit float.
+    """
+    nbytes = int(buffer.dtype.itemsize)
+    words = np.array(buffer.table, buffer.dtype.numpy()).view(f"u{nbytes}")
+    listed = ", ".join(f"{word:#x}" for word in words)
+    return f"{qualifiers} u{8 * nbytes} {name}[] = {{{listed}}};"
 
 
 def integer(x: Int) -> str:

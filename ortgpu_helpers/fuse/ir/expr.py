@@ -52,6 +52,8 @@ class Buffer:
     """For an input or output that takes a state from one launch to the next: which state."""
     holds_positions: bool = False
     """It holds indices that we worked out ourselves, which are in range without a check."""
+    staging: Literal["input", "output"] | None = None
+    """For a local copy of part of an input or an output, in another layout: which of the two."""
 
     @property
     def size(self) -> Int:
@@ -378,11 +380,11 @@ def unflatten(offset: Expr, shape: Sequence[Int]) -> Index:
 
 def identity(fold: str, dtype: DataType) -> Expr:
     """What a reduction of nothing gives."""
-    fold = fold.removeprefix("arg")
+    is_minimum = fold in ("min", "argmin")
     if fold in ("add", "mul"):
         return const(fold == "mul", dtype)
     if dtype.is_floating_point():
-        return const(math.inf if fold == "min" else -math.inf, dtype)
+        return const(math.inf if is_minimum else -math.inf, dtype)
     if dtype == BOOL:
-        return const(fold == "min", dtype)
-    return const(int(dtype.max if fold == "min" else dtype.min), dtype)
+        return const(is_minimum, dtype)
+    return const(int(dtype.max if is_minimum else dtype.min), dtype)

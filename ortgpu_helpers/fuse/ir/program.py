@@ -127,6 +127,7 @@ class Assign:
 
     @property
     def is_product(self) -> bool:
+        """Whether it sums products into many results. `analysis.matmul` describes such a sum."""
         return self.reduce_op == "add" and self.value.op == "mul" and bool(self.axes)
 
     def __str__(self) -> str:
@@ -265,6 +266,11 @@ class Program:
         declared = [f"{buffer.kind} {buffer}" for buffer in buffers(self.block)]
         declared += (f"size {size.symbol} = {size.current}" for size in self.loop.growing)
         return "\n".join([*sorted(declared), *lines(self.block)])
+
+
+def all_axes(statement: Statement) -> Axes:
+    """Return the axes of an assignment, and then its reduced axes. An If or a Loop has none."""
+    return statement.axes + statement.reduce_axes if isinstance(statement, Assign) else ()
 
 
 def _ranges(axes: Axes) -> str:

@@ -19,7 +19,7 @@ from typing import ParamSpec, TypeVar
 from ... import symbolic as sym
 from . import program
 from .expr import BOOL, HALVES, INT64, Buffer, Expr, Index, flatten
-from .program import Assign, Axes, Block, If, Program, Statement
+from .program import Assign, Axes, Block, If, Program, Statement, all_axes
 from .shapes import varies
 
 _TESTS = ("lt", "le", "eq", "isnan", "isinf")
@@ -102,10 +102,6 @@ def _verify_block(block: Block, in_scope: Set[sym.Symbol], written: set[Buffer])
             _verify_block(statement.body, {*in_scope, statement.counter.symbol}, written)
 
 
-def _axes(statement: Statement) -> Axes:
-    return statement.axes + statement.reduce_axes if isinstance(statement, Assign) else ()
-
-
 def _type_problem(statement: Statement) -> str:
     expressions = list(statement.expressions)
     if expressions[-1].dtype != BOOL:
@@ -143,7 +139,7 @@ def _scope_problem(statement: Statement, in_scope: Set[sym.Symbol]) -> str:
         sizes += statement.target.shape
     elif not isinstance(statement, If):
         sizes.append(statement.counter.extent)
-    for axis in _axes(statement):
+    for axis in all_axes(statement):
         bound = axis.symbol.below
         if bound is not None and not sym.le(axis.extent, bound):
             return f"{axis.symbol} is taken to be below {bound}, but runs to {axis.extent}"
@@ -163,7 +159,7 @@ def _unwritten_read(statement: Statement, written: Set[Buffer]) -> str:
 
 
 def _stray_accesses(statement: Statement) -> Iterator[str]:
-    axes = _axes(statement)
+    axes = all_axes(statement)
 
     def visit(x: Expr, guards: tuple[Expr, ...]) -> Iterator[str]:
         if x.buffer is not None and _may_stray(x.buffer, x.args, guards, axes):

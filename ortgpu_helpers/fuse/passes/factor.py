@@ -6,17 +6,17 @@ No element moves.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ... import symbolic as sym
 from ...symbolic import Int, Shape
+from ..analysis.axis_classes import AxisClass, AxisClasses
 from ..ir import expr, program
 from ..ir.expr import FALSE, TRUE, Buffer, Expr
-from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, Program, Statement
+from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, Program, Statement, all_axes
 from ..ir.shapes import typical
 from ..ir.verify import checked
-from .families import Families, own_axes
 
 _LEAST_SLICE = 8  # A shorter offset is a stencil's, and splits nothing.
 
@@ -42,29 +42,31 @@ def _undivided(x: Int) -> tuple[Int, Int]:
 
 
 class _Strides:
-    """For each family, the strides at which it is split. Each divides the next."""
+    """For each axis class, the strides at which it is split. Each divides the next."""
 
     def __init__(self, block: Block) -> None:
-        self.families = families = Families(block)
-        self._found: dict[Hashable, list[Int]] = defaultdict(list)
-        self._frozen = {families.of(b, d) for _, b, d, i in families.crooked if i.symbolic is None}
+        self.classes = classes = AxisClasses(block)
+        self._found: dict[AxisClass, list[Int]] = defaultdict(list)
+        self._frozen = {
+            classes.of_dim(b, d) for _, b, d, i in classes.remapped if i.symbolic is None
+        }
         assigns = program.assignments(block)
         self._frozen |= {
-            families.of(id(a), a.reduce_axes[0]) for a in assigns if a.reduce_op in ARG_OPS
+            classes.of_axis(a, a.reduce_axes[0]) for a in assigns if a.reduce_op in ARG_OPS
         }
         for assign in assigns:
-            axes: dict[Int, Axis] = {axis.value: axis for axis in own_axes(assign)}
+            axes: dict[Int, Axis] = {axis.value: axis for axis in all_axes(assign)}
             indices = (x.symbolic or 0 for whole in assign.expressions for x in whole.nodes())
             for call in (call for i in dict.fromkeys(indices) for call in _calls(i)):
                 divided, stride = _undivided(call.a)
                 if call.op in ("floordiv", "mod") and (axis := axes.get(divided)):
-                    self._add(families.of(id(assign), axis), axis.extent, stride * call.b)
-        while any([self._follow(*access) for access in families.crooked]):  # noqa: C419
+                    self._add(classes.of_axis(assign, axis), axis.extent, stride * call.b)
+        while any([self._follow(*access) for access in classes.remapped]):  # noqa: C419
             pass
 
-    def _add(self, family: Hashable, extent: Int, stride: Int) -> bool:
-        known = self._found[family]
-        new = stride not in (1, extent, *known) and family not in self._frozen
+    def _add(self, axis_class: AxisClass, extent: Int, stride: Int) -> bool:
+        known = self._found[axis_class]
+        new = stride not in (1, extent, *known) and axis_class not in self._frozen
         if new := new and _divides(stride, extent):
             new = all(_divides(stride, other) or _divides(other, stride) for other in known)
         known += [stride] * new
@@ -72,11 +74,15 @@ class _Strides:
 
     def _follow(self, statement: Statement, buffer: Buffer, dim: int, i: Expr) -> bool:
         """Passes strides between a dimension and the axes that its index sums."""
-        family, size, rest = self.families.of(buffer, dim), buffer.shape[dim], i.symbolic or 0
+        axis_class, size, rest = (
+            self.classes.of_dim(buffer, dim),
+            buffer.shape[dim],
+            i.symbolic or 0,
+        )
         terms = []
-        for axis in own_axes(statement):
+        for axis in all_axes(statement):
             if axis.symbol in i.symbols and (line := sym.linear(rest, axis.symbol)):
-                terms.append((self.families.of(id(statement), axis), axis.extent, line[0]))
+                terms.append((self.classes.of_axis(statement, axis), axis.extent, line[0]))
                 rest = line[1]
         if not terms or not isinstance(rest, int):
             return False
@@ -85,17 +91,17 @@ class _Strides:
         slices = [slope * extent for _, extent, slope in terms]
         slices += [math.gcd(rest, size)] if isinstance(size, int) else []
         wanted += (part for part in slices if sym.le(_LEAST_SLICE, part))
-        changes = [self._add(family, size, stride) for stride in wanted]
+        changes = [self._add(axis_class, size, stride) for stride in wanted]
         changes += (
             self._add(own, extent, stride // slope)
             for own, extent, slope in terms
-            for stride in [*self._found[family]]
+            for stride in [*self._found[axis_class]]
             if _divides(slope, stride)
         )
         return any(changes)
 
-    def parts(self, size: Int, *member: Hashable) -> Shape:
-        strides = sorted(self._found[self.families.of(*member)], key=typical, reverse=True)
+    def parts(self, size: Int, axis_class: AxisClass) -> Shape:
+        strides = sorted(self._found[axis_class], key=typical, reverse=True)
         return tuple(a // b for a, b in zip([size, *strides], [*strides, 1], strict=True))
 
 
@@ -103,7 +109,10 @@ class _Strides:
 def factored(whole: Program) -> Program:
     strides = _Strides(whole.block)
     parts = {
-        buffer: [strides.parts(size, buffer, dim) for dim, size in enumerate(buffer.shape)]
+        buffer: [
+            strides.parts(size, strides.classes.of_dim(buffer, dim))
+            for dim, size in enumerate(buffer.shape)
+        ]
         for buffer in program.buffers(whole.block)
         if buffer.kind == "local"
     }
@@ -133,7 +142,7 @@ def factored(whole: Program) -> Program:
         for letter, axes in ("i", old.axes), ("k", old.reduce_axes):
             made: list[Axis] = []
             for axis in axes:
-                sizes = strides.parts(axis.extent, id(old), axis)
+                sizes = strides.parts(axis.extent, strides.classes.of_axis(old, axis))
                 own = [Axis.named(f"{letter}{len(made) + k}", n) for k, n in enumerate(sizes)]
                 if own != [axis]:
                     places[axis.symbol] = expr.flatten(program.indices(own), sizes).symbolic or 0

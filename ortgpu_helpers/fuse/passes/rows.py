@@ -1,165 +1,167 @@
-"""Finds the axes along which a loop falls into independent rows, and writes the code of one row."""
+"""Finds the axes along which a loop falls into independent rows, and gives the code of one row.
 
-from collections import defaultdict
-from collections.abc import Hashable
+    loop t:
+      for i < n, j < 8: state[i, j] = state[i, j] + x[t, i, j]
+      for i < n: out[t, i] = max over k < 8: state[i, k]
+
+No value moves along `i`, so each of its values is a row. The code of row `r0` is
+
+    loop t:
+      for i0 < 8: state[i0] = state[i0] + x[t, r0, i0]
+      out[t, r0] = max over k < 8: state[k]
+
+A statement that lacks a row axis is repeated by every row along that axis.
+"""
+
 from dataclasses import replace
 
 from ... import symbolic as sym
 from ...symbolic import Int
+from ..analysis.axis_classes import AxisClass, AxisClasses
 from ..ir import expr, program
-from ..ir.expr import Buffer, Expr
+from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Axis, Block, Program, Statement
 from ..ir.shapes import typical, varies
 from ..ir.verify import checked
+from .tiling import Narrower, Tile, TiledDims, narrow_buffer
 
-# A statement without some row axis is repeated by every row. It may have this much work:
-_REPEATED_EACH_STEP = 64
-_REPEATED_ONCE = 1 << 18
-
-Family = Hashable
+# The elements that a repeated statement may have, even if it is then a row's largest.
+_MAX_REPEATED_EACH_STEP = 64  # little beside the fixed cost of a step
+_MAX_REPEATED_ONCE = 1 << 18  # outside the loop, where a whole run pays for it once
 
 
-class _AxisClasses:
-    """Axes that index each other unchanged, of statements and of local buffers, form a family."""
+class _RowClasses(AxisClasses):
+    """Axis classes that also know along which of them no value ever moves."""
 
     def __init__(self, block: Block) -> None:
-        self._parent: dict[Hashable, Hashable] = {}
+        super().__init__(block)
         self.assigns = program.assignments(block)
-        self.extents: dict[Family, Int] = {}
-        mixed = [member for statement in program.walk(block) for member in self._join(statement)]
-        self._mixed = {self.of(member) for member in mixed}
+        self.extents: dict[AxisClass, Int] = {}
+        self._mixed = self.remapped_classes()
         for assign in self.assigns:
-            found = self.along(assign)
-            self._mixed.update(family for family in found if found.count(family) > 1)
-            self.extents.update(zip(found, program.extents(assign.axes), strict=True))
-        # A row lasts for the whole loop, so their number cannot follow the step.
-        self._mixed.update(family for family, extent in self.extents.items() if varies(extent))
+            classes = self.along(assign)
+            self.extents.update(zip(classes, program.extents(assign.axes), strict=True))
+            self._mixed.update(repeated for repeated in classes if classes.count(repeated) > 1)
+            self._mixed.update(self.of_axis(assign, axis) for axis in _mixing_axes(assign))
 
-    def of(self, member: Hashable) -> Family:
-        while (parent := self._parent.setdefault(member, member)) != member:
-            self._parent[member] = member = self._parent[parent]
-        return member
+    def along(self, assign: Assign) -> list[AxisClass]:
+        """Return the class of each axis of the assignment that is not reduced."""
+        return [self.of_axis(assign, axis) for axis in assign.axes]
 
-    def merge(self, member: Hashable, into: Hashable) -> None:
-        self._parent[self.of(member)] = self.of(into)
+    def separable(self, assign: Assign) -> list[AxisClass]:
+        """Return its classes along which no statement reduces, shifts or gathers values."""
+        return [axis_class for axis_class in self.along(assign) if axis_class not in self._mixed]
 
-    def along(self, assign: Assign) -> list[Family]:
-        return [self.of((id(assign), k)) for k in range(len(assign.axes))]
-
-    def separate(self, assign: Assign) -> list[Family]:
-        """Those of its families along which no value is ever reduced, shifted or gathered."""
-        return [family for family in self.along(assign) if family not in self._mixed]
-
-    def _join(self, statement: Statement) -> list[Hashable]:
-        """Returns the members along which this statement mixes elements."""
-        mixed: list[Hashable] = []
-        accesses = list(program.loads(statement))
-        own: dict[tuple[Expr, Int], Hashable] = {}
-        if isinstance(statement, Assign):
-            own = {(a.index, a.extent): (id(statement), k) for k, a in enumerate(statement.axes)}
-            accesses.append((statement.target, statement.at))
-            if statement.target.kind == "local":  # A row cannot fill only its part of a whole.
-                filled = {*zip(statement.at, statement.target.shape, strict=True)}
-                mixed += (member for pair, member in own.items() if pair not in filled)
-            elif statement.target.kind != "fault":
-                mixed += (member for (i, _), member in own.items() if i not in statement.at)
-        for buffer, at in accesses:
-            for k, pair in enumerate(zip(at, buffer.shape, strict=True)):
-                if buffer.kind == "local" and pair in own:
-                    self.merge((buffer, k), own[pair])
-                elif buffer.kind == "local":
-                    mixed.append((buffer, k))
-        return mixed
-
-    def work_apart_from(self, assign: Assign, rows: list[Family]) -> Int:
-        rest = (self.extents[family] for family in self.along(assign) if family not in rows)
-        return sym.product((*rest, *program.extents(assign.reduce_axes)))
+    def work_in_row(self, assign: Assign, rows: list[AxisClass]) -> Int:
+        """Return how many times one row evaluates the assignment's value."""
+        sizes = [self.extents[other] for other in self.along(assign) if other not in rows]
+        return sym.product((*sizes, *program.extents(assign.reduce_axes)))
 
 
-def _choose(whole: Program, families: _AxisClasses, leading_only: bool) -> list[Family]:
-    def promise(assign: Assign) -> tuple[int, bool]:
-        rows = sym.product(families.extents[family] for family in families.separate(assign))
-        return typical(rows), assign.target.kind == "output"
+def _mixing_axes(assign: Assign) -> list[Axis]:
+    """Return the axes that cannot number rows because of how this one assignment uses them."""
+    target, mixing = assign.target, list(assign.reduce_axes)
+    filled = set(zip(assign.at, target.shape, strict=True))
+    for axis in assign.axes:
+        if target.kind == "local":
+            keeps_apart = (axis.index, axis.extent) in filled
+        else:
+            keeps_apart = target.kind == "fault" or axis.index in assign.at
+        # A row lasts for the whole loop, so the number of rows cannot follow the step.
+        if not keeps_apart or varies(axis.extent):
+            mixing.append(axis)
+    return mixing
 
-    stepping = program.assignments(whole.loop.body)
-    if not stepping:
+
+def _choose(subject: Program, classes: _RowClasses, leading_only: bool) -> list[AxisClass]:
+    """Return the classes that become row axes. They are those of the step's widest statement."""
+
+    def width(assign: Assign) -> tuple[int, bool]:
+        count = sym.product(classes.extents[row] for row in classes.separable(assign))
+        return typical(count), assign.target.kind == "output"
+
+    step = program.assignments(subject.loop.body)
+    if not step:
         return []
-    widest = max(stepping, key=promise)
-    rows = families.separate(widest)
+    widest = max(step, key=width)
+    rows = classes.separable(widest)
     if leading_only:
-        leading = [row for k, row in enumerate(rows) if families.along(widest)[k] == row]
+        leading = [row for k, row in enumerate(rows) if classes.along(widest)[k] == row]
         rows = leading or rows[:1]
-    # Recurrences that run side by side without meeting share their rows, if they have as many.
-    for other in dict.fromkeys(f for assign in families.assigns for f in families.separate(assign)):
+    _merge_parallel(classes, rows)
+    return _affordable(classes, rows, {id(assign) for assign in step})
+
+
+def _merge_parallel(classes: _RowClasses, rows: list[AxisClass]) -> None:
+    """Let recurrences that never meet share their rows, if they have equally many."""
+    others = dict.fromkeys(other for a in classes.assigns for other in classes.separable(a))
+    for other in others:
         for row in rows:
-            if families.extents[other] == families.extents[row] and not any(
-                {other, row} <= {*families.along(assign)} for assign in families.assigns
+            if classes.extents[other] == classes.extents[row] and not any(
+                {other, row} <= set(classes.along(assign)) for assign in classes.assigns
             ):
-                families.merge(other, row)
+                classes.merge(other, row)
                 break
-    each_step = {id(assign) for assign in stepping}
 
-    def affordable(row: Family) -> bool:
-        works = [(assign, families.work_apart_from(assign, rows)) for assign in families.assigns]
-        usual = max(typical(work) for assign, work in works if row in families.along(assign))
-        limits = max(usual, _REPEATED_ONCE), max(usual, _REPEATED_EACH_STEP)
-        return all(
-            row in families.along(assign)
-            or (isinstance(work, int) and work <= limits[id(assign) in each_step])
-            for assign, work in works
-        )
 
-    while (kept := list(filter(affordable, rows))) != rows:
+def _affordable(classes: _RowClasses, rows: list[AxisClass], in_step: set[int]) -> list[AxisClass]:
+    """Drop the row axes along which a large statement would be repeated.
+
+    `in_step` has the `id` of each assignment inside the loop.
+    """
+
+    def is_affordable(row: AxisClass) -> bool:
+        works = [(assign, classes.work_in_row(assign, rows)) for assign in classes.assigns]
+        largest = max(typical(work) for assign, work in works if row in classes.along(assign))
+        for assign, work in works:
+            limit = _MAX_REPEATED_EACH_STEP if id(assign) in in_step else _MAX_REPEATED_ONCE
+            is_small = isinstance(work, int) and work <= max(largest, limit)
+            if not is_small and row not in classes.along(assign):
+                return False
+        return True
+
+    # Without one of the axes a row is larger, so the others must be judged again.
+    while (kept := list(filter(is_affordable, rows))) != rows:
         rows = kept
     return rows
 
 
 @checked
-def split(whole: Program, leading_only: bool) -> tuple[Axes, Program]:
-    """The row axes, and the program of one row, whose local buffers have lost those axes.
+def split(subject: Program, leading_only: bool) -> tuple[Axes, Program]:
+    """Return the row axes, and the program of one row, whose local buffers have lost those axes.
 
     With `leading_only`, no row axis follows another kind, so each row's elements lie together.
     """
-    families = _AxisClasses(whole.block)
-    chosen = _choose(whole, families, leading_only)
-    rows = {row: Axis.named(f"r{k}", families.extents[row]) for k, row in enumerate(chosen)}
-    kept: dict[Buffer, list[int]] = defaultdict(list)
-    narrowed: dict[Buffer, Buffer] = {}
-    for buffer in program.buffers(whole.block):
-        if buffer.kind == "local":
-            kept[buffer] += (
-                k for k, _ in enumerate(buffer.shape) if families.of((buffer, k)) not in rows
-            )
-            narrowed[buffer] = replace(buffer, shape=tuple(buffer.shape[k] for k in kept[buffer]))
+    classes = _RowClasses(subject.block)
+    chosen = _choose(subject, classes, leading_only)
+    rows = tuple(Axis.named(f"r{k}", classes.extents[row]) for k, row in enumerate(chosen))
+    tiles = [Tile(axis.value, axis, 1) for axis in rows]
 
-    def narrow(x: Expr) -> Expr:
-        if x.buffer is None or x.buffer not in narrowed:
-            return x
-        return narrowed[x.buffer][(x.args[k] for k in kept[x.buffer])]
+    def row_dims(buffer: Buffer) -> TiledDims:
+        dims = range(len(buffer.shape))
+        return tuple(tuple(d for d in dims if classes.of_dim(buffer, d) == row) for row in chosen)
 
-    def localise(statement: Statement) -> Statement:
+    private = {
+        buffer: narrow_buffer(buffer, row_dims(buffer), tiles)
+        for buffer in program.buffers(subject.block)
+        if buffer.kind == "local"
+    }
+    narrower = Narrower(tiles, private)
+
+    def narrow(statement: Statement) -> Statement:
         if not isinstance(statement, Assign):
-            return program.map_expressions(statement, lambda x: expr.transform(x, narrow))
-        along = families.along(statement)
-        axes, _ = program.space(tuple(families.extents[f] for f in along if f not in rows))
-        unused = iter(axes)
-        renamed = {
-            axis.symbol: (rows[family] if family in rows else next(unused)).value
-            for axis, family in zip(statement.axes, along, strict=True)
-        }
-        assign = program.map_expressions(
-            statement, lambda x: expr.substitute(expr.transform(x, narrow), renamed)
-        )
-        place, when = narrow(assign.target[assign.at]), assign.predicate
-        if assign.target.kind == "output":  # Of the rows that repeat it, the first writes it.
-            when &= expr.every(rows[row].index.equals(0) for row in rows if row not in along)
-        return replace(
-            assign, axes=axes, target=place.buffer or assign.target, at=place.args, predicate=when
-        )
+            statement = program.map_expressions(statement, narrower.loads)
+            return program.with_blocks(statement, lambda block: tuple(map(narrow, block)))
+        axis_of = dict(zip(classes.along(statement), statement.axes, strict=True))
+        tiled_axes = tuple((axis_of[row],) if row in axis_of else () for row in chosen)
+        assign = narrower.assignment(statement, tiled_axes, renumber=True)
+        if assign.target.kind != "output":
+            return assign
+        # Of the rows that repeat a store to an output, only the first makes it.
+        repeating = (axis for axis, axes in zip(rows, tiled_axes, strict=True) if not axes)
+        is_first = expr.every(axis.index.equals(0) for axis in repeating)
+        return replace(assign, predicate=assign.predicate & is_first)
 
-    def visit(block: Block) -> Block:
-        return tuple(program.with_blocks(localise(statement), visit) for statement in block)
-
-    states = tuple(narrowed[state] for state in whole.states)
-    row = replace(whole.with_block(visit(whole.block)), states=states, rows=tuple(rows.values()))
-    return row.rows, row
+    states = tuple(private[state].buffer for state in subject.states)
+    block = tuple(map(narrow, subject.block))
+    return rows, replace(subject.with_block(block), states=states, rows=rows)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from ... import symbolic as sym
+from ..analysis.dependence import defined_once, split_invariant
 from ..ir import expr, program
-from ..ir.expr import LONGEST_EXPRESSION, TRUE, Buffer, Expr
+from ..ir.expr import LONGEST_EXPRESSION, Buffer, Expr
 from ..ir.program import Assign, Block, If, Loop, Program, Statement
-from ..ir.shapes import follows_step
 from ..ir.verify import checked
 from .in_place import in_place
 
@@ -56,54 +56,12 @@ def prune(block: Block, roots: Iterable[Buffer] = ()) -> Block:
     return keep(block)
 
 
-def defined_once(block: Block) -> set[Buffer]:
-    """The local buffers that one assignment fills whole."""
-    count = Counter(program.writes(block))
-    return {
-        assign.target
-        for assign in program.assignments(block)
-        if assign.target.kind == "local" and count[assign.target] == 1
-        if assign.at == program.indices(assign.axes) and assign.predicate == TRUE
-    }
-
-
-def independent(
-    block: Block, single: set[Buffer], changing: Iterable[Buffer], varying: set[sym.Symbol]
-) -> tuple[Block, Block]:
-    """Splits off the assignments that depend on no `varying` symbol and on no other statement."""
-    changing = {*changing, *program.writes(block)}
-    free: list[Statement] = []
-    rest: list[Statement] = []
-    for statement in block:
-        if (
-            isinstance(statement, Assign)
-            and statement.target in single
-            and changing.isdisjoint(program.reads([statement]))
-            and varying.isdisjoint(program.symbols([statement]))
-        ):
-            changing.remove(statement.target)
-            free.append(statement)
-        else:
-            rest.append(statement)
-    return tuple(free), tuple(rest)
-
-
-def batchable(loop: Loop, single: set[Buffer], changing: Iterable[Buffer]) -> Block:
-    """Return the statements of a step that can be done for many steps at once, before them.
-
-    They read no state, and have the same shape in every step. Their values may use the counter.
-    """
-    fixed = {a.target for a in program.assignments(loop.body) if not follows_step(a)}
-    growing = {size.symbol for size in loop.growing}
-    return independent(loop.body, single & fixed, changing, growing)[0]
-
-
 def _hoist(block: Block, single: set[Buffer]) -> Block:
     result: list[Statement] = []
     for old in block:
         statement = program.with_blocks(old, lambda inner: _hoist(inner, single))
         if isinstance(statement, Loop):
-            invariant, body = independent(statement.body, single, (), statement.varying)
+            invariant, body = split_invariant(statement.body, single, (), statement.varying)
             result += invariant
             statement = replace(statement, body=body)
         result.append(statement)

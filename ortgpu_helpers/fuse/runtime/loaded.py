@@ -9,13 +9,13 @@ from ctypes import c_size_t
 
 from ... import symbolic as sym
 from ...device.base import Device, Memory
+from ..analysis import work
 from ..backend import Candidate, Lowered
 from ..ir.expr import TRUE, Buffer
 from ..ir.formulas import compiled
 from ..ir.program import Assign, Block, If, NotFusable, Program, loads
 from ..ir.shapes import room, varies
 from ..kernel import ENTRY, KernelSource, Parameter, Role
-from ..passes import work
 from .plan import FIRST_INPUT, Area, AreaLayout, Place
 
 _ROLES_WITH_AMOUNT = Role.NUMBER, Role.WORK, Role.PACKED

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from .... import symbolic as sym
 from ... import launch
+from ...analysis.dependence import defined_once, split_invariant
 from ...cxx import bare, integer
 from ...ir import program
-from ...ir.program import Axes, Axis, NotFusable, Program
+from ...ir.program import Axes, NotFusable, Program
 from ...ir.shapes import Values, typical, value
 from ...kernel import Geometry, Parameter, Role
 from ...passes import rows
-from ...passes.shares import widened
-from ...passes.simplify import defined_once, independent, inline_slices
+from ...passes.simplify import inline_slices
+from ...passes.tiling import group_rows
 from .. import barriers, cards, cost
 from ..code import Code, bound, power_above
 from ..group import BLOCK_BARRIER, RESERVED_BYTES, ThreadGroup
@@ -42,7 +43,7 @@ class BlockSchedule(RowSchedule):
         limit = self.card.shared_bytes - RESERVED_BYTES
         self.group = ThreadGroup(self.card, self.threads, row.block, limit * 3 // 4, budget=48)
         single, varying = defined_once(row.block) - set(row.states), self.row_symbols
-        setup, before = independent(row.before, single, program.writes(row.loop.body), varying)
+        setup, before = split_invariant(row.before, single, program.writes(row.loop.body), varying)
         self._setup, self.row = self.group.arrange(setup), replace(row, before=before)
         free = max(limit - self.group.most_bytes, 1)
         self.keeper = self.keeper_for(self.threads, _KEPT_REGISTERS, free, 16)
@@ -111,10 +112,8 @@ class EightRowSchedule(BlockSchedule):
         ):
             raise NotFusable("it has no product for tensor cores")
         self._all, self._some = axes[-1].extent, sym.symbol("last_row", 0, ROWS - 1)
-        last = Axis.named(axes[-1].symbol.name, sym.ceildiv(self._all, ROWS))
-        block, wide = widened(row.block, axes[-1].symbol, ROWS * last.value, self._some + 1, ROWS)
-        states = tuple(wide.get(state, state) for state in row.states)
-        return (*axes[:-1], last), replace(row.with_block(block), states=states)
+        groups, widener = group_rows(row, axes[-1], ROWS, self._some + 1)
+        return (*axes[:-1], groups), widener.widen_program(row)
 
     @property
     def row_symbols(self) -> set[sym.Symbol]:

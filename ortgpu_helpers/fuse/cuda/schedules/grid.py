@@ -6,25 +6,26 @@ from dataclasses import replace
 
 from .... import symbolic as sym
 from ... import launch
+from ...analysis.dependence import Invariance, defined_once
+from ...analysis.work import has_metered_loop
 from ...cxx import TYPES
 from ...ir import program
 from ...ir.program import Assign, Axes, Program
 from ...ir.shapes import Values, room, value
 from ...kernel import Geometry, Parameter, Role
-from ...passes.alternate import alternating
-from ...passes.simplify import defined_once
+from ...passes.double_buffer import double_buffer
 from .. import barriers, preparation
 from ..barriers import Action, Actions, Barrier
 from ..cards import architecture
 from ..code import Code, power_above
 from ..cost import PRICES
-from ..division import Divider, Steadiness
+from ..division import Divider
 from ..group import RESERVED_BYTES
 from ..routine import THREADS, Fittings, Routine, StageCall, outline
 from ..schedule import Schedule, Setting, first_step
-from ..scratch import housed
+from ..scratch import plan_scratch
 from ..stages import Planner
-from ..steps import StepLoop, code_for, is_fuelled
+from ..steps import StepLoop, code_for
 
 _SLICE_BYTES = 64 << 10
 """Of weights that stay with one block. More blocks with less would only wait for each other."""
@@ -49,7 +50,7 @@ class GridSchedule(Schedule):
             self._plan(preparation.with_aligned_weights(whole), most, keeps=False)
 
     def _plan(self, whole: Program, slices: int, keeps: bool) -> None:
-        whole, swaps = alternating(whole)
+        whole, swaps = double_buffer(whole)
         self._whole = whole
         self._uniform = uniform = preparation.uniform_buffers(whole)
         divider, single = Divider(whole, self.wide, slices), defined_once(whole.block)
@@ -68,8 +69,10 @@ class GridSchedule(Schedule):
         )
         self._calls, self._hot = _calls(before + body + after), _calls(body or before)
         self._make_routines(keeps)
-        self._homes, twins = housed(body, before + after, {*whole.states, *swaps.values()})
-        self._swaps = swaps | twins
+        self._homes, double_buffers = plan_scratch(
+            body, before + after, {*whole.states, *swaps.values()}
+        )
+        self._swaps = swaps | double_buffers
         self._swaps |= {b: a for a, b in self._swaps.items()}
         for call in self._calls:
             homes = (self._homes.get(access.buffer, access.buffer) for access in call.accesses)
@@ -83,13 +86,18 @@ class GridSchedule(Schedule):
 
     def _make_routines(self, keeps: bool) -> None:
         """Only stages of the loop keep their weights."""
-        whole, steadiness = self._whole, Steadiness(self._whole)
-        steady = {*program.writes(whole.before)} - steadiness.changing
+        whole, invariance = self._whole, Invariance(self._whole)
+        steady = {*program.writes(whole.before)} - invariance.changing
         limit, budget = min(self._limit // 3, 64 << 10), 96 // self.least_resident
         once = Fittings(
-            self.card, self._uniform, limit, budget, is_fuelled(whole), steadiness.counters
+            self.card,
+            self._uniform,
+            limit,
+            budget,
+            has_metered_loop(whole.loop.body),
+            invariance.counters,
         )
-        again = replace(once, keeps=True, varying=steadiness.varying)
+        again = replace(once, keeps=True, varying=invariance.varying)
         again = replace(again, steady=steady if whole.loop.body else set())
         keeping = set(self._hot * keeps)
         alike = defaultdict[Hashable, list[StageCall]](list)
@@ -138,6 +146,10 @@ class GridSchedule(Schedule):
     def geometry(self, values: Values, resident: int) -> Geometry:
         blocks = min(self._blocks(values, self.setting.multiprocessors), resident)
         return Geometry(blocks, blocks > 1 and self._waits, {"blocks": blocks})
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return any(group.uses_tensor_cores for group in self._groups)
 
     def functions(self) -> list[str]:
         few = len(self._calls) <= _MOST_INLINED

@@ -9,7 +9,7 @@ from ...backend import Candidate
 from ...ir.program import NotFusable
 from ...ir.shapes import Values
 from ...kernel import KernelSource
-from ...passes.products import products_first
+from ...passes.hoist_matmuls import hoist_to_program
 from ..rows import MANY_STEPS
 from ..schedule import Schedule, Setting
 from .block import BlockSchedule, EightRowSchedule
@@ -22,7 +22,7 @@ class ProductsFirst(Candidate):
     """The rest of the loop runs in blocks if one can hold its weights, and else in a grid."""
 
     def __init__(self, setting: Setting) -> None:
-        early, rest = products_first(setting.whole)
+        early, rest = hoist_to_program(setting.whole)
         self._early = GridSchedule(replace(setting, whole=early, prefix="early_"))
         self._rest, self._hertz = self._for_rest(replace(setting, whole=rest)), setting.card.hertz
         self.scope = self._rest.scope

@@ -7,6 +7,7 @@ from dataclasses import replace
 from .... import symbolic as sym
 from ...cxx import integer
 from ...ir import program
+from ...ir.expr import Buffer
 from ...ir.program import Axes, NotFusable, Program
 from ...ir.shapes import Values, typical
 from ...kernel import Geometry, Parameter, numbers
@@ -39,7 +40,7 @@ def unrolled_work(row: Program) -> int:
 
 class ThreadSchedule(RowSchedule):
     scope, threads, lanes = "thread", 64, 1
-    partial: Set[str] = frozenset()
+    partial: Set[Buffer] = frozenset()
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)

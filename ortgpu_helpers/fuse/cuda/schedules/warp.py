@@ -1,13 +1,12 @@
 """From 2 to 32 lanes of a warp own a row. Each has a part of one axis; shuffles reduce it."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 
+from ...analysis.axis_classes import AxisClasses
 from ...ir import program
-from ...ir.program import ARG_OPS, Assign, Axes, Axis, NotFusable, Program
+from ...ir.program import ARG_OPS, Assign, Axes, Axis, NotFusable, Program, all_axes
 from ...ir.shapes import typical
-from ...passes.families import Families, own_axes
-from ...passes.shares import Share, localised, narrowed, widened
+from ...passes.tiling import Narrower, Tile, group_rows, narrow_buffer
 from ..code import power_below
 from .thread import STATE, STATEMENT, ThreadSchedule
 
@@ -20,7 +19,7 @@ class WarpSchedule(ThreadSchedule):
     def split(self) -> tuple[Axes, Program]:
         rows, row = super().split()
         assigns = program.assignments(row.block)
-        extents = [a.extent for s in program.assignments(row.loop.body) for a in own_axes(s)]
+        extents = [a.extent for s in program.assignments(row.loop.body) for a in all_axes(s)]
         length = max(extents, key=typical, default=0)
         if not isinstance(length, int) or length < _SHORTEST or length % 2:
             raise NotFusable(f"a row has no axis of a fixed, even length from {_SHORTEST} on")
@@ -29,36 +28,38 @@ class WarpSchedule(ThreadSchedule):
         return self._side_by_side(rows, row) if length > 32 else (rows, row)
 
     def _in_lanes(self, row: Program, assigns: list[Assign], length: int) -> Program:
-        families, each, lane = (
-            Families(row.block),
+        classes, per_lane, lane = (
+            AxisClasses(row.block),
             length // self.lanes,
             Axis.named("lane", self.lanes),
         )
-        mixed: set[Hashable] = {families.of(buffer, dim) for _, buffer, dim, _ in families.crooked}
+        mixed = classes.remapped_classes()
         held = {}
         for assign in assigns:
-            held[id(assign)] = axes = tuple(a for a in own_axes(assign) if a.extent == length)
+            held[id(assign)] = axes = tuple(a for a in all_axes(assign) if a.extent == length)
             placed = assign.reduce_op in ARG_OPS and axes == assign.reduce_axes
-            if len(axes) > 1 or placed or any(families.of(id(assign), a) in mixed for a in axes):
+            if len(axes) > 1 or placed or any(classes.of_axis(assign, a) in mixed for a in axes):
                 raise NotFusable("the elements along a row's longest axis mix, other than in a sum")
-        shares = [Share(each * lane.value, Axis.named("p", each), each)]
-        spread = {families.of(key, axis) for key, axes in held.items() for axis in axes}
+        shares = [Tile(per_lane * lane.value, Axis.named("p", per_lane), per_lane)]
+        across_lanes = {classes.of_axis(a, axis) for a in assigns for axis in held[id(a)]}
         private = {
-            buffer: narrowed(buffer, (dims,), shares)
+            buffer: narrow_buffer(buffer, (dims,), shares)
             for buffer in program.buffers(row.block)
             if (
                 dims := tuple(
-                    d for d, _ in enumerate(buffer.shape) if families.of(buffer, d) in spread
+                    d
+                    for d, _ in enumerate(buffer.shape)
+                    if classes.of_dim(buffer, d) in across_lanes
                 )
             )
         }
-        partial = set()
+        narrower, partial = Narrower(shares, private), set()
 
         def change(old: Assign) -> Assign:
             axes = held[id(old)]
-            new = localised(old, (axes,), shares, private)
+            new = narrower.assignment(old, (axes,))
             if axes and axes[0] in old.reduce_axes:
-                partial.add(new.target.name)
+                partial.add(new.target)
             elif axes and old.target.kind == "local" and old.target not in private:
                 raise NotFusable("it scatters along a row's longest axis")
             elif not axes and old.target.kind == "output":
@@ -79,10 +80,9 @@ class WarpSchedule(ThreadSchedule):
         count = power_below(min(room, 4))
         if not rows or not row.states or count == 1 or rows[-1].extent % count != 0:
             return rows, row
-        last = Axis.named(rows[-1].symbol.name, rows[-1].extent // count)
-        block, wide = widened(row.block, rows[-1].symbol, count * last.value, count, count)
-        states = tuple(wide.get(state, state) for state in row.states)
-        return (*rows[:-1], last), replace(row.with_block(block), states=states)
+        groups, widener = group_rows(row, rows[-1], count, count)
+        self.partial = {widener.buffers.get(target, target) for target in self.partial}
+        return (*rows[:-1], groups), widener.widen_program(row)
 
     def functions(self) -> list[str]:
         row = self.row

@@ -7,13 +7,13 @@ is a product of its own, over columns that are moved by that much. A short sum m
 from dataclasses import replace
 
 from ... import symbolic as sym
+from ..analysis.matmul import Matmul, widest_load
 from ..ir import expr, program
 from ..ir.expr import Buffer
 from ..ir.program import Assign, Axis
-from .products import ProductAxes, widest_load
 
 
-def realigned(assign: Assign, product: ProductAxes, vector_bytes: int) -> tuple[Assign, ...]:
+def realigned(assign: Assign, product: Matmul, vector_bytes: int) -> tuple[Assign, ...]:
     load = widest_load(product.right, product.n + product.k)
     if not load or not load.buffer or product.batch or len(product.n + product.k) != 2:
         return (assign,)

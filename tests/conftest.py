@@ -57,7 +57,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """A thread that waits for a GPU takes no signal, so only a watchdog can end the wait."""
+    """Enforce --hang-seconds with a watchdog, as a thread that waits for a GPU takes no signal."""
     if not (seconds := item.config.getoption("--hang-seconds")):
         return (yield)
     faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[STDERR])
@@ -69,7 +69,7 @@ def pytest_runtest_protocol(item):
 
 @cache
 def lack_of(need):
-    """Why tests with that marker cannot run here, or nothing."""
+    """Return why the tests with that marker cannot run here, or nothing if they can."""
     try:
         if need == "nvrtc":
             nvrtc.version()
@@ -107,11 +107,13 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session", params=["cpu", "emulator", CUDA])
 def device(request):
+    """The name of each device."""
     return request.param
 
 
 @pytest.fixture(scope="session", params=["emulator", CUDA])
 def gpu(request):
+    """The emulator, and then a CUDA device if there is one."""
     gpu = devices.get(request.param)
     if gpu.is_emulated and (count := request.config.getoption("--multiprocessors")):
         gpu.limits = replace(gpu.limits, multiprocessors=count)
@@ -120,7 +122,7 @@ def gpu(request):
 
 @pytest.fixture(scope="session")
 def size(request, gpu):
-    """Picks from two values: one that fills a card, and one that is quick without a card."""
+    """A function that picks from two values: one that fills a card, and one that is quick."""
     is_physical = gpu.is_cuda and "STANDIN_LIBRARIES" not in os.environ
     chosen = request.config.getoption("--sizes") or ("full" if is_physical else "small")
     return lambda full, small: full if chosen == "full" else small
@@ -141,13 +143,13 @@ def _places(*guest_marks):
 
 @pytest.fixture(scope="session", params=_places(pytest.mark.hardware))
 def place(request):
-    """A session's keywords for each way into ORT."""
+    """A session's keywords for each mode: host, standalone (emulated and real) and guest."""
     return request.param
 
 
 @pytest.fixture(scope="session", params=_places())
 def any_place(request):
-    """The same, for models that need none of the CUDA provider's own kernels."""
+    """Like `place`, for a model that needs no kernel of the CUDA provider, so that mocks run it."""
     return request.param
 
 
@@ -155,5 +157,5 @@ def any_place(request):
     scope="session", params=[None, "cpu", "emulator", CUDA], ids=lambda name: name or "interpreter"
 )
 def engine(request):
-    """Each thing that runs a fused loop."""
+    """Each device that can run a fused loop, and None for the IR's interpreter."""
     return request.param and devices.get(request.param)

@@ -1,4 +1,7 @@
-"""Hold our struct positions against ONNX Runtime's headers: check_abi.py INCLUDE_FOLDER"""
+"""Check the positions in ort/capi/abi.py against ONNX Runtime's headers.
+
+Usage: check_abi.py INCLUDE_FOLDER. It gives the C compiler one static assertion for each position.
+"""
 
 import os
 import runpy

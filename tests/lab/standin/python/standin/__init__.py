@@ -50,7 +50,7 @@ launch_options: dict[str, Any] = {}  # keywords for `ptxlab.launch`, such as `ma
 
 
 def counters(stream: int | None = None) -> Counters:
-    """Totals for the process, or for one stream. Calls that take no stream count under 0."""
+    """Return the totals of the process, or of a stream. Calls with no stream count under 0."""
     counts = (ctypes.c_long * len(astuple(Counters())))()
     if library().standin_counters(ctypes.c_void_p(-1 if stream is None else stream), counts):
         raise ValueError(f"{stream:#x} is not a live stream")
@@ -58,12 +58,12 @@ def counters(stream: int | None = None) -> Counters:
 
 
 def streams() -> set[int]:
-    """The handles of all live streams but the default ones, whoever made them."""
+    """Return the handles of all live streams but the default ones, whoever made them."""
     after = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("standin_next_stream", library()))
-    found, stream = set(), None
+    handles, stream = set(), None
     while stream := after(stream):
-        found.add(stream)
-    return found
+        handles.add(stream)
+    return handles
 
 
 def is_device_pointer(address: int) -> bool:
@@ -72,7 +72,7 @@ def is_device_pointer(address: int) -> bool:
 
 @cache
 def library(name: str = "libcuda.so.1") -> ctypes.CDLL:
-    """One of the stand-in libraries, to call directly."""
+    """Return one of the stand-in libraries, to call directly."""
     if "STANDIN_LIBRARIES" not in os.environ:
         raise RuntimeError("start this program with `python standin/run.py -- ...`")
     return ctypes.CDLL(str(Path(os.environ["STANDIN_LIBRARIES"], name)))

@@ -37,7 +37,7 @@ PROPERTIES = {
 
 
 def functions(runtime: Any) -> dict[str, Callable[..., Any]]:
-    """The replacements by name, given CuPy's own module for its classes."""
+    """Return the replacements by name. `runtime` is CuPy's own module, which has its classes."""
     cudart = standin.library("libcudart.so.13")
     cudart.cudaGetErrorString.restype = ctypes.c_char_p
     error_type, word = runtime.CUDARuntimeError, c_ssize_t  # Globals vanish before CuPy's frees.
@@ -78,17 +78,19 @@ def functions(runtime: Any) -> dict[str, Callable[..., Any]]:
         return runtime.PointerAttributes(device, out[1], out[2], kind)
 
     def properties(device: int) -> dict[str, Any]:
-        known = {key: made["deviceGetAttribute"](a, device) for key, a in PROPERTIES.items()}
-        return {"name": b"standin", "totalGlobalMem": memory_info()[1], **known}
+        attributes = {
+            key: replacements["deviceGetAttribute"](a, device) for key, a in PROPERTIES.items()
+        }
+        return {"name": b"standin", "totalGlobalMem": memory_info()[1], **attributes}
 
-    made: dict[str, Callable[..., Any]] = {name: action(name) for name in ACTIONS.split()}
-    made |= {name: query(name, t) for t, names in QUERIES.items() for name in names.split()}
-    made |= {
+    replacements: dict[str, Callable[..., Any]] = {name: action(name) for name in ACTIONS.split()}
+    replacements |= {name: query(name, t) for t, names in QUERIES.items() for name in names.split()}
+    replacements |= {
         "check_status": check,
         "memGetInfo": memory_info,
         "_ensure_context": memory_info,
-        "_getCUDAMajorVersion": lambda: made["runtimeGetVersion"]() // 1000,
-        "_getLocalRuntimeVersion": made["runtimeGetVersion"],
+        "_getCUDAMajorVersion": lambda: replacements["runtimeGetVersion"]() // 1000,
+        "_getLocalRuntimeVersion": replacements["runtimeGetVersion"],
         "getDeviceProperties": properties,
         "deviceGetPCIBusId": lambda device: "0000:00:00.0",
         "pointerGetAttributes": pointer_attributes,
@@ -99,4 +101,4 @@ def functions(runtime: Any) -> dict[str, Callable[..., Any]]:
         "streamWaitEvent": lambda s, e, flags=0: check(call("streamWaitEvent", s, e, flags)),
         "launchHostFunc": host_function,
     }
-    return made
+    return replacements

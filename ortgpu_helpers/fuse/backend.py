@@ -54,9 +54,11 @@ class Lowered:
     @cached_property
     def _widths(self) -> set[str]:
         """The sizes that are only ever factors of an extent, so that rounding empties no axis."""
-        whole = self.program
-        extents = {n for size in whole.loop.growing for n in (size.first, size.base, size.step)}
-        for found in walk(whole.block):
+        loop_program = self.program
+        extents = {
+            n for size in loop_program.loop.growing for n in (size.first, size.base, size.step)
+        }
+        for found in walk(loop_program.block):
             if isinstance(found, Assign):
                 extents.update(axis.extent for axis in found.axes + found.reduce_axes)
             elif isinstance(found, Loop):

@@ -105,12 +105,12 @@ def batchable(loop: Loop, movable: Set[Buffer], changing: Iterable[Buffer]) -> B
 class Invariance:
     """Tells which expressions have the same value in every step of a program's loop."""
 
-    def __init__(self, subject: Program) -> None:
-        self.changing = {*program.writes(subject.loop.body), *subject.states}
+    def __init__(self, loop_program: Program) -> None:
+        self.changing = {*program.writes(loop_program.loop.body), *loop_program.states}
         """The buffers whose contents may differ from step to step."""
-        self.varying = _counters((subject.loop,))
+        self.varying = _counters((loop_program.loop,))
         """The counters and growing sizes of the loop, and of the loops inside it."""
-        self.counters = _counters(subject.block)
+        self.counters = _counters(loop_program.block)
         """The same, with those of any loops before and after it."""
 
     def is_invariant(self, x: Expr) -> bool:

@@ -29,8 +29,15 @@ _USUAL_SIZES = (1, 2, 4, 8, 16, 64, 1024)
 class _Tiled(Candidate):
     scope = SCOPE
 
-    def __init__(self, name: str, whole: Program, schedule: TileSchedule, threads: int) -> None:
-        self.name, self._whole, self._schedule, self._threads = name, whole, schedule, threads
+    def __init__(
+        self, name: str, loop_program: Program, schedule: TileSchedule, threads: int
+    ) -> None:
+        self.name, self._program, self._schedule, self._threads = (
+            name,
+            loop_program,
+            schedule,
+            threads,
+        )
 
     def seconds(self, values: Values) -> float:
         """On one thread, so that the choice, and with it each result, is the same on any number."""
@@ -38,7 +45,7 @@ class _Tiled(Candidate):
 
     @cached_property
     def kernels(self) -> Sequence[KernelSource]:
-        return render(self._whole, self._schedule, self._threads)
+        return render(self._program, self._schedule, self._threads)
 
     def __str__(self) -> str:
         return str(self._schedule)
@@ -47,17 +54,19 @@ class _Tiled(Candidate):
 class _Prepared:
     """What all of a program's candidates start from."""
 
-    def __init__(self, whole: Program) -> None:
-        self.whole = resumable(in_place(promote_float16(whole), every_copy=True))
+    def __init__(self, loop_program: Program) -> None:
+        self.loop_program = resumable(in_place(promote_float16(loop_program), every_copy=True))
         self.rows, self.row = (
-            ((), self.whole) if whole.loop.growing else rows.split(self.whole, leading_only=False)
+            ((), self.loop_program)
+            if loop_program.loop.growing
+            else rows.split(self.loop_program, leading_only=False)
         )
-        assigns = program.assignments(whole.loop.body)
+        assigns = program.assignments(loop_program.loop.body)
         self.factors = {*program.reads([assign for assign in assigns if assign.is_product])}
         sizes = (n for a in assigns for n in program.extents(a.axes + a.reduce_axes))
-        steady = {size.symbol for size in whole.loop.growing if size.step == 0}
+        invariant = {size.symbol for size in loop_program.loop.growing if size.step == 0}
         self.widths = sorted(
-            {s.name for n in sizes for s in sym.symbols(n) if s.below is None or s in steady}
+            {s.name for n in sizes for s in sym.symbols(n) if s.below is None or s in invariant}
         )
         """The sizes on which the shape of a step's work depends."""
         self.found: dict[object, dict[str, Candidate | str]] = {}
@@ -81,17 +90,19 @@ class CpuBackend(Backend):
         empty = any(value(axis.extent, values) == 0 for axis in prepared.rows)
         if (key := (*usual.values(), empty, frozenset(constants))) not in prepared.found:
             usual = {**dict.fromkeys([*values, "keep"], TYPICAL), str(INNER): 8, **usual}
-            whole = lowered.program
-            weights = {x for k, x in enumerate(whole.inputs) if k in constants} & prepared.factors
-            cuts = [] if empty else tile_rows(prepared.rows)
+            loop_program = lowered.program
+            weights = {
+                x for k, x in enumerate(loop_program.inputs) if k in constants
+            } & prepared.factors
+            tiled_axes = [] if empty else tile_rows(prepared.rows)
             ways: dict[str, TiledAxis | None] = {"vectors inside rows": None}
-            ways |= {f"vectors across row axis {k}": cut for k, cut in enumerate(cuts)}
-            start = prepared.row if cuts else prepared.whole
+            ways |= {f"vectors across row axis {k}": tiled for k, tiled in enumerate(tiled_axes)}
+            start = prepared.row if tiled_axes else prepared.loop_program
             prepared.found[key] = {
                 name: _Tiled(
                     name,
-                    whole,
-                    TileSchedule(start, cuts, inner, self._processor, weights, usual),
+                    loop_program,
+                    TileSchedule(start, tiled_axes, inner, self._processor, weights, usual),
                     self._threads,
                 )
                 for name, inner in ways.items()

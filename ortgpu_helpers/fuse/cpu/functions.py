@@ -1,4 +1,4 @@
-"""Each sweep or product as a C++ function of its buffers. Like ones get the same text."""
+"""Each loop nest or product as a C++ function of its buffers. Like ones get the same text."""
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack
@@ -7,29 +7,29 @@ from onnx_ir import DataType
 
 from ... import symbolic as sym
 from .. import cxx
-from ..cxx import TYPES, bare, integer
+from ..cxx import TYPES, integer, strip_parens
 from ..cxx.writer import Writer
 from ..ir import expr, program
 from ..ir.expr import BOOL, INT64, TRUE, Expr
 from ..ir.program import ARG_OPS, STEP, Assign, Axes, Axis, stride
 from ..kernel import free_symbols
-from .products import MatrixProduct
-from .sweeps import Sweep, statements, turning
-from .vectors import Lanes
+from .nests import LoopNest, statements, transposed_axes
+from .products import MatmulCall
+from .vectors import VectorWriter
 
 
 def load_text(x: Expr, name: str, load: Callable[[Expr], str]) -> str:
     assert x.buffer is not None
     offset = expr.flatten(x.args, x.buffer.shape)
     text = cxx.expression(offset, load) if offset.symbolic is None else integer(offset.symbolic)
-    return f"{name}[{bare(text)}]"
+    return f"{name}[{strip_parens(text)}]"
 
 
-def _streams(sweep: Sweep, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
+def _streams(nest: LoopNest, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
     """What a later step will touch, where a tile has only a short run of each step's elements."""
-    for assign in sweep.assigns if sweep.along else ():
+    for assign in nest.assigns if nest.along else ():
         for x in (*assign.value.nodes(), assign.target[assign.at]):
-            assert sweep.along is not None
+            assert nest.along is not None
             if (
                 x.buffer
                 and x.buffer.kind in ("input", "output")
@@ -37,7 +37,7 @@ def _streams(sweep: Sweep, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
             ):
                 step = [symbol for symbol in x.symbols if symbol.name == STEP]
                 is_tiled = not tile_starts.isdisjoint(x.symbols)
-                if step and is_tiled and stride(x, sweep.along.symbol) == 1:
+                if step and is_tiled and stride(x, nest.along.symbol) == 1:
                     yield expr.substitute(x, {step[0]: sym.of(step[0]) + 2})
 
 
@@ -46,19 +46,19 @@ class Function(Writer):
 
     def __init__(
         self,
-        stage: Sweep | MatrixProduct,
+        stage: LoopNest | MatmulCall,
         vector_bytes: int,
         shared: Axis | None,
         far: bool,
         tile_starts: Set[sym.Symbol],
     ) -> None:
-        """A sweep also takes a range of its `shared` axis. `far` weights do not stay in L2.
+        """A loop nest also takes a range of its `shared` axis. `far` weights do not stay in L2.
 
         `tile_starts` are the symbols that say where the current tile of rows begins.
         """
         super().__init__()
         block, self.shared = statements(stage), shared
-        values = stage.values if isinstance(stage, Sweep) else set()
+        values = stage.in_registers if isinstance(stage, LoopNest) else set()
         used = program.buffers(block)
         self.buffers = [buffer for buffer in used if buffer not in values]
         self.symbols = free_symbols(block)
@@ -67,12 +67,12 @@ class Function(Writer):
         self._vector_bytes, self._far = vector_bytes, far
         self._tile_starts = tile_starts
         with self.braces():
-            if isinstance(stage, MatrixProduct):
+            if isinstance(stage, MatmulCall):
                 self._product(stage)
-            elif len(stage.assigns) == 1 and (pair := turning(stage.assigns[0])):
-                self._turn(stage.assigns[0], *pair)
+            elif len(stage.assigns) == 1 and (pair := transposed_axes(stage.assigns[0])):
+                self._transpose(stage.assigns[0], *pair)
             else:
-                self._sweep(stage)
+                self._nest(stage)
         written = set(program.writes(block))
         self._parameters = {"threads": "const Threads&"}
         """The C++ type of each parameter, by name."""
@@ -88,11 +88,11 @@ class Function(Writer):
             self.lines
         )
 
-    def sharing(self, sweep: Sweep, name: str) -> str:
+    def threaded_wrapper(self, nest: LoopNest, name: str) -> str:
         """A function that shares the range among threads, given the name of this one."""
         axis = self.shared
         assert axis is not None
-        sizes = integer(axis.extent), "16" if axis == sweep.along else "1", integer(sweep.cycles)
+        sizes = integer(axis.extent), "16" if axis == nest.along else "1", integer(nest.cycles)
         passed = ", ".join(self._parameters)
         part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({passed}, low, high); }}"
         return f"({self._formals}) {{\n  threads.share({', '.join(sizes)}, {part});\n}}"
@@ -102,53 +102,53 @@ class Function(Writer):
         return self._values.get(x.buffer) or load_text(x, self._names[x.buffer], self._load)
 
     def _scalar(self, x: Expr) -> str:
-        return bare(cxx.expression(x, self._load))
+        return strip_parens(cxx.expression(x, self._load))
 
-    def _loops(self, stack: ExitStack, axes: Axes, sweep: Sweep | None = None) -> None:
-        """The axis of a sweep's vectors is innermost."""
-        along = sweep.along if sweep else None
+    def _loops(self, stack: ExitStack, axes: Axes, nest: LoopNest | None = None) -> None:
+        """The axis of a loop nest's vectors is innermost."""
+        along = nest.along if nest else None
         for axis in sorted(axes, key=lambda axis: axis == along):
             name, ranged = axis.symbol, axis == self.shared
             low, high = ("low", "high") if ranged else ("0", integer(axis.extent))
-            step = sweep.lanes if sweep and axis == along else 1
+            step = nest.lanes if nest and axis == along else 1
             stack.enter_context(
                 self.braces(f"for (i64 {name} = {low}; {name} < {high}; {name} += {step})")
             )
 
-    def _sweep(self, sweep: Sweep) -> None:
+    def _nest(self, nest: LoopNest) -> None:
         lanes = None
-        if along := sweep.along:
-            whole = sym.mod(along.extent, sweep.lanes) == 0
-            left = None if whole else f"{integer(along.extent)} - {along.symbol}"
-            lanes = Lanes(along.symbol, sweep.lanes, left, self._load, self._values)
+        if along := nest.along:
+            fills_vectors = sym.mod(along.extent, nest.lanes) == 0
+            left = None if fills_vectors else f"{integer(along.extent)} - {along.symbol}"
+            lanes = VectorWriter(along.symbol, nest.lanes, left, self._load, self._values)
         with ExitStack() as stack:
-            self._loops(stack, sweep.axes, sweep)
-            if sweep.assigns[0].reduce_op:
-                self._reduce(sweep, lanes)
+            self._loops(stack, nest.axes, nest)
+            if nest.assigns[0].reduce_op:
+                self._reduce(nest, lanes)
                 return
-            for x in dict.fromkeys(_streams(sweep, self._tile_starts)):
+            for x in dict.fromkeys(_streams(nest, self._tile_starts)):
                 self.line(f"__builtin_prefetch(&{self._load(x)});")
-            for assign in sweep.assigns:
+            for assign in nest.assigns:
                 text = lanes.vector(assign.value) if lanes else self._scalar(assign.value)
                 self._store(assign, text, lanes)
 
-    def _store(self, assign: Assign, text: str, lanes: Lanes | None) -> None:
+    def _store(self, assign: Assign, text: str, lanes: VectorWriter | None) -> None:
         target = assign.target
         if target in self._values:
-            self.line(f"const auto {self._values[target]} = {bare(text)};")
+            self.line(f"const auto {self._values[target]} = {strip_parens(text)};")
         elif lanes:
             self.line(lanes.store(target[assign.at], text, assign.predicate))
         else:
-            with self.provided(cxx.expression(assign.predicate, self._load)):
+            with self.only_if(cxx.expression(assign.predicate, self._load)):
                 if target.kind == "fault":
                     self.line(f"fail(status, {self._names[target]}, {text});")
                 else:
                     self.line(f"{self._load(target[assign.at])} = {text};")
 
-    def _reduce(self, sweep: Sweep, lanes: Lanes | None) -> None:
-        inner = sweep.assigns[0].reduce_axes
-        across = lanes if sweep.along in inner else None
-        for k, assign in enumerate(sweep.assigns):
+    def _reduce(self, nest: LoopNest, lanes: VectorWriter | None) -> None:
+        inner = nest.assigns[0].reduce_axes
+        across = lanes if nest.along in inner else None
+        for k, assign in enumerate(nest.assigns):
             dtype = assign.value.dtype
             nothing = expr.identity(assign.reduce_op, dtype)
             start = lanes.splat(nothing) if lanes else self._scalar(nothing)
@@ -156,13 +156,13 @@ class Function(Writer):
             if assign.reduce_op in ARG_OPS:
                 self.line(f"{f'v::Mask<{lanes.kind(dtype)}>' if lanes else 'i64'} place{k}{{}};")
         with ExitStack() as stack:
-            self._loops(stack, inner, sweep)
-            for k, assign in enumerate(sweep.assigns):
+            self._loops(stack, inner, nest)
+            for k, assign in enumerate(nest.assigns):
                 if lanes:
                     self._add_vector(assign, k, lanes, across is not None)
                 else:
                     self._add_scalar(assign, k)
-        for k, assign in enumerate(sweep.assigns):
+        for k, assign in enumerate(nest.assigns):
             op, dtype = ARG_OPS.get(assign.reduce_op, assign.reduce_op), assign.value.dtype
             result = f"place{k}" if assign.reduce_op in ARG_OPS else f"total{k}"
             if across:
@@ -187,26 +187,27 @@ class Function(Writer):
         if op in ARG_OPS:
             self.line(f"const auto next{k} = {self._scalar(x)};")
             better = f"next{k} {'>' if op == 'argmax' else '<'} {total}"
-            with self.provided(f"{better} || (next{k} != next{k} && {total} == {total})"):
+            with self.only_if(f"{better} || (next{k} != next{k} && {total} == {total})"):
                 self.line(f"{total} = next{k}, place{k} = {assign.reduce_axes[0].symbol};")
         elif (op, x.op) == ("add", "mul") and x.dtype.is_floating_point():
             self.line(f"{total} = fma({', '.join(map(self._scalar, x.args))}, {total});")
         else:
-            self.line(
-                f"{total} = {bare(cxx.operation(op, x.dtype, total, f'({self._scalar(x)})'))};"
-            )
+            updated = cxx.operation(op, x.dtype, total, f"({self._scalar(x)})")
+            self.line(f"{total} = {strip_parens(updated)};")
 
-    def _add_vector(self, assign: Assign, k: int, lanes: Lanes, across: bool) -> None:
+    def _add_vector(self, assign: Assign, k: int, lanes: VectorWriter, across: bool) -> None:
         op, x, total = assign.reduce_op, assign.value, f"total{k}"
         ragged = across and lanes.left
         if op in ARG_OPS:
             self.line(f"const auto next{k} = {lanes.vector(x)};")
             better = f"v::{'above' if op == 'argmax' else 'under'}(next{k}, {total})"
             better = f"v::both({better}, v::below<{lanes.count}>({ragged}))" if ragged else better
-            turn = f"{assign.reduce_axes[0].symbol}{f' / {lanes.count}' * across}"
+            iteration = f"{assign.reduce_axes[0].symbol}{f' / {lanes.count}' * across}"
             self.line(f"const auto better{k} = {better};")
             self.line(f"{total} = better{k} ? next{k} : {total};")
-            self.line(f"place{k} = better{k} ? v::splat<decltype(place{k})>({turn}) : place{k};")
+            self.line(
+                f"place{k} = better{k} ? v::splat<decltype(place{k})>({iteration}) : place{k};"
+            )
             return
         if (op, x.op) == ("add", "mul") and x.dtype.is_floating_point():
             new = f"v::fma({', '.join(map(lanes.vector, x.args))}, {total})"
@@ -230,7 +231,7 @@ class Function(Writer):
         strides = (integer((axis and stride(x, axis.symbol)) or 0) for axis in steps)
         return ", ".join([address, *strides])
 
-    def _turn(self, assign: Assign, read: Axis, written: Axis) -> None:
+    def _transpose(self, assign: Assign, read: Axis, written: Axis) -> None:
         pair = read, written
         sides = (
             self._operand(assign.target[assign.at], pair, read),
@@ -242,7 +243,7 @@ class Function(Writer):
                 f"v::turn({', '.join(sides)}, {integer(written.extent)}, {integer(read.extent)});"
             )
 
-    def _product(self, product: MatrixProduct) -> None:
+    def _product(self, product: MatmulCall) -> None:
         m, n, k = product.m, product.n, product.k
 
         def operand(x: Expr, *steps: Axis | None, valid: Expr = TRUE) -> str:

@@ -66,7 +66,7 @@ _MICRO_KERNELS = (
 
 
 @dataclass(frozen=True)
-class MatrixProduct:
+class MatmulCall:
     """For each value of the `outer` axes, c[m, n] is the sum of a[m, k] * b[k, n]."""
 
     assign: Assign
@@ -105,7 +105,7 @@ class MatrixProduct:
     def rows(self) -> Int:
         return sym.product(program.extents(self.m))
 
-    def working(self, vector_bytes: int, values: Values) -> Int:
+    def compute_cycles(self, vector_bytes: int, values: Values) -> Int:
         """The cycles of its multiply-adds, at two vectors a cycle."""
         lanes = vector_bytes // int(self.c.dtype.itemsize)
         n, k, rows = self.n.extent, self.k.extent, self.rows
@@ -128,7 +128,9 @@ class MatrixProduct:
         return sym.product(program.extents(self.outer)) * (work + 40)
 
     def cycles(self, vector_bytes: int, values: Values) -> Int:
-        return sym.maximum(self.working(vector_bytes, values), read_cycles(self.assign, values))
+        return sym.maximum(
+            self.compute_cycles(vector_bytes, values), read_cycles(self.assign, values)
+        )
 
 
 def _copied(x: Expr, axes: Axes, name: str) -> tuple[Assign, Expr]:
@@ -157,7 +159,7 @@ def _run_of(axes: Axes, *loads: Expr) -> Axes:
     return ()
 
 
-def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> MatrixProduct | None:
+def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> MatmulCall | None:
     """Return the assignment as a call of a micro-kernel, or None if no kernel takes it.
 
     Any buffers that the call needs are named after `name`. `usual` are the sizes to tune for.
@@ -188,7 +190,7 @@ def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> Matrix
 
     vectors = _panel_vectors(n, vector_bytes // int(product.accumulator.itemsize))
     fetches = not kernel.along_k and rows > _STREAMING_ROWS
-    return MatrixProduct(
+    return MatmulCall(
         assign, outer, m, n, k, a, right.stored, right.valid, kernel.name, vectors,
         tuple(copies), tuple(coding), fetches,
     )  # fmt: skip
@@ -252,20 +254,24 @@ class Packer:
         self._vector_bytes, self._usual, self._left = vector_bytes, usual, _MOST_PACKED
         self._total = sum(n for buffer in constants if isinstance(n := buffer.nbytes, int))
         self._constants = constants if self._total <= _MOST_PACKED else frozenset()
-        self.made: dict[object, Assign] = {}
+        self.packings: dict[object, Assign] = {}
 
-    def may_pack(self, product: MatrixProduct) -> bool:
+    def may_pack(self, product: MatmulCall) -> bool:
         b, n, k = product.b, product.n, product.k
         if self._total > 4 * L2_BYTES and self._has_few_rows(product):
             return False  # Several runs side by side come faster from memory than one.
-        steady = b.buffer in self._constants or (b.buffer is not None and b.buffer.kind == "table")
+        invariant = b.buffer in self._constants or (
+            b.buffer is not None and b.buffer.kind == "table"
+        )
         alone = b.symbols <= {n.symbol, k.symbol} and all(i.symbolic is not None for i in b.args)
-        return steady and alone and product.valid == TRUE and isinstance(n.extent * k.extent, int)
+        return (
+            invariant and alone and product.valid == TRUE and isinstance(n.extent * k.extent, int)
+        )
 
-    def _has_few_rows(self, product: MatrixProduct) -> bool:
+    def _has_few_rows(self, product: MatmulCall) -> bool:
         return value(product.rows, self._usual) <= _STREAMING_ROWS
 
-    def packed(self, product: MatrixProduct) -> MatrixProduct:
+    def packed(self, product: MatmulCall) -> MatmulCall:
         if not self.may_pack(product):
             return product
         b, n, k = product.b, product.n, product.k
@@ -275,12 +281,12 @@ class Packer:
         column = panel.value * width + lane.value
         source = expr.substitute(b, {n.symbol: column, k.symbol: row.value})
         source = expr.guard(expr.index(column) < expr.index(n.extent), source)
-        if (source, shape) not in self.made:
-            target = Buffer(f"packed{len(self.made)}", "packed", b.dtype, shape)
+        if (source, shape) not in self.packings:
+            target = Buffer(f"packed{len(self.packings)}", "packed", b.dtype, shape)
             if not sym.le(target.nbytes, self._left):
                 return product
             self._left -= value(target.nbytes, {})
-            self.made[source, shape] = Assign(axes, target, program.indices(axes), source)
-        panels = self.made[source, shape].target[(expr.ZERO,) * 3]
+            self.packings[source, shape] = Assign(axes, target, program.indices(axes), source)
+        panels = self.packings[source, shape].target[(expr.ZERO,) * 3]
         fetches = self._total > L2_BYTES and not self._has_few_rows(product)
         return replace(product, b=panels, kind="packed", fetches=fetches)

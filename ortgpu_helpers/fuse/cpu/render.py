@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from ... import symbolic as sym
 from .. import cxx, kernel
-from ..cxx import TYPES, bare, integer
+from ..cxx import TYPES, integer, strip_parens
 from ..cxx.prelude import prelude
 from ..cxx.steps import StepControl, inner_loop_head
 from ..cxx.writer import Writer
@@ -14,11 +14,11 @@ from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Axis, If, Program
 from ..ir.shapes import Values, typical, value
 from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
-from . import sweeps
+from . import nests
 from .functions import Function, load_text
-from .products import MatrixProduct
+from .nests import ControlFlow, LoopNest, Stage
+from .products import MatmulCall
 from .schedule import TileSchedule
-from .sweeps import Nested, Stage, Sweep
 from .tiles import AHEAD, FROM, STEPS
 
 # No fast-math: these only say that nothing reads errno or the exception flags.
@@ -30,13 +30,13 @@ OPTIONS = (
 
 SCOPE = "cpu"
 
-_MOST_INLINED = 40  # stages. A longer step calls its functions, so that layers share their code.
-_SHARED_CYCLES = 20_000  # A sweep that can never take so long stays on one thread.
+_MAX_INLINED = 40  # stages. A longer step calls its functions, so that layers share their code.
+_SHARED_CYCLES = 20_000  # A loop nest that can never take so long stays on one thread.
 
 
-def render(whole: Program, schedule: TileSchedule, threads: int) -> list[KernelSource]:
+def render(loop_program: Program, schedule: TileSchedule, threads: int) -> list[KernelSource]:
     """The launch that packs weights, if any, and the one that runs the steps. One text has both."""
-    writer = _Steps(schedule, whole)
+    writer = _Steps(schedule, loop_program)
     writer.everything()
     text, flags = writer.source(), (*OPTIONS, *schedule.processor.flags)
 
@@ -57,13 +57,13 @@ def render(whole: Program, schedule: TileSchedule, threads: int) -> list[KernelS
 
 
 class _Steps(Writer):
-    def __init__(self, schedule: TileSchedule, whole: Program) -> None:
+    def __init__(self, schedule: TileSchedule, loop_program: Program) -> None:
         super().__init__()
         self._schedule, self._loop = schedule, schedule.program.loop
-        packing = tuple(schedule.packer.made.values())
+        packing = tuple(schedule.packer.packings.values())
         self._block = (*packing, *schedule.block)
         self._used = program.buffers(self._block)
-        self._faults = {flag: k for k, flag in enumerate(whole.faults, 1)}
+        self._faults = {flag: k for k, flag in enumerate(loop_program.faults, 1)}
         self._control = StepControl(self, self._loop, self._text)
         self._metered = self._control.is_fuelled
         self._functions: dict[str, str] = {}
@@ -72,10 +72,10 @@ class _Steps(Writer):
             "tasks",
             "helpers",
             str(AHEAD),
-            *(str(c.capacity) for c in schedule.free_cuts),
+            *(str(c.capacity) for c in schedule.dynamic_axes),
         ]
         self.parameters = [
-            *kernel.number_parameters(whole, self._block),
+            *kernel.number_parameters(loop_program, self._block),
             *kernel.numbers(names),
             Parameter("pitch", Role.NUMBER, schedule.scratch_bytes),
             Parameter("scratch", Role.WORK, schedule.scratch_bytes * sym.symbol("tasks")),
@@ -83,7 +83,7 @@ class _Steps(Writer):
         if self._faults or self._metered or self._loop.go != TRUE:
             self.parameters.append(Parameter("status", Role.STATUS))
         self._named = len(self.parameters)
-        self.parameters += kernel.buffer_parameters(whole, self._used)
+        self.parameters += kernel.buffer_parameters(loop_program, self._used)
         self._numbers = {p.buffer: k for k, p in enumerate(self.parameters)}
 
     def source(self) -> str:
@@ -91,11 +91,11 @@ class _Steps(Writer):
         headers = [cxx.header(name, str(__package__)) for name in ("vector.h", "math.h", "host.h")]
         headers.insert(0, f"constexpr int VECTOR_BYTES = {processor.vector_bytes};")
         products = any(
-            isinstance(s, MatrixProduct)
+            isinstance(s, MatmulCall)
             for part in self._schedule.parts
-            for s, _ in sweeps.leaves(part)
+            for s, _ in nests.leaves(part)
         )
-        inlined = sum(1 for _ in sweeps.leaves(self._schedule.body)) <= _MOST_INLINED
+        inlined = sum(1 for _ in nests.leaves(self._schedule.body)) <= _MAX_INLINED
         kind = "static FUNCTION" if inlined else "static OUT_OF_LINE"
         count = len(self.parameters)
         lines = [
@@ -139,7 +139,7 @@ class _Steps(Writer):
                 kind = {Role.WORK: "char*", Role.STATUS: "Status*"}.get(role, "i64")
                 self.line(f"{kind} const {name} = ({kind})words[{k}];")
             self.line("Threads threads{host, helpers};")
-            with self.provided("packs"):
+            with self.only_if("packs"):
                 self._stages(schedule.packing)
                 self.line("return;")
             self.line(f"char *slot[{len(sizes) + 1}], *next = scratch + task * pitch;")
@@ -148,16 +148,18 @@ class _Steps(Writer):
             for buffer in slots:
                 if not buffer.shape:
                     self.line(f"{TYPES[buffer.dtype]} {buffer.name}{{}};")
-            counts = [sym.ceildiv(cut.axis.extent, cut.capacity) for cut in schedule.free_cuts]
+            counts = [
+                sym.ceildiv(tiled.axis.extent, tiled.capacity) for tiled in schedule.dynamic_axes
+            ]
             head = f"for (i64 tile = task; tile < {integer(sym.product(counts))}; tile += tasks)"
             with self.braces(head):
-                for k, cut in enumerate(schedule.free_cuts):
+                for k, tiled in enumerate(schedule.dynamic_axes):
                     number = (
                         f"tile / {integer(sym.product(counts[k + 1 :]))} % {integer(counts[k])}"
                     )
-                    self.line(f"const i64 {cut.start} = {number} * {cut.capacity};")
-                    left = f"{integer(cut.axis.extent)} - {cut.start}"
-                    self.line(f"const i64 {cut.count} = least<i64>({cut.capacity}, {left});")
+                    self.line(f"const i64 {tiled.start} = {number} * {tiled.capacity};")
+                    left = f"{integer(tiled.axis.extent)} - {tiled.start}"
+                    self.line(f"const i64 {tiled.count} = least<i64>({tiled.capacity}, {left});")
                 self._tile()
 
     def _tile(self) -> None:
@@ -183,20 +185,20 @@ class _Steps(Writer):
         self._stages(schedule.after)
 
     def _stages(self, stages: Sequence[Stage]) -> None:
-        if len(stages) > _MOST_INLINED:  # A compiler's time grows as the square of a function.
-            for at in range(0, len(stages), _MOST_INLINED):
+        if len(stages) > _MAX_INLINED:  # A compiler's time grows as the square of a function.
+            for at in range(0, len(stages), _MAX_INLINED):
                 with self.braces("[&]() OUT_OF_LINE"):
-                    self._stages(stages[at : at + _MOST_INLINED])
+                    self._stages(stages[at : at + _MAX_INLINED])
                 self.lines[-1] += "();"
             return
         for stage in stages:
-            if pair := self._schedule.swapped(stage):
+            if pair := self._schedule.swappable_copy(stage):
                 a, b = (f"slot[{self._schedule.slots[0][buffer]}]" for buffer in pair)
                 self.line(f"next = {a}, {a} = {b}, {b} = next;")
-            elif not isinstance(stage, Nested):
+            elif not isinstance(stage, ControlFlow):
                 self._call(stage)
             elif isinstance(loop := stage.statement, If):
-                with self.braces(f"if ({bare(self._text(loop.condition))})"):
+                with self.braces(f"if ({strip_parens(self._text(loop.condition))})"):
                     self._stages(stage.parts[0])
                 with self.braces("else"):
                     self._stages(stage.parts[1])
@@ -204,9 +206,9 @@ class _Steps(Writer):
                 with self.braces(inner_loop_head(loop, self._text, "must_stop(stop)")):
                     self._stages(stage.parts[0])
 
-    def _call(self, stage: Sweep | MatrixProduct) -> None:
+    def _call(self, stage: LoopNest | MatmulCall) -> None:
         schedule, shared = self._schedule, None
-        if isinstance(stage, Sweep) and not schedule.cuts:
+        if isinstance(stage, LoopNest) and not schedule.tiled_axes:
             shared = _axis_to_share(stage, schedule.usual)
         function = Function(
             stage,
@@ -216,8 +218,8 @@ class _Steps(Writer):
             schedule.tile_starts,
         )
         name = self._named_function(function.text)
-        if isinstance(stage, Sweep) and shared:
-            name = self._named_function(function.sharing(stage, name))
+        if isinstance(stage, LoopNest) and shared:
+            name = self._named_function(function.threaded_wrapper(stage, name))
         arguments = ", ".join(["threads", *map(self._pointer, function.buffers), *function.symbols])
         # Once the fuel is spent, values mean nothing.
         checks = self._metered and any(b.kind == "fault" for b in function.buffers)
@@ -227,9 +229,9 @@ class _Steps(Writer):
         return self._functions.setdefault(text, f"stage{len(self._functions)}")
 
 
-def _axis_to_share(sweep: Sweep, usual: Values) -> Axis | None:
+def _axis_to_share(nest: LoopNest, usual: Values) -> Axis | None:
     """The first that is usually longer than 1, of those whose values write places of their own."""
-    if sweeps.turning(sweep.assigns[0]) or typical(sweep.cycles, 1024) <= _SHARED_CYCLES:
+    if nests.transposed_axes(nest.assigns[0]) or typical(nest.cycles, 1024) <= _SHARED_CYCLES:
         return None
-    apart = [*takewhile(lambda x: all(x.index in a.at for a in sweep.assigns), sweep.axes)]
+    apart = [*takewhile(lambda x: all(x.index in a.at for a in nest.assigns), nest.axes)]
     return min(apart, key=lambda axis: value(axis.extent, usual) <= 1, default=None)

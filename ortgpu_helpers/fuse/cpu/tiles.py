@@ -35,11 +35,11 @@ def tile_rows(rows: Axes) -> list[TiledAxis]:
 
 
 @checked
-def tiled(row: Program, cuts: Sequence[TiledAxis], inner: TiledAxis | None) -> Program:
+def tile_program(row: Program, tiled_axes: Sequence[TiledAxis], inner: TiledAxis | None) -> Program:
     """Along the `inner` axis, rows lie side by side, so that vectors can run along them."""
     if inner:
         row = _with_copies(row, inner.axis.symbol)
-    return replace(Widener(cuts, row.block, innermost=inner).widen_program(row), rows=())
+    return replace(Widener(tiled_axes, row.block, innermost=inner).widen_program(row), rows=())
 
 
 @checked
@@ -94,8 +94,8 @@ def _with_copies(row: Program, inner: sym.Symbol) -> Program:
             body.append(replace(assign, target=held, at=at))
             assign = Assign(assign.axes, assign.target, assign.at, held[at])
         body.append(assign)
-    steady = (copy for copy in copies.values() if step not in copy.value.symbols)
-    return replace(row, before=(*row.before, *steady), loop=replace(loop, body=tuple(body)))
+    invariant = (copy for copy in copies.values() if step not in copy.value.symbols)
+    return replace(row, before=(*row.before, *invariant), loop=replace(loop, body=tuple(body)))
 
 
 def stages_input(assign: Assign) -> bool:

@@ -8,7 +8,7 @@ from ... import symbolic as sym
 from ...magnitude import fits_int64
 from ...symbolic import Int
 from .. import cxx
-from ..cxx import TYPES, bare, integer
+from ..cxx import TYPES, integer, strip_parens
 from ..ir.expr import BOOL, DOUBLE, FLOAT, HALVES, INT64, Buffer, Expr
 from ..ir.program import stride
 
@@ -101,7 +101,7 @@ def cost_of(expressions: Iterable[Expr], along: sym.Symbol | None, lanes: int) -
     return total
 
 
-class Lanes:
+class VectorWriter:
     """Writes expressions for `count` values of a symbol, of which the first `left` exist."""
 
     def __init__(
@@ -137,7 +137,8 @@ class Lanes:
         return f"-i32({text})" if dtype == BOOL else f"float({text})" if dtype in HALVES else text
 
     def splat(self, x: Expr) -> str:
-        return f"v::splat<{self.kind(x.dtype)}>({bare(self._as_lane(self.scalar(x), x.dtype))})"
+        lane = strip_parens(self._as_lane(self.scalar(x), x.dtype))
+        return f"v::splat<{self.kind(x.dtype)}>({lane})"
 
     def vector(self, x: Expr, mask: str | None = None) -> str:
         """With a `mask`, only its lanes may touch memory."""
@@ -152,7 +153,7 @@ class Lanes:
         if x.symbolic is not None:
             return self._counted(x.symbolic, INT64, mask)
         if test := lane_test(x, self.along):
-            return f"v::below<{self.count}>({bare(integer(test[1]))}, {test[0]})"
+            return f"v::below<{self.count}>({strip_parens(integer(test[1]))}, {test[0]})"
         if x.op in ("where", "guard"):
             return self._chosen(x, mask)
         if x.op == "cast":
@@ -246,7 +247,7 @@ class Lanes:
         """A statement."""
         if stride(place, self.along) == 1 and self.along not in predicate.symbols:
             arguments = ", ".join(filter(None, [f"&{self._load(place)}", vector, self.left]))
-            test = f"if ({bare(self.scalar(predicate))}) " * (
+            test = f"if ({strip_parens(self.scalar(predicate))}) " * (
                 predicate.number is None or not predicate.number
             )
             return f"{test}v::store({arguments});"

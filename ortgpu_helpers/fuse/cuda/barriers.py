@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeAlias
 from ... import symbolic as sym
 from ...symbolic import Shape
 from ..analysis.work import trip_count
-from ..cxx import bare
+from ..cxx import strip_parens
 from ..cxx.steps import inner_loop_head
 from ..ir import program
 from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Block, If, Loop
 from ..ir.shapes import Values, value, varies
 from .code import Code
-from .cost import Effort
+from .cost import Cost
 
 _SHORT_LOOP = 8
 
@@ -42,7 +42,7 @@ class Action(ABC):
     def emit(self, code: Code) -> None: ...
 
     @abstractmethod
-    def effort(self, values: Values) -> Effort: ...
+    def cost(self, values: Values) -> Cost: ...
 
 
 Actions: TypeAlias = tuple[Action, ...]
@@ -53,8 +53,8 @@ def emit(code: Code, actions: Actions) -> None:
         action.emit(code)
 
 
-def effort(actions: Actions, values: Values) -> Effort:
-    return sum((action.effort(values) for action in actions), Effort())
+def total_cost(actions: Actions, values: Values) -> Cost:
+    return sum((action.cost(values) for action in actions), Cost())
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Barrier(Action):
     def emit(self, code: Code) -> None:
         code.line(f"{self.call};")
 
-    def effort(self, values: Values) -> Effort:
-        return Effort(waits=self.cycles(values))
+    def cost(self, values: Values) -> Cost:
+        return Cost(waits=self.cycles(values))
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,17 @@ class IfAction(Action):
     accesses: Sequence[ThreadAccess]
 
     def emit(self, code: Code) -> None:
-        with code.braces(f"if ({bare(code.text(self.statement.condition))})"):
+        with code.braces(f"if ({strip_parens(code.text(self.statement.condition))})"):
             emit(code, self.then)
         with code.braces("else"):
             emit(code, self.otherwise)
 
-    def effort(self, values: Values) -> Effort:
-        return effort(self.then + self.otherwise, values)
+    def cost(self, values: Values) -> Cost:
+        return total_cost(self.then + self.otherwise, values)
 
 
 @dataclass(frozen=True)
-class Repeat(Action):
+class LoopAction(Action):
     statement: Loop
     body: Actions
     accesses: Sequence[ThreadAccess]
@@ -97,9 +97,12 @@ class Repeat(Action):
         with code.braces(head, unroll=0 if is_short(self.statement) else 1):
             emit(code, self.body)
 
-    def effort(self, values: Values) -> Effort:
+    def cost(self, values: Values) -> Cost:
         times = value(trip_count(self.statement), values)
-        return effort(self.body, {**values, self.statement.counter.symbol.name: times // 2}) * times
+        return (
+            total_cost(self.body, {**values, self.statement.counter.symbol.name: times // 2})
+            * times
+        )
 
 
 def is_short(loop: Loop) -> bool:
@@ -108,7 +111,7 @@ def is_short(loop: Loop) -> bool:
     return innermost and loop.count.number is not None and sym.le(loop.counter.extent, _SHORT_LOOP)
 
 
-def structured(
+def to_actions(
     block: Block,
     straight: Callable[[list[Assign], Axes], Iterable[Action]],
     private: Callable[[Buffer], bool],
@@ -126,12 +129,12 @@ def structured(
             read = [ThreadAccess(b, False) for b, _ in program.loads(old) if not private(b)]
             if isinstance(old, If):
                 arms = (
-                    structured(x, straight, private, counters) for x in (old.then, old.otherwise)
+                    to_actions(x, straight, private, counters) for x in (old.then, old.otherwise)
                 )
                 found.append(IfAction(old, next(arms), next(arms), read))
             else:
                 inner = (*counters, old.counter) if is_short(old) else counters
-                found.append(Repeat(old, structured(old.body, straight, private, inner), read))
+                found.append(LoopAction(old, to_actions(old.body, straight, private, inner), read))
     return tuple(found)
 
 
@@ -140,11 +143,11 @@ def flatten(actions: Actions) -> Iterator[Action]:
         yield action
         if isinstance(action, IfAction):
             yield from flatten(action.then + action.otherwise)
-        elif isinstance(action, Repeat):
+        elif isinstance(action, LoopAction):
             yield from flatten(action.body)
 
 
-def clash(earlier: ThreadAccess, later: ThreadAccess) -> bool:
+def needs_barrier(earlier: ThreadAccess, later: ThreadAccess) -> bool:
     """For two accesses to one buffer: whether a barrier must stand between them."""
     shared = earlier.owner is None or earlier.owner != later.owner
     return shared and (earlier.writes or later.writes)
@@ -154,11 +157,13 @@ _Pending: TypeAlias = dict[Buffer, frozenset[ThreadAccess]]
 """The accesses that other threads may still be making."""
 
 
-def fenced(actions: Actions, barrier: Barrier) -> Actions:
+def with_barriers(actions: Actions, barrier: Barrier) -> Actions:
     return _fence(actions, barrier, {})[0]
 
 
-def fenced_loop(body: Actions, barrier: Barrier, swaps: Mapping[Buffer, Buffer] = {}) -> Actions:
+def with_loop_barriers(
+    body: Actions, barrier: Barrier, swaps: Mapping[Buffer, Buffer] = {}
+) -> Actions:
     """For code that follows itself. In between, each buffer in `swaps` becomes the other."""
     return _fence_loop(body, barrier, {}, (), swaps)[0]
 
@@ -170,7 +175,7 @@ def _joined(pending: _Pending, accesses: Iterable[ThreadAccess]) -> _Pending:
 
 
 def _must_wait(pending: _Pending, accesses: Iterable[ThreadAccess]) -> bool:
-    return any(clash(a, b) for b in accesses for a in pending.get(b.buffer, ()))
+    return any(needs_barrier(a, b) for b in accesses for a in pending.get(b.buffer, ()))
 
 
 def _fence(actions: Actions, barrier: Barrier, entry: _Pending) -> tuple[Actions, _Pending]:
@@ -185,7 +190,7 @@ def _fence(actions: Actions, barrier: Barrier, entry: _Pending) -> tuple[Actions
             otherwise, b = _fence(action.otherwise, barrier, pending)
             action = replace(action, then=then, otherwise=otherwise)
             pending = _joined(a, (access for each in b.values() for access in each))
-        elif isinstance(action, Repeat):
+        elif isinstance(action, LoopAction):
             body, pending = _fence_loop(action.body, barrier, pending, action.accesses, {})
             action = replace(action, body=body)
         elif action.waits:

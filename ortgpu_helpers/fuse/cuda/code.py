@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from ... import symbolic as sym
 from ...symbolic import Int
 from .. import cxx
-from ..cxx import bare, integer
+from ..cxx import integer, strip_parens
 from ..cxx.writer import Writer
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
@@ -15,18 +15,18 @@ from ..ir.program import Assign, Axes, Axis
 _LONGEST_BOUND = 1 << 24
 
 
-def bound(x: Int) -> int | None:
+def static_bound(x: Int) -> int | None:
     """The most that it can be, if the source can be written for that."""
     most = sym.bounds(x)[1]
     return most if isinstance(x, int) or most <= _LONGEST_BOUND else None
 
 
-def power_below(x: int) -> int:
+def floor_power_of_two(x: int) -> int:
     """The largest power of two up to `x`, and at least 1."""
     return 1 << max(x, 1).bit_length() - 1
 
 
-def power_above(x: int) -> int:
+def ceil_power_of_two(x: int) -> int:
     return 1 << max(x - 1, 0).bit_length()
 
 
@@ -40,11 +40,11 @@ def preamble(threads: int) -> list[str]:
 
 
 class Code(Writer):
-    """`faults` has the text of each fault's number. With `fuelled`, `left` is the fuel left."""
+    """`faults` has the text of each fault's number. With `is_fuelled`, `left` is the fuel left."""
 
-    def __init__(self, faults: Mapping[Buffer, str], fuelled: bool) -> None:
+    def __init__(self, faults: Mapping[Buffer, str], is_fuelled: bool) -> None:
         super().__init__()
-        self.faults, self.fuelled = faults, fuelled
+        self.faults, self.is_fuelled = faults, is_fuelled
         self.registers: Set[Buffer] = frozenset()
         """The buffers that are variables. Any other is read through a pointer of its name."""
         self.aliases: Mapping[Buffer, str] = {}
@@ -61,7 +61,7 @@ class Code(Writer):
     def offset(self, load: Expr) -> str:
         assert load.buffer is not None
         x = expr.flatten(load.args, load.buffer.shape)
-        return bare(self.text(x) if x.symbolic is None else integer(x.symbolic))
+        return strip_parens(self.text(x) if x.symbolic is None else integer(x.symbolic))
 
     def _is_picked(self, load: Expr) -> bool:
         """An array stays in registers only while unrolling makes each index into it a constant."""
@@ -81,19 +81,18 @@ class Code(Writer):
     def store(self, assign: Assign, value: str, *conditions: str) -> None:
         target, place = assign.target, assign.target[assign.at]
         if target.kind == "fault":  # Once the fuel is spent, values mean nothing.
-            conditions += ("left >= 0",) * self.fuelled
-            action = f"fail(status, {self.faults[target]}, {bare(value)})"
+            conditions += ("left >= 0",) * self.is_fuelled
+            action = f"fail(status, {self.faults[target]}, {strip_parens(value)})"
         elif self._is_picked(place):
-            action = f"put({target.name}, {self.offset(place)}, {bare(value)})"
+            action = f"put({target.name}, {self.offset(place)}, {strip_parens(value)})"
         else:
-            action = f"{self._load(place)} = {bare(value)}"
-        with self.provided(self.text(assign.predicate), *conditions):
+            action = f"{self._load(place)} = {strip_parens(value)}"
+        with self.only_if(self.text(assign.predicate), *conditions):
             self.line(f"{action};")
 
     def define(self, name: object, value: Int | str) -> None:
-        self.line(
-            f"const i64 {name} = {bare(value if isinstance(value, str) else integer(value))};"
-        )
+        text = value if isinstance(value, str) else integer(value)
+        self.line(f"const i64 {name} = {strip_parens(text)};")
 
     def unravel(self, axes: Axes, flat: str) -> None:
         """Declares the axes' variables, given the row-major position."""

@@ -18,7 +18,7 @@ from .cards import architecture
 
 
 @dataclass
-class Prices:
+class CostParams:
     """All that `bench.hardware.prices` measures on a card. The rest comes from its `Limits`."""
 
     node: float = 5e-6  # seconds for ORT's CUDA provider to launch a node
@@ -32,29 +32,29 @@ class Prices:
     block_bytes: float = 48  # a cycle, that one multiprocessor can take from L2
 
 
-PRICES = Prices()
+PRICES = CostParams()
 
 LONG = dict.fromkeys(("exp", "div", "sqrt"), 10)
 LONG |= dict.fromkeys(("sigmoid", "tanh", "log", "erf", "sin", "cos", "rem", "mod", "pow"), 20)
 
 
 @dataclass(frozen=True)
-class Effort:
+class Cost:
     """What some code asks of each thread that runs it."""
 
     instructions: float = 0
     waits: float = 0  # cycles
     nbytes: float = 0  # to and from global memory
 
-    def __add__(self, other: Effort) -> Effort:
-        return Effort(
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(
             self.instructions + other.instructions,
             self.waits + other.waits,
             self.nbytes + other.nbytes,
         )
 
-    def __mul__(self, times: float) -> Effort:
-        return Effort(self.instructions * times, self.waits * times, self.nbytes * times)
+    def __mul__(self, times: float) -> Cost:
+        return Cost(self.instructions * times, self.waits * times, self.nbytes * times)
 
 
 def instructions(x: Expr, card: Limits) -> float:
@@ -67,28 +67,30 @@ def instructions(x: Expr, card: Limits) -> float:
     )
 
 
-def cycles(effort: Effort, threads: int, tasks: float, at_once: int, card: Limits) -> float:
+def cycles(task_cost: Cost, threads: int, tasks: float, at_once: int, card: Limits) -> float:
     """For so many tasks, each on a block of `threads`, of which `at_once` run together."""
-    issue = effort.instructions * PRICES.lone_issue
-    busy = effort.instructions * PRICES.issue * threads / architecture(card.arch).lanes
-    moving = effort.nbytes * threads / PRICES.block_bytes
-    each, used = effort.waits + max(issue, busy) + moving, min(at_once, card.multiprocessors)
+    issue = task_cost.instructions * PRICES.lone_issue
+    busy = task_cost.instructions * PRICES.issue * threads / architecture(card.arch).lanes
+    moving = task_cost.nbytes * threads / PRICES.block_bytes
+    each, used = task_cost.waits + max(issue, busy) + moving, min(at_once, card.multiprocessors)
     return max(each * -(-tasks // at_once), max(busy, moving) * -(-tasks // used))
 
 
-def memory_seconds(whole: Program, card: Limits, values: Values) -> float:
+def memory_seconds(loop_program: Program, card: Limits, values: Values) -> float:
     """For the bytes of a step that no cache can hold. Every way of running it must move them."""
     touched = defaultdict[Buffer, int](int)
-    step, streamed = whole.loop.counter.symbol, set()
-    for assign in program.assignments(whole.loop.body):
+    step, streamed = loop_program.loop.counter.symbol, set()
+    for assign in program.assignments(loop_program.loop.body):
         for load in (*assign.value.nodes(), assign.target[assign.at]):
-            if (buffer := load.buffer) and (buffer.kind != "local" or buffer in whole.states):
+            if (buffer := load.buffer) and (
+                buffer.kind != "local" or buffer in loop_program.states
+            ):
                 axes = (a for a in assign.axes + assign.reduce_axes if a.symbol in load.symbols)
                 count = value(sym.product(program.extents(axes)), values)
                 touched[buffer] += count * int(buffer.dtype.itemsize)
                 streamed |= {buffer} if step in load.symbols and buffer.kind != "local" else set()
     sizes = {b: min(nbytes, value(b.nbytes, values)) for b, nbytes in touched.items()}
-    held = sum(n * (1 + (b in whole.states)) for b, n in sizes.items() if b not in streamed)
+    held = sum(n * (1 + (b in loop_program.states)) for b, n in sizes.items() if b not in streamed)
     return (sum(sizes[b] for b in streamed) + held * (held > card.cache_bytes)) / card.bandwidth
 
 

@@ -19,21 +19,21 @@ from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Axis, Program, all_axes
 from ..ir.shapes import FIRST, TYPICAL, value
 from ..passes.tiling import TiledAxes
-from .code import power_below
+from .code import floor_power_of_two
 from .reduction import ROWS
 
-MOST_WORK = 1 << 15
+MAX_WORK = 1 << 15
 """The elements of one statement that a block may take on to spare the grid a barrier."""
 _HUGE, _LONG_REDUCTION, _LEAST_WEIGHTS = 1 << 20, 1 << 13, 1 << 12
 _SHORT_TILE, _LONG_TILE = 1024, 4096  # elements of a task: 16 or 64 bytes for each thread
-_MOST_GATES = 8
+_MAX_GATES = 8
 
 
 class Division(NamedTuple):
-    held: TiledAxes
-    tiles: tuple[int, ...]
+    tiled_axes: TiledAxes
+    tile_sizes: tuple[int, ...]
     product: bool = False
-    """Then the first share is of its rows, if it has any."""
+    """Then the first tile is of its rows, if it has any."""
 
 
 def fixed_part(axes: Axes) -> int:
@@ -51,16 +51,16 @@ def sliced_matmul(assign: Assign, invariance: Invariance) -> Matmul | None:
         return None
     size = fixed_part(product.n + product.k)
     has_weights = is_fixed(product.batch) and invariance.is_invariant(product.right)
-    return product if size > MOST_WORK or (size >= _LEAST_WEIGHTS and has_weights) else None
+    return product if size > MAX_WORK or (size >= _LEAST_WEIGHTS and has_weights) else None
 
 
 class Divider:
     """Products are cut into so many `slices`."""
 
-    def __init__(self, whole: Program, wide: bool, slices: int) -> None:
-        self.wide, self._slices, self._invariance = wide, slices, Invariance(whole)
+    def __init__(self, loop_program: Program, wide: bool, slices: int) -> None:
+        self.wide, self._slices, self._invariance = wide, slices, Invariance(loop_program)
         self._partial_axes: set[Axis] = set()
-        assigns, self.serial = program.assignments(whole.block), itertools.count()
+        assigns, self.serial = program.assignments(loop_program.block), itertools.count()
         sizes = (a.extent for assign in assigns for a in all_axes(assign)[: None if wide else 1])
         self._huge = {s for size in sizes for s in sym.symbols(size) if s.below is None}
         self._tied = defaultdict[Buffer, set[int]](set)
@@ -93,9 +93,11 @@ class Divider:
             min(self.guess(a.extent), TYPICAL if a in self._partial_axes else 2**62) for a in axes
         )
 
-    def work(self, assign: Assign, held: TiledAxes) -> int:
-        """For one value of the held axes."""
-        return self.size(tuple(a for a in all_axes(assign) if not any(a in axes for axes in held)))
+    def work(self, assign: Assign, tiled_axes: TiledAxes) -> int:
+        """For one value of the tiled axes."""
+        return self.size(
+            tuple(a for a in all_axes(assign) if not any(a in axes for axes in tiled_axes))
+        )
 
     def is_long(self, assign: Assign) -> bool:
         """Whether it is a reduction that should span blocks."""
@@ -110,12 +112,12 @@ class Divider:
         large = self.wide or endless or fixed_part(all_axes(assign)) >= 128 * _LONG_TILE
         return _LONG_TILE if large else _SHORT_TILE
 
-    def tile(self, assign: Assign, held: TiledAxes) -> int:
-        """For the last share."""
-        last, work, every = held[-1][-1], self.work(assign, held), all_axes(assign)
+    def tile_size(self, assign: Assign, tiled_axes: TiledAxes) -> int:
+        """For the last tile."""
+        last, work, every = tiled_axes[-1][-1], self.work(assign, tiled_axes), all_axes(assign)
         across = contiguous_axis(widest_load(assign.value, every), every) == last or work >= _HUGE
         least = TYPICAL if last in assign.reduce_axes else 8 if across and assign.reduce_op else 1
-        return max(power_below(self._task_size(assign, last) // work), least)
+        return max(floor_power_of_two(self._task_size(assign, last) // work), least)
 
     def divide(self, assign: Assign) -> Division:
         if product := self.product(assign):
@@ -126,10 +128,10 @@ class Divider:
             axes = sorted(all_axes(assign), key=lambda axis: axis == inner)
         while axes:
             last, rest = axes[-1], tuple((axis,) for axis in axes[:-1])
-            whole = last in assign.axes and self._is_tied(assign, last)
-            if self.work(assign, rest) > (MOST_WORK if whole else self._task_size(assign, last)):
-                held = (*rest, (last,))
-                return Division(held, (*[1] * len(rest), self.tile(assign, held)))
+            is_tied = last in assign.axes and self._is_tied(assign, last)
+            if self.work(assign, rest) > (MAX_WORK if is_tied else self._task_size(assign, last)):
+                tiled_axes = (*rest, (last,))
+                return Division(tiled_axes, (*[1] * len(rest), self.tile_size(assign, tiled_axes)))
             axes.pop()
         return Division((), ())
 
@@ -137,7 +139,7 @@ class Divider:
         """A task has up to 8 rows, and some columns with all their gates."""
         gates: Axes = ()
         for axis in product.n:
-            if self._is_tied(assign, axis) and fixed_part((*gates, axis)) <= _MOST_GATES:
+            if self._is_tied(assign, axis) and fixed_part((*gates, axis)) <= _MAX_GATES:
                 gates += (axis,)
         columns = [axis for axis in product.n if axis not in gates] or list(product.n)
         main = widest_load(product.right, all_axes(assign))
@@ -149,8 +151,8 @@ class Divider:
         while len(columns) > 1 and fixed_part((*product.batch, *columns[:-1])) > self._slices:
             columns, unit = columns[:-1], 1
         room = max(self._slices // fixed_part((*product.batch, *columns[:-1])), 1)
-        tile = -(-fixed_part((columns[-1],)) // (room * unit)) * unit
-        shares = [((axis,), 1) for axis in (*product.batch, *columns[:-1])]
-        shares += [((columns[-1],), tile)] * (tile < fixed_part((columns[-1],)))
-        every = [(product.m, ROWS)] * bool(product.m) + shares
+        tile_size = -(-fixed_part((columns[-1],)) // (room * unit)) * unit
+        tiles = [((axis,), 1) for axis in (*product.batch, *columns[:-1])]
+        tiles += [((columns[-1],), tile_size)] * (tile_size < fixed_part((columns[-1],)))
+        every = [(product.m, ROWS)] * bool(product.m) + tiles
         return Division(tuple(axes for axes, _ in every), tuple(n for _, n in every), True)

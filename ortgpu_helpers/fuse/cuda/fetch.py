@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ... import symbolic as sym
-from ..cxx import TYPES, bare
+from ..cxx import TYPES, strip_parens
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Axes
 from ..ir.shapes import value
 from .code import Code, position
-from .spread import Spread, is_multiple
+from .thread_map import ThreadMap, is_multiple
 
 VECTOR_BYTES = 16
 
@@ -70,16 +70,16 @@ class Fetch:
 
     def read(self, code: Code, pack: str) -> None:
         kind = f"const Vector<{TYPES[self.load.dtype]}, {self.width}>*"
-        with code.unrolled(self.axes, self.width), code.provided(code.text(self.path)):
+        with code.unrolled(self.axes, self.width), code.only_if(code.text(self.path)):
             if self.width == 1:
-                slot, item = (bare(code.text(x)) for x in (position(self.axes), self.load))
+                slot, item = (strip_parens(code.text(x)) for x in (position(self.axes), self.load))
                 code.line(f"{pack}.set({slot}, {item});")
             else:
                 code.line(f"{self._vector(code, pack)} = *({kind})({self._address(code)});")
 
     def write(self, code: Code, pack: str, is_global: bool) -> None:
         store = f"store_vector<{str(is_global).lower()}>"
-        with code.unrolled(self.axes, self.width), code.provided(code.text(self.path)):
+        with code.unrolled(self.axes, self.width), code.only_if(code.text(self.path)):
             code.line(f"{store}({self._address(code)}, {self._vector(code, pack)});")
 
     def named(self, name: str) -> Expr:
@@ -87,8 +87,8 @@ class Fetch:
         return Buffer(name, "local", self.load.dtype, (self.count,))[position(self.axes),]
 
 
-def extracted(
-    x: Expr, tile: Axes, spreads: Sequence[Spread], take: Callable[[Fetch], Expr | None]
+def replace_loads(
+    x: Expr, tile: Axes, thread_maps: Sequence[ThreadMap], take: Callable[[Fetch], Expr | None]
 ) -> Expr:
     """Offers each load to `take`, which may give what to read in its place."""
 
@@ -101,5 +101,7 @@ def extracted(
         return take(Fetch.of(x, path, tile)) or x
 
     # A loop of unknown length makes no pass over nothing. An unrolled one does.
-    sizes = (n for spread in spreads if spread.passes is not None for n in spread.extents)
+    sizes = (
+        n for thread_map in thread_maps if thread_map.passes is not None for n in thread_map.extents
+    )
     return visit(x, expr.every(expr.index(size) > 0 for size in sizes))

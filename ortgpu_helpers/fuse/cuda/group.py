@@ -22,7 +22,7 @@ from .barriers import Action, Actions, Barrier, ThreadAccess
 from .code import Code
 from .cost import PRICES
 from .elementwise import Elementwise, is_short, space_of
-from .phase import Hoister, Surroundings, Total
+from .phase import Accumulator, Hoister, PhaseContext
 from .reduction import Reduction
 
 BLOCK_BARRIER = Barrier("__syncthreads()", lambda _: PRICES.block_barrier)
@@ -59,22 +59,24 @@ class ThreadGroup:
         self._reads, self._single = Counter(program.reads(block)), defined_once(block) - given
         self._memory = {b: None for b in local if b not in registers}
         near = {b for b in self._memory if sym.le(b.nbytes, shared_limit)}
-        self.where = Surroundings(card, threads, registers, near, None, budget)
+        self.context = PhaseContext(card, threads, registers, near, None, budget)
         self._slot_bytes, self.reduces_together = 0, False
         self.uses_tensor_cores = False
 
     def arrange(
-        self, block: Block, hoist: Hoister | None = None, repeated: bool = False
+        self, block: Block, hoister: Hoister | None = None, repeated: bool = False
     ) -> Actions:
         def straight(assigns: list[Assign], counters: Axes) -> Iterator[Action]:
-            where = replace(self.where, hoist=hoist, counters=counters)
-            return (self._phase(where, members) for members in self._grouped(assigns))
+            context = replace(self.context, hoister=hoister, counters=counters)
+            return (self._phase(context, members) for members in self._grouped(assigns))
 
-        actions = barriers.structured(block, straight, self._is_private)
-        return (barriers.fenced_loop if repeated else barriers.fenced)(actions, BLOCK_BARRIER)
+        actions = barriers.to_actions(block, straight, self._is_private)
+        return (barriers.with_loop_barriers if repeated else barriers.with_barriers)(
+            actions, BLOCK_BARRIER
+        )
 
     def _is_private(self, buffer: Buffer) -> bool:
-        return self.threads == 1 or buffer.kind != "local" or buffer in self.where.registers
+        return self.threads == 1 or buffer.kind != "local" or buffer in self.context.registers
 
     def _is_reduction(self, assign: Assign) -> bool:
         return self.threads > 1 and bool(assign.axes) and not is_short(assign)
@@ -84,7 +86,7 @@ class ThreadGroup:
         space, found = space_of(assign, self.threads), []
         own = None if self._is_reduction(assign) else program.indices(space)
         for buffer, at, writes in local_accesses(assign):
-            alone = at == own and (space or buffer in self.where.registers)
+            alone = at == own and (space or buffer in self.context.registers)
             found.append(ThreadAccess(buffer, writes, program.extents(space) if alone else None))
         return found
 
@@ -94,13 +96,13 @@ class ThreadGroup:
         touched: dict[Buffer, dict[ThreadAccess, int]] = defaultdict(dict)
         for assign in assigns:
             space = program.extents(space_of(assign, self.threads))
-            key = Total.key(assign) if self._is_reduction(assign) else space
+            key = Accumulator.key(assign) if self._is_reduction(assign) else space
             own = self._thread_accesses(assign)
             owner = None if self._is_reduction(assign) else space
             own += (ThreadAccess(x.buffer, x.writes, owner) for x in fault_accesses(assign))
             level = max(
                 (
-                    at + barriers.clash(earlier, later)
+                    at + barriers.needs_barrier(earlier, later)
                     for later in own
                     for earlier, at in touched[later.buffer].items()
                     if earlier.writes or later.writes
@@ -112,9 +114,9 @@ class ThreadGroup:
                 touched[access.buffer][access] = max(touched[access.buffer].get(access, 0), level)
         return [phases[key] for key in sorted(phases, key=lambda key: key[0])]
 
-    def _phase(self, where: Surroundings, assigns: Sequence[Assign]) -> Action:
+    def _phase(self, context: PhaseContext, assigns: Sequence[Assign]) -> Action:
         if self._is_reduction(assigns[0]):
-            action: Action = (reduction := Reduction(where, assigns))
+            action: Action = (reduction := Reduction(context, assigns))
             self._slot_bytes = max(self._slot_bytes, reduction.slot_bytes)
             self.uses_tensor_cores |= reduction.uses_tensor_cores
         else:
@@ -125,7 +127,7 @@ class ThreadGroup:
                 if a.axes and a.target in self._memory and a.target in self._single
                 if inside[a.target] == self._reads[a.target]
             }
-            action = Elementwise(where, assigns, passing)
+            action = Elementwise(context, assigns, passing)
             self.reduces_together |= any(space_of(a, self.threads) != a.axes for a in assigns)
             for buffer in passing:
                 del self._memory[buffer]
@@ -134,7 +136,7 @@ class ThreadGroup:
         return action
 
     @property
-    def most_bytes(self) -> int:
+    def max_shared_bytes(self) -> int:
         """Of shared memory, before anything is arranged."""
         return self.shared_bytes + self.threads * _SLOT_BYTES
 
@@ -163,7 +165,7 @@ class ThreadGroup:
 
     def declare(self, code: Code) -> None:
         """It needs `shared`, and `room` for its scratch."""
-        code.registers = self.where.registers
+        code.registers = self.context.registers
         if self.threads > 1:
             code.line("int turn = 0;")
         if self.in_scratch:

@@ -8,18 +8,18 @@ from ... import symbolic as sym
 from ..ir.expr import Buffer
 from ..ir.program import Axes
 from .code import Code
-from .cost import Effort
+from .cost import Cost
 from .fetch import Fetch
-from .phase import Hoisted, Hoister, Spreads, passes_of
+from .phase import Hoisted, Hoister, ThreadMaps, passes_of
 
-_MOST_PASSES = 32
+_MAX_PASSES = 32
 
 
 @dataclass(frozen=True)
 class EarlyLoad:
     name: str
     fetch: Fetch
-    spreads: Spreads
+    thread_maps: ThreadMaps
     passes: int
     in_registers: int
     """So many of the passes. Each thread has the rest to itself in shared memory."""
@@ -30,12 +30,18 @@ class EarlyLoad:
         """Both texts have `{}` for the number of the pass."""
         with ExitStack() as stack:
             number = "0"
-            for spread in self.spreads:
+            for thread_map in self.thread_maps:
                 stack.enter_context(
-                    code.counting(turn := f"{spread.letter}_turn", spread.passes or 0)
+                    code.counting(
+                        pass_number := f"{thread_map.letter}_turn", thread_map.passes or 0
+                    )
                 )
-                spread.define(code, turn, self.fetch.symbols)
-                number = f"{number} * {spread.passes} + {turn}" if number != "0" else turn
+                thread_map.define(code, pass_number, self.fetch.symbols)
+                number = (
+                    f"{number} * {thread_map.passes} + {pass_number}"
+                    if number != "0"
+                    else pass_number
+                )
             if then:
                 code.line(f"{self.fetch.kind} {pack} = {{}};")
             self.fetch.read(code, pack.format(number))
@@ -44,11 +50,11 @@ class EarlyLoad:
 
 
 @dataclass
-class Keeper(Hoister):
+class LoadHoister(Hoister):
     """The budgets are each thread's, but for that of shared memory."""
 
     threads: int
-    steady: Set[Buffer]
+    invariant: Set[Buffer]
     """The local buffers that no step writes."""
     varying: Set[sym.Symbol]
     """What a kept load may not depend on."""
@@ -64,51 +70,53 @@ class Keeper(Hoister):
     """Some weights did not fit."""
 
     def __post_init__(self) -> None:
-        self.keeps = bool(self.shared_bytes)
+        self.keeps_weights = bool(self.shared_bytes)
 
-    def offer(self, fetch: Fetch, spreads: Spreads, counters: Axes) -> Hoisted | None:
-        load, passes = fetch.load, passes_of(spreads)
+    def offer(self, fetch: Fetch, thread_maps: ThreadMaps, counters: Axes) -> Hoisted | None:
+        load, passes = fetch.load, passes_of(thread_maps)
         if inner := tuple(axis for axis in counters if axis.symbol in fetch.symbols):
             fetch = Fetch.of(load, fetch.path, inner + fetch.axes)
-        sizes = (size for spread in spreads for size in spread.needs(fetch.symbols))
+        sizes = (size for thread_map in thread_maps for size in thread_map.needs(fetch.symbols))
         symbols = fetch.symbols.union(*map(sym.symbols, sizes)) - {a.symbol for a in fetch.axes}
         read = {buffer for x in (load, fetch.path) for buffer, _ in x.loads()}
-        changing = any(buffer.kind == "local" and buffer not in self.steady for buffer in read)
-        key, varying = (fetch, spreads), symbols & self.varying
+        changing = any(buffer.kind == "local" and buffer not in self.invariant for buffer in read)
+        key, varying = (fetch, thread_maps), symbols & self.varying
         if not passes or changing:
             return None
-        if passes > _MOST_PASSES:
+        if passes > _MAX_PASSES:
             self.overflows |= not varying
             return None
         if not varying:
-            if key not in self.kept and not self._keep(fetch, spreads, passes, symbols):
+            if key not in self.kept and not self._keep(fetch, thread_maps, passes, symbols):
                 return None
             found = self.kept[key]
             words = fetch.registers * (1 - found.in_registers / passes)
-            return Hoisted(fetch, f"{found.name}.get({{}})", Effort(2 * words))
+            return Hoisted(fetch, f"{found.name}.get({{}})", Cost(2 * words))
         if varying == {self.step} and key not in self.ahead:
             if passes * fetch.registers > self.ahead_registers - self.step_registers:
                 return None
             name = f"ahead{len(self.ahead)}"
-            self.ahead[key] = EarlyLoad(name, fetch, spreads, passes, passes, 0, symbols)
+            self.ahead[key] = EarlyLoad(name, fetch, thread_maps, passes, passes, 0, symbols)
         if key not in self.ahead:
             return None
-        effort = Effort(3 * fetch.count / fetch.width, 0, fetch.nbytes)
-        return Hoisted(fetch, f"{self.ahead[key].name}[{{}}]", effort)
+        cost = Cost(3 * fetch.count / fetch.width, 0, fetch.nbytes)
+        return Hoisted(fetch, f"{self.ahead[key].name}[{{}}]", cost)
 
     @property
     def step_registers(self) -> int:
         return sum(found.passes * found.fetch.registers for found in self.ahead.values())
 
-    def _keep(self, fetch: Fetch, spreads: Spreads, passes: int, symbols: Set[sym.Symbol]) -> bool:
+    def _keep(
+        self, fetch: Fetch, thread_maps: ThreadMaps, passes: int, symbols: Set[sym.Symbol]
+    ) -> bool:
         held = min(self.registers // fetch.registers, passes)
         nbytes = (passes - held) * fetch.nbytes * self.threads
         if self.used_bytes + nbytes > self.shared_bytes:
             self.overflows = True
             return False
         place = passes, held, self.used_bytes
-        self.kept[fetch, spreads] = EarlyLoad(
-            f"kept{len(self.kept)}", fetch, spreads, *place, symbols
+        self.kept[fetch, thread_maps] = EarlyLoad(
+            f"kept{len(self.kept)}", fetch, thread_maps, *place, symbols
         )
         self.registers -= held * fetch.registers
         self.used_bytes += nbytes

@@ -11,17 +11,17 @@ from ... import symbolic as sym
 from ...symbolic import Int
 from ..analysis import matmul
 from ..analysis.matmul import Encoding, contiguous_axis, widest_load
-from ..cxx import TYPES, bare
+from ..cxx import TYPES, strip_parens
 from ..ir import expr, program
 from ..ir.expr import FLOAT, HALVES
 from ..ir.program import Assign, Axes, Axis
 from ..ir.shapes import TYPICAL, Values
 from .cards import number_of
-from .code import Code, bound, position, power_above
-from .cost import PRICES, Effort
+from .code import Code, ceil_power_of_two, position, static_bound
+from .cost import PRICES, Cost
 from .fetch import VECTOR_BYTES
-from .phase import Phase, Surroundings, Total, size_of
-from .spread import Spread, is_multiple
+from .phase import Accumulator, Phase, PhaseContext, size_of
+from .thread_map import ThreadMap, is_multiple
 
 ROWS = 8
 """A product takes this many rows at once."""
@@ -75,18 +75,18 @@ def suits_tensor_cores(assign: Assign, arch: str) -> bool:
 class Reduction(Phase):
     """`assigns` is one reduction, or an extreme and its place."""
 
-    def __init__(self, where: Surroundings, assigns: Sequence[Assign]) -> None:
-        super().__init__(where)
+    def __init__(self, context: PhaseContext, assigns: Sequence[Assign]) -> None:
+        super().__init__(context)
         first, row = assigns[0], _row_axis(assigns[0])
         axes = tuple(axis for axis in first.axes if axis != row)
         self._operands = self._for_tensor_cores(first, row, axes)
         self._lay_out(first, row, axes)
-        self.most_under_way *= 4 if first.is_product else 2
+        self.max_bytes_in_flight *= 4 if first.is_product else 2
         places = self._outer.places(axes) | self._inner.places(first.reduce_axes)
         self._rows: Axes = ()
         self._within = self._outer.within
         if row:
-            rows = ROWS if self._operands else power_above(bound(row.extent) or ROWS)
+            rows = ROWS if self._operands else ceil_power_of_two(static_bound(row.extent) or ROWS)
             self._rows = (Axis.named("m", rows),)
             places[row.symbol] = sym.minimum(self._rows[0].value, row.extent - 1)
             self._within &= self._rows[0].index < expr.index(row.extent)
@@ -97,7 +97,7 @@ class Reduction(Phase):
         value = self._assigns[0].value
         if self._operands:
             value = expr.substitute(value, {axis.symbol: _QUAD for axis in self._rows})
-        self._total = Total.of(assigns, self.fetching(value, tile), places)
+        self._total = Accumulator.of(assigns, self.with_fetches(value, tile), places)
         self.waits = self._parts > 1 and bool(self._outer.passes)
 
     @property
@@ -106,23 +106,26 @@ class Reduction(Phase):
 
     def _for_tensor_cores(self, assign: Assign, row: Axis | None, axes: Axes) -> list[int]:
         """Which operand has the rows, and which the columns; or nothing."""
-        if not row or not suits_tensor_cores(assign, self.where.card.arch):
+        if not row or not suits_tensor_cores(assign, self.context.card.arch):
             return []
         order = sorted((0, 1), key=lambda k: row.symbol not in assign.value.args[k].symbols)
         left = assign.value.args[order[0]]
         return [] if any(axis.symbol in left.symbols for axis in axes) else order
 
     def _lay_out(self, assign: Assign, row: Axis | None, axes: Axes) -> None:
-        where, over = self.where, assign.reduce_axes
+        context, over = self.context, assign.reduce_axes
         main = widest_load(assign.value, axes + over)
-        inner, keeps = contiguous_axis(main, axes + over), bool(where.hoist and where.hoist.keeps)
-        vector = VECTOR_BYTES // int(main.dtype.itemsize) if main and not keeps else _TILE
-        streams = not keeps and main is not None and main.buffer not in where.shared
+        inner, keeps_weights = (
+            contiguous_axis(main, axes + over),
+            bool(context.hoister and context.hoister.keeps_weights),
+        )
+        vector = VECTOR_BYTES // int(main.dtype.itemsize) if main and not keeps_weights else _TILE
+        streams = not keeps_weights and main is not None and main.buffer not in context.shared
         across = inner in axes  # Neighbours in memory go to different results.
         # Columns: what is loaded for one serves the others, or else they lie side by side.
         column = inner if inner and across else axes[-1]
         shared = any(column.symbol not in x.symbols for x in assign.value.nodes() if x.args)
-        room = power_above(bound(column.extent) or TYPICAL)
+        room = ceil_power_of_two(static_bound(column.extent) or TYPICAL)
         if self._operands:
             columns = max(_factor(column.extent, min(vector, max(room // 8, 1))) * across, 2)
         elif across:
@@ -138,14 +141,14 @@ class Reduction(Phase):
         most = 8 if self._operands else _TILE if across or row else max(vector, _TILE)
         depth = _factor(over[-1].extent, most)
         depths = (*[1] * (len(over) - 1), depth)
-        outer = Spread(program.extents(axes), factors, 1, "", "c")
-        along = Spread(program.extents(over), depths, 1, "", "q")
-        tiles = power_above(bound(outer.count) or TYPICAL * TYPICAL)
-        chunks = power_above(bound(along.count) or TYPICAL * TYPICAL)
-        split = max(where.threads // tiles, 1)
+        outer = ThreadMap(program.extents(axes), factors, 1, "", "c")
+        along = ThreadMap(program.extents(over), depths, 1, "", "q")
+        tiles = ceil_power_of_two(static_bound(outer.count) or TYPICAL * TYPICAL)
+        chunks = ceil_power_of_two(static_bound(along.count) or TYPICAL * TYPICAL)
+        split = max(context.threads // tiles, 1)
         if self._operands:
             lanes, across = 4, False
-            split = min(max(where.threads // max(tiles, 8), 4), _factor(along.count, 256))
+            split = min(max(context.threads // max(tiles, 8), 4), _factor(along.count, 256))
         elif streams and across:
             split = min(split, chunks)
             lanes = min(split, 32 // min(tiles, 8))
@@ -153,7 +156,7 @@ class Reduction(Phase):
             split = min(max(split, (4 if depth > 1 else 16) * streams), chunks)
             lanes, across = min(split, 32), False
         self._lanes, self._parts = lanes, split // lanes
-        self._apart, each = 32 // lanes if across else 1, where.threads // self._parts
+        self._apart, each = 32 // lanes if across else 1, context.threads // self._parts
         if across:
             slot = f"thread % {each} / 32 * {self._apart} + thread % {self._apart}"
         else:
@@ -161,14 +164,14 @@ class Reduction(Phase):
         part = f"thread / {each} * {lanes} + thread / {self._apart} % {lanes}"
         self._outer = replace(outer, workers=each // lanes, worker=slot)
         self._inner = replace(along, workers=split, worker=part)
-        self.spreads = self._outer, self._inner
+        self.thread_maps = self._outer, self._inner
 
     @property
     def slot_bytes(self) -> int:
         """Of shared memory, in which the parts of several warps meet."""
         left = max(size_of(self._rows + self._outer.tile) // self._lanes, 1)
         itemsize = 16 if self._total.place else max(int(self._total.value.dtype.itemsize), 4)
-        return (self._parts > 1) * self.where.threads * left * itemsize
+        return (self._parts > 1) * self.context.threads * left * itemsize
 
     def emit(self, code: Code) -> None:
         outer, total, results = self._outer, self._total, self._rows + self._outer.tile
@@ -179,9 +182,9 @@ class Reduction(Phase):
                 self._on_tensor_cores(code, number)
             else:
                 total.declare(code, "totals", size_of(results))
-                tile, slot = self._inner.tile + results, bare(code.text(position(results)))
+                tile, slot = self._inner.tile + results, strip_parens(code.text(position(results)))
                 with (
-                    code.provided("real"),
+                    code.only_if("real"),
                     self.each_pass(code, self._inner, number),
                     code.unrolled(tile),
                 ):
@@ -194,7 +197,7 @@ class Reduction(Phase):
                     )
             code.lines[-1] += ";"
             lanes = 1 if self._operands else self._lanes
-            shape = f"{lanes}, {self._apart}, {self._parts}, {self.where.threads}"
+            shape = f"{lanes}, {self._apart}, {self._parts}, {self.context.threads}"
             start = f"thread % 4 * {size_of(results) // 4}" if self._operands else "0"
             code.line(f"deliver<{shape}>(totals, {total.folder}, store, shared, {start});")
 
@@ -206,18 +209,18 @@ class Reduction(Phase):
         with self.each_pass(code, self._inner, number):
             code.line(f"{TYPES[left.dtype]} row[8], columns[{size_of(columns)}][8];")
             with code.unrolled(depth):
-                code.line(f"row[{depth[0].symbol}] = {bare(code.text(left))};")
+                code.line(f"row[{depth[0].symbol}] = {strip_parens(code.text(left))};")
                 with code.unrolled(columns):
                     cell = f"columns[{columns[0].symbol}][{depth[0].symbol}]"
-                    code.line(f"{cell} = {bare(code.text(right))};")
+                    code.line(f"{cell} = {strip_parens(code.text(right))};")
             code.line("on_tensor_cores(totals, row, columns);")
 
-    def effort(self, values: Values) -> Effort:
+    def cost(self, values: Values) -> Cost:
         results, depth = size_of(self._rows + self._outer.tile), self.depth(self._inner)
         elements = results * size_of(self._inner.tile) // (32 if self._operands else 1)
-        each = self.pass_effort([self._total.value], elements, depth)
+        each = self.pass_cost([self._total.value], elements, depth)
         passes = -(-self._inner.passes_for(values) // depth) * depth
         rounds = self._lanes.bit_length() - 1
-        end = Effort(4 * results * bool(rounds) + 10 * max(results // self._lanes, 1), 25 * rounds)
-        end += Effort(2 * self._parts, 2 * PRICES.block_barrier) * (self._parts > 1)
+        end = Cost(4 * results * bool(rounds) + 10 * max(results // self._lanes, 1), 25 * rounds)
+        end += Cost(2 * self._parts, 2 * PRICES.block_barrier) * (self._parts > 1)
         return (each * passes + end) * self._outer.passes_for(values)

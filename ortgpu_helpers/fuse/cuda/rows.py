@@ -12,9 +12,9 @@ from ..ir.verify import verify_fragment
 from . import barriers
 from .barriers import Barrier
 from .code import Code
-from .cost import Effort
+from .cost import Cost
 from .group import ThreadGroup
-from .hoisting import Keeper
+from .hoisting import LoadHoister
 from .schedule import Schedule
 from .steps import StepLoop, is_stateless
 
@@ -40,7 +40,7 @@ class RowSchedule(Schedule):
     """`row` is the program of one row. With no state, each step is a row too."""
 
     group: ThreadGroup
-    keeper: Keeper
+    hoister: LoadHoister
     depth: int
     """How many steps ahead the inputs are loaded."""
     unrolled: bool
@@ -61,28 +61,32 @@ class RowSchedule(Schedule):
     def uses_tensor_cores(self) -> bool:
         return self.group.uses_tensor_cores
 
-    def keeper_for(self, threads: int, registers: int, shared_bytes: int, ahead: int) -> Keeper:
+    def make_hoister(
+        self, threads: int, registers: int, shared_bytes: int, ahead: int
+    ) -> LoadHoister:
         loop = self.row.loop
         varying = {x.counter.symbol for x in program.walk((loop,)) if isinstance(x, Loop)}
         if self.steps_are_rows:
             varying, ahead = varying | self.row_symbols, 0
-        return Keeper(threads, set(), varying, registers, shared_bytes, loop.counter.symbol, ahead)
+        return LoadHoister(
+            threads, set(), varying, registers, shared_bytes, loop.counter.symbol, ahead
+        )
 
     def arrange(self, length: int, registers: int) -> None:
         """`length` is that of a step's code, and loads ahead may take so many `registers`."""
         row, group = self.row, self.group
         # Each schedule of rows has made its last change to the program by now.
-        lane = Axis.named("lane", group.where.lanes)
+        lane = Axis.named("lane", group.context.lanes)
         verify_fragment(row.block, (axis.symbol for axis in (*self.rows, lane)))
         self.before, self.after = group.arrange(row.before), group.arrange(row.after)
-        self.body = group.arrange(row.loop.body, self.keeper, not self.steps_are_rows)
+        self.body = group.arrange(row.loop.body, self.hoister, not self.steps_are_rows)
         copies = _LONGEST_CODE // (length + length_of(row.loop.body))
-        self.depth = max(min(16, registers // max(self.keeper.step_registers, 1), copies // 2), 1)
+        self.depth = max(min(16, registers // max(self.hoister.step_registers, 1), copies // 2), 1)
         self.unrolled = copies >= 2
 
-    def step_effort(self, values: Values) -> Effort:
+    def step_cost(self, values: Values) -> Cost:
         values = {**values, **{axis.symbol.name: 0 for axis in self.units}}
-        return barriers.effort(self.before * self.steps_are_rows + self.body, values)
+        return barriers.total_cost(self.before * self.steps_are_rows + self.body, values)
 
     def check(self, values: Values) -> None:
         if not self.row_count(values) and self._has_common_results:
@@ -103,8 +107,8 @@ class RowSchedule(Schedule):
 
     def keep(self, code: Code, by_row: bool) -> None:
         """Loads the weights that differ from row to row, or else those that do not."""
-        rows, every = self.row_symbols, self.keeper.kept.values()
-        self.keeper.keep(code, [x for x in every if rows.isdisjoint(x.symbols) != by_row])
+        rows, every = self.row_symbols, self.hoister.kept.values()
+        self.hoister.keep(code, [x for x in every if rows.isdisjoint(x.symbols) != by_row])
 
     def write_row(self, code: Code, wait: barriers.Actions, *leader: str) -> None:
         """`wait` parts the code before, inside and after the loop."""
@@ -121,14 +125,14 @@ class RowSchedule(Schedule):
         barriers.emit(code, wait + self.after + wait * bool(self.after))
 
     def write_steps(self, steps: StepLoop) -> None:
-        steps.run_ahead(self.keeper, self.depth, self.unrolled)
+        steps.run_ahead(self.hoister, self.depth, self.unrolled)
 
     def describe(self) -> Iterator[str]:
         rows = " x ".join(str(axis.extent) for axis in self.units)
         owner = f"{self.owner} for each of {rows} rows" if rows else self.owner
         yield f"{owner}; blocks of {self.threads} threads"
         yield from self.group.describe()
-        yield from self.keeper.describe(self.depth)
+        yield from self.hoister.describe(self.depth)
         count = sum(isinstance(found, Barrier) for found in barriers.flatten(self.body))
         yield f"in a step: {count} block barriers"
 

@@ -21,17 +21,17 @@ from .code import Code, preamble
 # A multiply and an add of different nodes must round as they do in ORT.
 OPTIONS = ("--fmad=false", "--ftz=false")
 MOST_PARAMETERS = 4000  # within 32,764 bytes
-_MOST_INLINE = 400  # statements
+_MAX_INLINE = 400  # statements
 _PLATFORM = """\
 #define FUNCTION __device__ __forceinline__
 #define SHARED_FUNCTION __device__ __noinline__"""
 
 
 @dataclass(frozen=True)
-class Setting:
-    node: Program
+class ScheduleInput:
+    original: Program
     """As it was lowered, with the node's inputs and outputs."""
-    whole: Program
+    program: Program
     """What is to be scheduled. It can resume."""
     card: Limits
     """For source and for estimates."""
@@ -46,14 +46,14 @@ class Setting:
     def derived(self, change: Callable[[Program], Program]) -> Program:
         """For passes that several schedules start with."""
         if change not in self._derived:
-            self._derived[change] = change(self.whole)
+            self._derived[change] = change(self.program)
         return self._derived[change]
 
     def require_short(self) -> None:
-        if self.whole.loop.growing:
+        if self.program.loop.growing:
             raise NotFusable("its state grows")
-        if sum(1 for _ in program.walk(self.whole.block)) > _MOST_INLINE:
-            raise NotFusable(f"it has over {_MOST_INLINE} statements, too many for one function")
+        if sum(1 for _ in program.walk(self.program.block)) > _MAX_INLINE:
+            raise NotFusable(f"it has over {_MAX_INLINE} statements, too many for one function")
 
 
 def headers(block: program.Block, tensor_cores: bool = False) -> list[str]:
@@ -61,16 +61,16 @@ def headers(block: program.Block, tensor_cores: bool = False) -> list[str]:
     return [*prelude(block, _PLATFORM), *(cxx.header(name, str(__package__)) for name in names)]
 
 
-def mean_step(whole: Program, values: Values, seconds: Callable[[Values], float]) -> float:
+def mean_step(loop_program: Program, values: Values, seconds: Callable[[Values], float]) -> float:
     """Where sizes grow, the first step may be unlike the rest, as it takes a whole prompt."""
     usual = seconds(values)
-    if not whole.loop.growing:
+    if not loop_program.loop.growing:
         return usual
-    return usual + (seconds(first_step(whole, values)) - usual) / max(values["last"], 1)
+    return usual + (seconds(first_step(loop_program, values)) - usual) / max(values["last"], 1)
 
 
-def first_step(whole: Program, values: Values) -> Values:
-    sizes = {g.symbol.name: value(g.at(values["first"]), values) for g in whole.loop.growing}
+def first_step(loop_program: Program, values: Values) -> Values:
+    sizes = {g.symbol.name: value(g.at(values["first"]), values) for g in loop_program.loop.growing}
     return {**values, **sizes, STEP: values["first"]}
 
 
@@ -79,13 +79,13 @@ class Schedule(Candidate):
 
     threads: int
     shared_bytes = 0
-    least_resident = 1
+    min_resident = 1
     """On a multiprocessor. The assembler must leave room for so many blocks, and for no more."""
-    caution = 1.0
+    penalty = 1.0
     """On its estimate. Each schedule is a kernel to compile, so later ones must win clearly."""
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting, self.card = setting, setting.card
+    def __init__(self, schedule_input: ScheduleInput) -> None:
+        self.schedule_input, self.card = schedule_input, schedule_input.card
 
     @abstractmethod
     def cycles(self, values: Values) -> float:
@@ -117,30 +117,31 @@ class Schedule(Candidate):
 
     def seconds(self, values: Values) -> float:
         self.check(values)
-        whole, card = self.setting.whole, self.card
+        loop_program, card = self.schedule_input.program, self.card
 
         def one(at: Values) -> float:
             return max(
-                self.cycles(at) / card.hertz, cost.memory_seconds(self.setting.node, card, at)
+                self.cycles(at) / card.hertz,
+                cost.memory_seconds(self.schedule_input.original, card, at),
             )
 
-        return self.caution * mean_step(whole, values, one)
+        return self.penalty * mean_step(loop_program, values, one)
 
     @cached_property
     def kernels(self) -> Sequence[KernelSource]:
-        node, whole = self.setting.node, self.setting.whole
-        used, (code, own) = program.buffers(whole.block), self.write()
-        parameters = kernel.number_parameters(node, whole.block)
-        if code.fuelled or code.faults or whole.loop.go != TRUE:
+        original, loop_program = self.schedule_input.original, self.schedule_input.program
+        used, (code, own) = program.buffers(loop_program.block), self.write()
+        parameters = kernel.number_parameters(original, loop_program.block)
+        if code.is_fuelled or code.faults or loop_program.loop.go != TRUE:
             own.append(Parameter("status", Role.STATUS))
-        parameters += [*dict.fromkeys(own), *kernel.buffer_parameters(node, used)]
+        parameters += [*dict.fromkeys(own), *kernel.buffer_parameters(original, used)]
         direct, listed = parameters[:MOST_PARAMETERS], parameters[MOST_PARAMETERS:]
-        table = Parameter(f"{self.setting.prefix}listed", Role.WORK, 8 * len(listed))
+        table = Parameter(f"{self.schedule_input.prefix}listed", Role.WORK, 8 * len(listed))
         direct += [table] * bool(listed)
         functions = self.functions()
-        bounds = f"{self.threads}, {self.least_resident}"
+        bounds = f"{self.threads}, {self.min_resident}"
         lines = [
-            *headers(whole.block, self.uses_tensor_cores),
+            *headers(loop_program.block, self.uses_tensor_cores),
             *functions,
             *(_table(buffer) for buffer in used if buffer.kind == "table"),
             *(

@@ -1,6 +1,6 @@
 """Gathers a grid's statements into stages, so that it waits at few barriers.
 
-A stage is cut into tasks. Each is one block's share of some axes, in every statement of the stage,
+A stage is cut into tasks. Each is one block's tile of some axes, in every statement of the stage,
 so that values pass between those within the block. Stages of one level do not depend on each other.
 A statement joins the stage that makes what it reads; or else takes copies of the light statements
 that it needs, as of a normalisation, into a stage of its own; or else waits for the next level.
@@ -22,17 +22,17 @@ from ..ir.expr import INT64, TRUE, Buffer, Index
 from ..ir.program import ARG_OPS, Assign, all_axes
 from ..ir.shapes import varies
 from ..passes.tiling import TiledAxes, TiledDims, tiled_dims
-from .division import MOST_WORK, Divider, Division
+from .division import MAX_WORK, Divider, Division
 from .reduction import tensor_core_architecture
 
-_MOST_MEMBERS, _MOST_COPIES = 48, 24
-_MOST_STRANGERS = 12  # members, for a statement that needs none of them to join
-_TRIFLE = 1024  # elements, that every task may work out again however many tasks there are
+_MAX_MEMBERS, _MAX_COPIES = 48, 24
+_MAX_UNRELATED_MEMBERS = 12  # members, for a statement that needs none of them to join
+_NEGLIGIBLE_WORK = 1024  # elements, that every task may work out again however many tasks there are
 
 
 class Member(NamedTuple):
     assign: Assign
-    held: TiledAxes
+    tiled_axes: TiledAxes
     is_copy: bool = False
 
 
@@ -41,20 +41,20 @@ class GridStage:
     level: int
     number: int
     extents: tuple[Shape, ...]
-    tiles: list[int]
+    tile_sizes: list[int]
     product: bool = False
     has_rows: bool = False
-    """The first share is of a product's rows."""
-    everyone: bool = False
+    """The first tile is of a product's rows."""
+    replicated: bool = False
     """Each block runs it, and so knows the single values that it makes."""
-    settled: bool = False
+    sizes_fixed: bool = False
     members: list[Member] = field(default_factory=list)
     defined: dict[Buffer, Member] = field(default_factory=dict)
     private: set[Buffer] = field(default_factory=set)
     """What it defines for itself alone."""
 
     def count(self, k: int) -> Int:
-        return sym.ceildiv(sym.product(self.extents[k]), self.tiles[k])
+        return sym.ceildiv(sym.product(self.extents[k]), self.tile_sizes[k])
 
     def task(self, k: int) -> Int:
         most = min(sym.bounds(self.count(k))[1] - 1, sym.MAX_SIZE)
@@ -71,7 +71,7 @@ def _ordered_accesses(assign: Assign) -> list[Access]:
     return [*local_accesses(assign), *fault_accesses(assign)]
 
 
-class Planner:
+class StagePlanner:
     """For one run of assignments. Each block has its own copy of the `uniform` buffers."""
 
     def __init__(self, divider: Divider, single: set[Buffer], uniform: Set[Buffer]) -> None:
@@ -95,15 +95,17 @@ class Planner:
             for t in self._conflicts(b, writes)
         ]
         level = max((touch.stage.level for touch, _ in before), default=0)
-        everyone = assign.target in self._uniform
-        everyone = everyone and not (divider.is_long(assign) and divider.divide(assign).held)
-        for touch, at in [] if everyone else before:
-            held = self._following(assign, touch, at) if touch.stage.level == level else None
-            if held is not None and self._join(touch.stage, assign, held):
+        replicated = assign.target in self._uniform
+        replicated = replicated and not (
+            divider.is_long(assign) and divider.divide(assign).tiled_axes
+        )
+        for touch, at in [] if replicated else before:
+            tiled_axes = self._following(assign, touch, at) if touch.stage.level == level else None
+            if tiled_axes is not None and self._join(touch.stage, assign, tiled_axes):
                 return
-        division = Division((), ()) if everyone else divider.divide(assign)
-        if not self._settle(assign, division, level, everyone):
-            placed = self._settle(assign, division, level + 1, everyone)
+        division = Division((), ()) if replicated else divider.divide(assign)
+        if not self._settle(assign, division, level, replicated):
+            placed = self._settle(assign, division, level + 1, replicated)
             assert placed
 
     def _following(self, assign: Assign, touch: _Touch, at: Index) -> TiledAxes | None:
@@ -112,70 +114,81 @@ class Planner:
         own = {axis.index: axis for axis in all_axes(assign)}
         if (
             touch.dims is None
-            or stage.everyone
+            or stage.replicated
             or not all(at[d] in own for ds in touch.dims for d in ds)
         ):
             return None
-        held = tuple(tuple(own[at[d]] for d in dims) for dims in touch.dims)
-        every, product = sum(held, ()), bool(divider.product(assign))
-        reduced = [{axis in assign.reduce_axes for axis in axes} for axes in held]
-        if tuple(map(program.extents, held)) != stage.extents or len({*every}) < len(every):
+        tiled_axes = tuple(tuple(own[at[d]] for d in dims) for dims in touch.dims)
+        every, product = sum(tiled_axes, ()), bool(divider.product(assign))
+        reduced = [{axis in assign.reduce_axes for axis in axes} for axes in tiled_axes]
+        if tuple(map(program.extents, tiled_axes)) != stage.extents or len({*every}) < len(every):
             return None
         if {True, False} in reduced or (product and not stage.product and divider.wide):
             return None
-        work = divider.work(assign, held) * math.prod(stage.tiles[stage.has_rows :] * stage.settled)
+        work = divider.work(assign, tiled_axes) * math.prod(
+            stage.tile_sizes[stage.has_rows :] * stage.sizes_fixed
+        )
         if {True} not in reduced:
-            most = MOST_WORK if assign.reduce_op else MOST_WORK // 4
+            most = MAX_WORK if assign.reduce_op else MAX_WORK // 4
             rowless = product and not stage.has_rows and tensor_core_architecture(assign)
-            return held if work <= most and not divider.is_long(assign) and not rowless else None
+            return (
+                tiled_axes if work <= most and not divider.is_long(assign) and not rowless else None
+            )
         if product:  # as a head's part of the projection after attention, where rows stay few
             few = not any(varies(n) for shape in stage.extents for n in shape) and not stage.product
             deep = divider.size(tuple(a for a in assign.reduce_axes if a not in every)) >= 32
-            return held if few and deep and work <= 2 * MOST_WORK else None
-        return held if divider.is_long(assign) and work <= MOST_WORK else None
+            return tiled_axes if few and deep and work <= 2 * MAX_WORK else None
+        return tiled_axes if divider.is_long(assign) and work <= MAX_WORK else None
 
-    def _settle(self, assign: Assign, division: Division, level: int, everyone: bool) -> bool:
+    def _settle(self, assign: Assign, division: Division, level: int, replicated: bool) -> bool:
         """In a stage of this level that is cut as it likes: one that is there, or a new one."""
-        held, tiles, product = division
-        kind = tuple(map(program.extents, held)), product, everyone
-        for stage in self._stages[level][-_MOST_STRANGERS:]:
-            alike = (stage.extents, stage.product, stage.everyone) == kind
-            fits = product or not stage.settled or list(tiles) >= stage.tiles
-            roomy = len(stage.members) < _MOST_STRANGERS
-            if alike and fits and roomy and self._join(stage, assign, held):
+        tiled_axes, tile_sizes, product = division
+        kind = tuple(map(program.extents, tiled_axes)), product, replicated
+        for stage in self._stages[level][-_MAX_UNRELATED_MEMBERS:]:
+            alike = (stage.extents, stage.product, stage.replicated) == kind
+            fits = product or not stage.sizes_fixed or list(tile_sizes) >= stage.tile_sizes
+            roomy = len(stage.members) < _MAX_UNRELATED_MEMBERS
+            if alike and fits and roomy and self._join(stage, assign, tiled_axes):
                 return True
         rows = bool(product and (found := self._divider.product(assign)) and found.m)
         number = len(self._stages[level])
-        stage = GridStage(level, number, kind[0], list(tiles), product, rows, everyone, product)
+        stage = GridStage(
+            level, number, kind[0], list(tile_sizes), product, rows, replicated, product
+        )
         self._stages[level].append(stage)
-        if not (joined := self._join(stage, assign, held)):
+        if not (joined := self._join(stage, assign, tiled_axes)):
             self._stages[level].pop()
         return joined
 
-    def _join(self, stage: GridStage, assign: Assign, held: TiledAxes) -> bool:
+    def _join(self, stage: GridStage, assign: Assign, tiled_axes: TiledAxes) -> bool:
         copies: dict[Buffer, Member] = {}
-        split = any(axis in assign.reduce_axes for axes in held for axis in axes)
-        roomy = len(stage.members) < _MOST_MEMBERS
-        if not (roomy and self._gather(stage, assign, held, copies, not split)):
+        split = any(axis in assign.reduce_axes for axes in tiled_axes for axis in axes)
+        roomy = len(stage.members) < _MAX_MEMBERS
+        if not (roomy and self._gather(stage, assign, tiled_axes, copies, not split)):
             return False
         if not self._affords(stage, copies):
             return False
         for copy in copies.values():
             self._enter(stage, copy)
-        if held and not stage.settled:
-            every = (Member(assign, held), *(copy for copy in copies.values() if copy.held[-1]))
-            stage.tiles[-1] = min(stage.tiles[-1], *(self._divider.tile(*x[:2]) for x in every))
+        if tiled_axes and not stage.sizes_fixed:
+            every = (
+                Member(assign, tiled_axes),
+                *(copy for copy in copies.values() if copy.tiled_axes[-1]),
+            )
+            stage.tile_sizes[-1] = min(
+                stage.tile_sizes[-1], *(self._divider.tile_size(*x[:2]) for x in every)
+            )
         if split:
-            self._in_parts(stage, assign, held)
+            self._in_parts(stage, assign, tiled_axes)
         else:
-            self._enter(stage, Member(assign, held))
+            self._enter(stage, Member(assign, tiled_axes))
         return True
 
     def _gather(
         self,
         stage: GridStage,
         assign: Assign,
-        held: TiledAxes,
+        tiled_axes: TiledAxes,
         copies: dict[Buffer, Member],
         stores: bool,
     ) -> bool:
@@ -184,12 +197,12 @@ class Planner:
             if writes and not stores:
                 continue
             touches = [t for t in self._conflicts(buffer, writes) if t.stage.level >= stage.level]
-            dims = tiled_dims(at, held)
+            dims = tiled_dims(at, tiled_axes)
             if self._is_ordered(buffer):
                 places = ((t.stage.level, t.stage.number) for t in touches)
                 fine = all(place <= (stage.level, stage.number) for place in places)
             elif own := stage.defined.get(buffer) or copies.get(buffer):
-                pairs = zip(tiled_dims(own.assign.at, own.held), dims, strict=True)
+                pairs = zip(tiled_dims(own.assign.at, own.tiled_axes), dims, strict=True)
                 fine = all(theirs in ((), mine) for theirs, mine in pairs)
             else:
                 fine = all(touch == (stage, dims) for touch in touches)
@@ -203,33 +216,35 @@ class Planner:
     ) -> bool:
         source, versions = self._sources.get(buffer, (None, {}))
         stale = any(self._versions[read] != n for read, n in versions.items())
-        if source is None or stale or len(copies) >= _MOST_COPIES:
+        if source is None or stale or len(copies) >= _MAX_COPIES:
             return False
         pairs = zip((tuple(source.axes[d] for d in ds) for ds in dims), stage.extents, strict=True)
-        held = tuple(axes if program.extents(axes) == shape else () for axes, shape in pairs)
-        light = self._divider.work(source, held) <= MOST_WORK
-        if done := light and self._gather(stage, source, held, copies, stores=False):
-            copies[buffer] = Member(source, held, is_copy=True)
+        tiled_axes = tuple(axes if program.extents(axes) == shape else () for axes, shape in pairs)
+        light = self._divider.work(source, tiled_axes) <= MAX_WORK
+        if done := light and self._gather(stage, source, tiled_axes, copies, stores=False):
+            copies[buffer] = Member(source, tiled_axes, is_copy=True)
         return done
 
     def _affords(self, stage: GridStage, copies: dict[Buffer, Member]) -> bool:
         divider, total = self._divider, 0
-        for assign, held, _ in copies.values():
-            shares = list(enumerate(held))
-            tiles = (stage.tiles[k] for k, axes in shares[stage.has_rows :] if axes)
-            work = divider.work(assign, held) * (math.prod(tiles) if stage.settled else 1)
-            times = math.prod(divider.guess(stage.count(k)) for k, axes in shares if not axes)
+        for assign, tiled_axes, _ in copies.values():
+            tiles = list(enumerate(tiled_axes))
+            tile_sizes = (stage.tile_sizes[k] for k, axes in tiles[stage.has_rows :] if axes)
+            work = divider.work(assign, tiled_axes) * (
+                math.prod(tile_sizes) if stage.sizes_fixed else 1
+            )
+            times = math.prod(divider.guess(stage.count(k)) for k, axes in tiles if not axes)
             total += work
-            if total > MOST_WORK or (work > _TRIFLE and work * times > 256 * MOST_WORK):
+            if total > MAX_WORK or (work > _NEGLIGIBLE_WORK and work * times > 256 * MAX_WORK):
                 return False
         return True
 
     def _enter(self, stage: GridStage, member: Member) -> None:
-        assign, held, is_copy = member
+        assign, tiled_axes, is_copy = member
         stage.members.append(member)
         for buffer, at, writes in _ordered_accesses(assign):
             if buffer not in stage.defined and not (writes and is_copy):
-                dims, touches = tiled_dims(at, held), self._touches[buffer, writes]
+                dims, touches = tiled_dims(at, tiled_axes), self._touches[buffer, writes]
                 if touches and next(iter(touches)).stage.level < stage.level:
                     touches.clear()
                 if not touches or next(iter(touches)).stage.level == stage.level:
@@ -242,29 +257,29 @@ class Planner:
                 read = {b: self._versions[b] for b in program.reads((assign,)) if b.kind == "local"}
                 self._sources[target] = assign, read
 
-    def _in_parts(self, stage: GridStage, assign: Assign, held: TiledAxes) -> None:
-        """Each task reduces its share, and another statement then reduces those parts."""
-        stage.settled, op = True, assign.reduce_op
+    def _in_parts(self, stage: GridStage, assign: Assign, tiled_axes: TiledAxes) -> None:
+        """Each task reduces its tile, and another statement then reduces those parts."""
+        stage.sizes_fixed, op = True, assign.reduce_op
         name = f"{assign.target.name}_{next(self._divider.serial)}"
-        cuts = [k for k, axes in enumerate(held) if axes[0] in assign.reduce_axes]
+        cuts = [k for k, axes in enumerate(tiled_axes) if axes[0] in assign.reduce_axes]
         over = tuple(self._divider.partial_axis(k, stage.count(k)) for k in cuts)
         own, tasks = program.indices(assign.axes), (expr.index(stage.task(k)) for k in cuts)
         parts = Buffer(
             f"{name}_parts", "local", assign.value.dtype, program.extents(over + assign.axes)
         )
         part = replace(assign, target=parts, at=(*tasks, *own), predicate=TRUE)
-        self._enter(stage, Member(replace(part, reduce_op=ARG_OPS.get(op, op)), held))
+        self._enter(stage, Member(replace(part, reduce_op=ARG_OPS.get(op, op)), tiled_axes))
         value = parts[*program.indices(over), *own]
         if op not in ARG_OPS:
             return self.place(replace(assign, value=value, reduce_axes=over))
         places = replace(parts, name=f"{name}_places", dtype=INT64)
-        self._enter(stage, Member(replace(part, target=places), held))
+        self._enter(stage, Member(replace(part, target=places), tiled_axes))
         best = Buffer(
             f"{name}_best", "local", INT64, program.extents(assign.axes), holds_positions=True
         )
         self._single.add(best)
         self.place(Assign(assign.axes, best, own, value, TRUE, op, over))
-        place = best[own] * stage.tiles[cuts[0]] + places[best[own], *own]
+        place = best[own] * stage.tile_sizes[cuts[0]] + places[best[own], *own]
         return self.place(replace(assign, value=place, reduce_op="", reduce_axes=()))
 
     def stages(self, wanted: Set[Buffer]) -> list[GridStage]:

@@ -7,10 +7,10 @@ from ..ir.program import Loop, Program
 from . import barriers
 from .barriers import Actions
 from .code import Code
-from .hoisting import Keeper
+from .hoisting import LoadHoister
 
 
-def code_for(row: Program, must_stop: str = "") -> Code:
+def new_code(row: Program, must_stop: str = "") -> Code:
     code = Code(
         {fault: str(k + 1) for k, fault in enumerate(row.faults)}, has_metered_loop(row.loop.body)
     )
@@ -50,12 +50,12 @@ class StepLoop(StepControl):
         with self.code.braces(f"while ({self.running()})", 1):
             self.step()
 
-    def run_ahead(self, keeper: Keeper, depth: int, unrolled: bool) -> None:
+    def run_ahead(self, hoister: LoadHoister, depth: int, unrolled: bool) -> None:
         """Loads for the next `depth` steps are under way during these.
 
         While the end is far, `unrolled` code tests nothing, and two queues take turns.
         """
-        code, loads = self.code, keeper.ahead.values()
+        code, loads = self.code, hoister.ahead.values()
         if not loads:
             return self.run()
 
@@ -80,7 +80,7 @@ class StepLoop(StepControl):
             with code.braces(f"while ({self.running(3 * depth)})", 1):
                 for now, then in "ab", "ba":
                     fetch(then, depth, False)
-                    with code.counting("d", depth), code.provided(*self.continue_conditions()):
+                    with code.counting("d", depth), code.only_if(*self.continue_conditions()):
                         step(f"{now}[d]")
         with code.braces(f"while ({self.running()})", 1):
             fetch("b", depth, True)
@@ -93,9 +93,9 @@ class StepLoop(StepControl):
     def end(self, *leader: str) -> None:
         """Tells the host how it went."""
         if self.is_fuelled:
-            with self.code.provided("left < 0"):
+            with self.code.only_if("left < 0"):
                 self.code.line("status->starved = 1;")
         if updates := self.status_updates():
-            with self.code.provided(*leader):
+            with self.code.only_if(*leader):
                 for update in updates:
                     self.code.line(f"{update};")

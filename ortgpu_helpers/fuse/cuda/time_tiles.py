@@ -6,18 +6,18 @@ So a warp moves 32 steps of its 32 rows at once, a lane for each step, through s
 from dataclasses import replace
 
 from ... import symbolic as sym
-from ..cxx import TYPES, bare
+from ..cxx import TYPES, strip_parens
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, Program, Statement
 from ..ir.shapes import typical
 from .code import Code
-from .fetch import Fetch, extracted
+from .fetch import Fetch, replace_loads
 from .rows import runs_along_time
 from .steps import StepLoop
 
 _STEPS = 32
-_MOST_BYTES = 20  # of one row and step, which keeps the tiles within 48 KiB
+_MAX_BYTES = 20  # of one row and step, which keeps the tiles within 48 KiB
 _TOGETHER = 3  # tiles whose loads are under way at once
 _OWN, _MOMENT, _OTHER = (expr.index(sym.symbol(name)) for name in ("own", "moment", "other"))
 _LANE = Axis.named("j", 32)
@@ -48,7 +48,7 @@ class TimeTiles:
             by_row = any(axis.symbol in access.symbols for axis in self._rows)
             plain = all(s in own or s.below is None for s in far.symbols)
             plain &= all(buffer.kind != "local" for buffer, _ in far.loads())
-            if not (by_row and plain and used <= _MOST_BYTES and runs_along_time(access, self.row)):
+            if not (by_row and plain and used <= _MAX_BYTES and runs_along_time(access, self.row)):
                 return None
             shape = self._threads, _odd_pitch(int(far.dtype.itemsize))
             known[far] = Buffer(f"tile{len(known)}", "local", far.dtype, shape)
@@ -68,7 +68,7 @@ class TimeTiles:
             return self._cell(fetch.load, expr.guard(fetch.path, fetch.load)) if given else None
 
         if isinstance(old, Assign) and not old.axes + old.reduce_axes:
-            return replace(old, value=extracted(old.value, (), (), take))
+            return replace(old, value=replace_loads(old.value, (), (), take))
         return program.with_blocks(old, lambda block: tuple(map(self._loading, block)))
 
     def declare(self, code: Code) -> None:
@@ -98,7 +98,7 @@ class TimeTiles:
                 code.define("moment", "u")
                 steps.step()
             code.line("__syncwarp();")
-            with code.provided("start + thread % 32 < t"):
+            with code.only_if("start + thread % 32 < t"):
                 code.define("t", "start + thread % 32")
                 with code.braces("for (i64 j = 0; j < 32; ++j)", 8):
                     self._name_other(code)
@@ -111,7 +111,7 @@ class TimeTiles:
     def _text(self, code: Code, far: Expr) -> str:
         at = expr.unflatten(_OTHER, program.extents(self._rows))
         places = {axis.symbol: i.symbolic or 0 for axis, i in zip(self._rows, at, strict=True)}
-        return bare(code.text(expr.substitute(far, places)))
+        return strip_parens(code.text(expr.substitute(far, places)))
 
     @staticmethod
     def _own_cell(tile: Buffer) -> str:

@@ -13,7 +13,7 @@ from ..ir.shapes import Values, value
 from ..passes.resumable import resumable
 from . import cost
 from .cards import completed, limits_of
-from .schedule import Setting, mean_step
+from .schedule import ScheduleInput, mean_step
 from .schedules import SCHEDULES
 
 _Offered = dict[str, Candidate | str]
@@ -43,17 +43,19 @@ class CudaBackend(Backend):
         known, key = _planned.setdefault(lowered, {}), (self.limits, self._parallel_scan)
         if key not in known:
             programs = lowered.program, resumable(lowered.program).map(_without_empty)
-            setting = Setting(*programs, self.card, self.limits.multiprocessors, key[1])
-            known[key] = {name: _offer(name, setting) for name in SCHEDULES}
+            schedule_input = ScheduleInput(
+                *programs, self.card, self.limits.multiprocessors, key[1]
+            )
+            known[key] = {name: _offer(name, schedule_input) for name in SCHEDULES}
         return known[key]
 
     def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
-        whole, on_cpu = lowered.program, self._cpu_alternative
+        loop_program, on_cpu = lowered.program, self._cpu_alternative
         seconds = mean_step(
-            whole, values, lambda at: cost.step_by_step(lowered, self.card, at, on_cpu)
+            loop_program, values, lambda at: cost.step_by_step(lowered, self.card, at, on_cpu)
         )
-        products = value(work.multiply_adds(whole.loop.body), values)
-        if products > value(work.operations(whole.loop.body), values) / 4 and not on_cpu:
+        products = value(work.multiply_adds(loop_program.loop.body), values)
+        if products > value(work.operations(loop_program.loop.body), values) / 4 and not on_cpu:
             return seconds, (
                 f"its matrix products are large ({products:,} multiply-adds a step), "
                 "so they should be faster step by step on cuBLAS"
@@ -69,9 +71,9 @@ def _without_empty(block: Block) -> Block:
     return tuple(program.with_blocks(x, _without_empty) for x in kept)
 
 
-def _offer(name: str, setting: Setting) -> Candidate | str:
+def _offer(name: str, schedule_input: ScheduleInput) -> Candidate | str:
     try:
-        candidate = SCHEDULES[name](setting)
+        candidate = SCHEDULES[name](schedule_input)
     except NotFusable as reason:
         return str(reason)
     candidate.name = name

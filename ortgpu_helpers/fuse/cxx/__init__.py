@@ -129,7 +129,7 @@ def _atom(atom: sym.Atom) -> str:
     if atom.op == "broadcast":
         return f"({a} == 1 ? {b} : {a})"
     name = {"floordiv": "floor_quotient", "mod": "modulo", "min": "least", "max": "most"}[atom.op]
-    return f"{name}({bare(a)}, {bare(b)})"
+    return f"{name}({strip_parens(a)}, {strip_parens(b)})"
 
 
 def expression(x: Expr, load: Callable[[Expr], str]) -> str:
@@ -144,7 +144,7 @@ def expression(x: Expr, load: Callable[[Expr], str]) -> str:
         return "({} ? {} : {})".format(*args)
     if x.op != "cast":
         return operation(x.op, x.args[0].dtype, *args)
-    text, source = bare(args[0]), x.args[0].dtype
+    text, source = strip_parens(args[0]), x.args[0].dtype
     if x.dtype in HALVES and not source.is_floating_point():
         text = f"double({text})"
     elif source.is_floating_point() and x.dtype.is_integer() and x.dtype.bitwidth < 32:
@@ -152,7 +152,7 @@ def expression(x: Expr, load: Callable[[Expr], str]) -> str:
     return f"{TYPES[x.dtype]}({text})"
 
 
-def bare(text: str) -> str:
+def strip_parens(text: str) -> str:
     """Without the brackets, if one pair encloses it all."""
     depth = 0
     for at, character in enumerate(text):

@@ -14,7 +14,7 @@ from typing import TypeAlias
 from ..analysis import work
 from ..ir.expr import TRUE, Expr
 from ..ir.program import Loop
-from . import bare, integer
+from . import integer, strip_parens
 from .writer import Writer
 
 ExpressionWriter: TypeAlias = Callable[[Expr], str]
@@ -42,7 +42,9 @@ class StepControl:
 
     def _set_growing_sizes(self, declaration: str) -> None:
         for size in self.loop.growing:
-            self._writer.line(f"{declaration}{size.symbol} = {bare(integer(size.current))};")
+            self._writer.line(
+                f"{declaration}{size.symbol} = {strip_parens(integer(size.current))};"
+            )
 
     def continue_conditions(self) -> list[str]:
         """Return the tests, other than a bound on `t`, that must hold for another step to run."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from . import bare
+from . import strip_parens
 
 
 class Writer:
@@ -26,8 +26,8 @@ class Writer:
         self.line("}")
 
     @contextmanager
-    def provided(self, *conditions: str) -> Iterator[None]:
+    def only_if(self, *conditions: str) -> Iterator[None]:
         with ExitStack() as stack:
             if given := [condition for condition in conditions if condition != "true"]:
-                stack.enter_context(self.braces(f"if ({bare(' && '.join(given))})"))
+                stack.enter_context(self.braces(f"if ({strip_parens(' && '.join(given))})"))
             yield

@@ -56,15 +56,15 @@ def checked(transform: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     return run
 
 
-def verify(subject: Program) -> Program:
+def verify(loop_program: Program) -> Program:
     """Return the program, or raise `MalformedProgramError` for the first rule that it breaks."""
-    for row in subject.rows:
-        if not sym.symbols(row.extent).isdisjoint(subject.loop.varying):
+    for row in loop_program.rows:
+        if not sym.symbols(row.extent).isdisjoint(loop_program.loop.varying):
             raise MalformedProgramError(f"the number of rows, {row.extent}, follows the step")
-    growing = {size.symbol for size in subject.loop.growing}
-    _verify_block(subject.block, {*growing, *(row.symbol for row in subject.rows)}, set())
-    _verify_lifetimes(subject, growing)
-    return subject
+    growing = {size.symbol for size in loop_program.loop.growing}
+    _verify_block(loop_program.block, {*growing, *(row.symbol for row in loop_program.rows)}, set())
+    _verify_lifetimes(loop_program, growing)
+    return loop_program
 
 
 def verify_fragment(block: Block, in_scope: Iterable[sym.Symbol]) -> None:
@@ -73,10 +73,10 @@ def verify_fragment(block: Block, in_scope: Iterable[sym.Symbol]) -> None:
         _verify_block(block, set(in_scope), set(program.reads(block)))
 
 
-def _verify_lifetimes(subject: Program, growing: Set[sym.Symbol]) -> None:
+def _verify_lifetimes(loop_program: Program, growing: Set[sym.Symbol]) -> None:
     """A buffer whose layout holds a growing size is laid out anew in each step."""
-    outside = set(program.buffers(subject.before + subject.after))
-    for buffer in program.buffers(subject.loop.body):
+    outside = set(program.buffers(loop_program.before + loop_program.after))
+    for buffer in program.buffers(loop_program.loop.body):
         changes = any(sym.symbols(size) & growing for size in buffer.shape)
         if changes and buffer in outside:
             raise MalformedProgramError(f"{buffer.name} changes its layout, but outlives a step")

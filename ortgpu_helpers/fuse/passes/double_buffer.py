@@ -24,14 +24,14 @@ from ..ir.verify import checked
 
 
 @checked
-def double_buffer(subject: Program) -> tuple[Program, dict[Buffer, Buffer]]:
+def double_buffer(loop_program: Program) -> tuple[Program, dict[Buffer, Buffer]]:
     """Return the changed program, and the second buffer of each state that got one."""
-    loop = subject.loop
+    loop = loop_program.loop
     body = list(loop.body)
     last_use = {buffer: k for k, outer in enumerate(body) for buffer in program.buffers((outer,))}
-    mixed = _mixed_states(subject)
+    mixed = _mixed_states(loop_program)
     seconds = {}
-    for initial in subject.before:
+    for initial in loop_program.before:
         if not isinstance(initial, Assign) or initial.target not in mixed:
             continue
         state = initial.target
@@ -39,16 +39,16 @@ def double_buffer(subject: Program) -> tuple[Program, dict[Buffer, Buffer]]:
         if isinstance(update, Assign) and update.target is state and _covers(update, initial, loop):
             seconds[state] = replace(state, name=f"{state.name}_next")
             body[last_use[state]] = replace(update, target=seconds[state])
-    return replace(subject, loop=replace(loop, body=tuple(body))), seconds
+    return replace(loop_program, loop=replace(loop, body=tuple(body))), seconds
 
 
-def _mixed_states(subject: Program) -> set[Buffer]:
+def _mixed_states(loop_program: Program) -> set[Buffer]:
     """Return the states, other than scalars, that a statement reads away from its own index."""
     mixed: set[Buffer] = set()
-    for assign in program.assignments(subject.loop.body):
+    for assign in program.assignments(loop_program.loop.body):
         own_index = program.indices(assign.axes)
         mixed.update(buffer for buffer, at in program.loads(assign) if at != own_index)
-    return {state for state in subject.states if state in mixed and state.shape}
+    return {state for state in loop_program.states if state in mixed and state.shape}
 
 
 def _covers(update: Assign, initial: Assign, loop: Loop) -> bool:

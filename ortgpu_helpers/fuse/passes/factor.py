@@ -18,11 +18,11 @@ from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, Program, Statement,
 from ..ir.shapes import typical
 from ..ir.verify import checked
 
-_LEAST_SLICE = 8  # A shorter offset is a stencil's, and splits nothing.
+_MIN_SLICE = 8  # A shorter offset is a stencil's, and splits nothing.
 
 
-def _divides(part: Int, whole: Int) -> bool:
-    return part != 0 and sym.le(0, part) and whole % part == 0
+def _divides(part: Int, total: Int) -> bool:
+    return part != 0 and sym.le(0, part) and total % part == 0
 
 
 def _calls(x: Int) -> Iterator[sym.Call]:
@@ -56,7 +56,7 @@ class _Strides:
         }
         for assign in assigns:
             axes: dict[Int, Axis] = {axis.value: axis for axis in all_axes(assign)}
-            indices = (x.symbolic or 0 for whole in assign.expressions for x in whole.nodes())
+            indices = (x.symbolic or 0 for root in assign.expressions for x in root.nodes())
             for call in (call for i in dict.fromkeys(indices) for call in _calls(i)):
                 divided, stride = _undivided(call.a)
                 if call.op in ("floordiv", "mod") and (axis := axes.get(divided)):
@@ -90,7 +90,7 @@ class _Strides:
         wanted += (slope * part for own, _, slope in terms for part in self._found[own])
         slices = [slope * extent for _, extent, slope in terms]
         slices += [math.gcd(rest, size)] if isinstance(size, int) else []
-        wanted += (part for part in slices if sym.le(_LEAST_SLICE, part))
+        wanted += (part for part in slices if sym.le(_MIN_SLICE, part))
         changes = [self._add(axis_class, size, stride) for stride in wanted]
         changes += (
             self._add(own, extent, stride // slope)
@@ -106,14 +106,14 @@ class _Strides:
 
 
 @checked
-def factored(whole: Program) -> Program:
-    strides = _Strides(whole.block)
+def factor_axes(loop_program: Program) -> Program:
+    strides = _Strides(loop_program.block)
     parts = {
         buffer: [
             strides.parts(size, strides.classes.of_dim(buffer, dim))
             for dim, size in enumerate(buffer.shape)
         ]
-        for buffer in program.buffers(whole.block)
+        for buffer in program.buffers(loop_program.block)
         if buffer.kind == "local"
     }
     split = {
@@ -161,8 +161,8 @@ def factored(whole: Program) -> Program:
         rest = rewrite(old.value), rewrite(old.predicate), old.reduce_op, spaces[1]
         return Assign(spaces[0], target.buffer, target.args, *rest)
 
-    states = tuple(split.get(state, state) for state in whole.states)
-    return replace(whole.with_block(tuple(map(change, whole.block))), states=states)
+    states = tuple(split.get(state, state) for state in loop_program.states)
+    return replace(loop_program.with_block(tuple(map(change, loop_program.block))), states=states)
 
 
 def _by_halves(x: Expr, pairs: list[sym.Symbol]) -> Expr:

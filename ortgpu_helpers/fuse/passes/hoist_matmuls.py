@@ -39,7 +39,7 @@ def _hoistable(
 
 
 def hoist_in_blocks(
-    subject: Program,
+    loop_program: Program,
     steps: TiledAxis,
     is_early: Callable[[Assign], bool],
     is_late: Callable[[Statement], bool],
@@ -49,12 +49,12 @@ def hoist_in_blocks(
     `steps` tiles the loop's counter. An assignment that `is_early` moves before the block if it
     needs no state. One that `is_late` moves after the block; no other may read what it writes.
     """
-    loop = subject.loop
-    early = _hoistable(loop, defined_once(subject.block), (), is_early)
+    loop = loop_program.loop
+    early = _hoistable(loop, defined_once(loop_program.block), (), is_early)
     late = program.assignments(filter(is_late, loop.body))
     moved = {id(assign) for assign in early + late}
     if not moved:
-        return (), subject, ()
+        return (), loop_program, ()
     widener = Widener([steps], always=[*program.writes(early), *program.reads(late)])
     this_step = {steps: loop.counter.index - expr.index(steps.start)}
     body = tuple(
@@ -62,22 +62,22 @@ def hoist_in_blocks(
         for statement in loop.body
         if id(statement) not in moved
     )
-    rest = replace(subject, loop=replace(loop, body=body))
+    rest = replace(loop_program, loop=replace(loop, body=body))
     return tuple(map(widener.widen, early)), rest, tuple(map(widener.widen, late))
 
 
 @checked
-def hoist_to_program(subject: Program) -> tuple[Program, Program]:
+def hoist_to_program(loop_program: Program) -> tuple[Program, Program]:
     """Return a program that computes the products of a span's steps, and one that does the rest.
 
     The first has an empty loop, and an output for each product. The second reads those as inputs.
     Raise `NotFusable` if there is nothing to hoist.
     """
-    loop = subject.loop
-    if loop.go != TRUE or loop.growing or not subject.states:
+    loop = loop_program.loop
+    if loop.go != TRUE or loop.growing or not loop_program.states:
         raise NotFusable("it may stop early, or its state grows, or it has none")
-    movable = defined_once(subject.block) - set(subject.states)
-    setup, unmoved = split_invariant(subject.before, movable, program.writes(loop.body), set())
+    movable = defined_once(loop_program.block) - set(loop_program.states)
+    setup, unmoved = split_invariant(loop_program.before, movable, program.writes(loop.body), set())
     early = _hoistable(loop, movable, program.writes(unmoved), lambda assign: assign.is_product)
     if not early:
         raise NotFusable("no product is free of the state")
@@ -97,7 +97,7 @@ def hoist_to_program(subject: Program) -> tuple[Program, Program]:
     body = program.map_assignments(loop.body, lambda assign: loads.get(assign, assign))
     return (
         replace(
-            subject, states=(), faults={}, before=before, loop=replace(loop, body=()), after=()
+            loop_program, states=(), faults={}, before=before, loop=replace(loop, body=()), after=()
         ),
-        simplify(replace(subject, loop=replace(loop, body=body))),
+        simplify(replace(loop_program, loop=replace(loop, body=body))),
     )

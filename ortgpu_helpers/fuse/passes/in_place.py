@@ -13,15 +13,17 @@ from ..ir.verify import checked
 
 
 @checked
-def in_place(whole: Program, *, every_copy: bool = False) -> Program:
+def in_place(loop_program: Program, *, every_copy: bool = False) -> Program:
     """Only buffers of the loop's steps, and its states, are merged.
 
     With `every_copy`, also those that are written whole, such as a state and its next value.
     """
-    body = whole.loop.body
+    body = loop_program.loop.body
     assigns = program.assignments(body)
-    own = set(program.writes(body)) - set(program.writes(whole.before)) | set(whole.states)
-    own -= set(program.reads(whole.after)) - set(whole.states)
+    own = set(program.writes(body)) - set(program.writes(loop_program.before)) | set(
+        loop_program.states
+    )
+    own -= set(program.reads(loop_program.after)) - set(loop_program.states)
     copies = [
         (a.target, source)
         for a in assigns
@@ -29,22 +31,27 @@ def in_place(whole: Program, *, every_copy: bool = False) -> Program:
     ]
     indexed = {assign.target for assign in assigns if every_copy or not fills_target(assign)}
     if not any(indexed.intersection(pair) for pair in copies):
-        return whole
+        return loop_program
     watched = (buffer for pair in copies for buffer in pair)
-    interference = Interference((whole.loop,), watched, live_out=set(whole.states))
+    interference = Interference((loop_program.loop,), watched, live_out=set(loop_program.states))
     groups = {buffer: {buffer} for pair in copies for buffer in pair}
     for _ in range(2):  # A copy may join only once its neighbour has.
         for to, source in [*copies, *reversed(copies)]:
             a, b = groups[to], groups[source]
             clash = interference.between(a, b)
             both = a | b
-            if a is not b and not clash and both & indexed and len(both & {*whole.states}) < 2:
+            if (
+                a is not b
+                and not clash
+                and both & indexed
+                and len(both & {*loop_program.states}) < 2
+            ):
                 groups.update(dict.fromkeys(both, both))
     merged = {
-        buffer: min(group, key=lambda b: (b not in whole.states, len(b.name), b.name))
+        buffer: min(group, key=lambda b: (b not in loop_program.states, len(b.name), b.name))
         for buffer, group in groups.items()
     }
-    return replace(whole, loop=replace(whole.loop, body=_renamed(body, merged)))
+    return replace(loop_program, loop=replace(loop_program.loop, body=_renamed(body, merged)))
 
 
 def _renamed(block: Block, merged: dict[Buffer, Buffer]) -> Block:

@@ -29,8 +29,12 @@ def with_slopes(row: Program) -> tuple[Block, dict[Buffer, Buffer]]:
         if used or target in sources:
             source = sources.setdefault(target, next(iter(used), target))
             plain = assign.at == own and assign.predicate == TRUE and not assign.reduce_op
-            whole = program.extents(assign.axes) == source.shape
-            if used - {source} or not (plain and whole) or target.dtype not in (FLOAT, DOUBLE):
+            covers_state = program.extents(assign.axes) == source.shape
+            if (
+                used - {source}
+                or not (plain and covers_state)
+                or target.dtype not in (FLOAT, DOUBLE)
+            ):
                 raise NotFusable(_WHY)
             slope = _slope(assign.value, slopes, own) or expr.const(0, target.dtype)
             slopes.setdefault(target, replace(target, name=f"{target.name}_slope"))

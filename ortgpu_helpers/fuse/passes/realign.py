@@ -13,7 +13,7 @@ from ..ir.expr import Buffer
 from ..ir.program import Assign, Axis
 
 
-def realigned(assign: Assign, product: Matmul, vector_bytes: int) -> tuple[Assign, ...]:
+def realign_matmul(assign: Assign, product: Matmul, vector_bytes: int) -> tuple[Assign, ...]:
     load = widest_load(product.right, product.n + product.k)
     if not load or not load.buffer or product.batch or len(product.n + product.k) != 2:
         return (assign,)

@@ -73,14 +73,14 @@ def _mixing_axes(assign: Assign) -> list[Axis]:
     return mixing
 
 
-def _choose(subject: Program, classes: _RowClasses, leading_only: bool) -> list[AxisClass]:
+def _choose(loop_program: Program, classes: _RowClasses, leading_only: bool) -> list[AxisClass]:
     """Return the classes that become row axes. They are those of the step's widest statement."""
 
     def width(assign: Assign) -> tuple[int, bool]:
         count = sym.product(classes.extents[row] for row in classes.separable(assign))
         return typical(count), assign.target.kind == "output"
 
-    step = program.assignments(subject.loop.body)
+    step = program.assignments(loop_program.loop.body)
     if not step:
         return []
     widest = max(step, key=width)
@@ -127,13 +127,13 @@ def _affordable(classes: _RowClasses, rows: list[AxisClass], in_step: set[int]) 
 
 
 @checked
-def split(subject: Program, leading_only: bool) -> tuple[Axes, Program]:
+def split(loop_program: Program, leading_only: bool) -> tuple[Axes, Program]:
     """Return the row axes, and the program of one row, whose local buffers have lost those axes.
 
     With `leading_only`, no row axis follows another kind, so each row's elements lie together.
     """
-    classes = _RowClasses(subject.block)
-    chosen = _choose(subject, classes, leading_only)
+    classes = _RowClasses(loop_program.block)
+    chosen = _choose(loop_program, classes, leading_only)
     rows = tuple(Axis.named(f"r{k}", classes.extents[row]) for k, row in enumerate(chosen))
     tiles = [Tile(axis.value, axis, 1) for axis in rows]
 
@@ -143,7 +143,7 @@ def split(subject: Program, leading_only: bool) -> tuple[Axes, Program]:
 
     private = {
         buffer: narrow_buffer(buffer, row_dims(buffer), tiles)
-        for buffer in program.buffers(subject.block)
+        for buffer in program.buffers(loop_program.block)
         if buffer.kind == "local"
     }
     narrower = Narrower(tiles, private)
@@ -162,6 +162,6 @@ def split(subject: Program, leading_only: bool) -> tuple[Axes, Program]:
         is_first = expr.every(axis.index.equals(0) for axis in repeating)
         return replace(assign, predicate=assign.predicate & is_first)
 
-    states = tuple(private[state].buffer for state in subject.states)
-    block = tuple(map(narrow, subject.block))
-    return rows, replace(subject.with_block(block), states=states, rows=rows)
+    states = tuple(private[state].buffer for state in loop_program.states)
+    block = tuple(map(narrow, loop_program.block))
+    return rows, replace(loop_program.with_block(block), states=states, rows=rows)

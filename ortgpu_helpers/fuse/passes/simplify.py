@@ -15,15 +15,15 @@ from .in_place import in_place
 
 
 @checked
-def simplify(whole: Program) -> Program:
-    block = prune(whole.block)
-    block = in_place(whole.with_block(_hoist(block, defined_once(block)))).block
+def simplify(loop_program: Program) -> Program:
+    block = prune(loop_program.block)
+    block = in_place(loop_program.with_block(_hoist(block, defined_once(block)))).block
     block = prune(_inline(block, defined_once(block), _uses(block), {}))
     live = set(program.writes(block))
     return replace(
-        whole.with_block(block),
-        states=tuple(state for state in whole.states if state in live),
-        faults={flag: fault for flag, fault in whole.faults.items() if flag in live},
+        loop_program.with_block(block),
+        states=tuple(state for state in loop_program.states if state in live),
+        faults={flag: fault for flag, fault in loop_program.faults.items() if flag in live},
     )
 
 
@@ -129,14 +129,14 @@ def _expand(assign: Assign, defined: dict[Buffer, Assign]) -> Assign:
 
 
 @checked
-def inline_slices(whole: Program) -> Program:
+def inline_slices(loop_program: Program) -> Program:
     """Inlines values of which elementwise statements each take a part, as an LSTM's gates do."""
-    single, taken = defined_once(whole.block), defaultdict[Buffer, sym.Int](int)
-    for found in program.walk(whole.block):
+    single, taken = defined_once(loop_program.block), defaultdict[Buffer, sym.Int](int)
+    for found in program.walk(loop_program.block):
         for buffer, _ in set(program.loads(found)):
             if isinstance(found, Assign) and not found.reduce_op:
                 taken[buffer] += found.work
             else:
                 taken[buffer] += 2 * buffer.size
     uses = Counter({buffer: 2 - sym.le(count, buffer.size) for buffer, count in taken.items()})
-    return whole.with_block(prune(_inline(whole.block, single, uses, {})))
+    return loop_program.with_block(prune(_inline(loop_program.block, single, uses, {})))

@@ -248,11 +248,11 @@ class Widener:
             predicate=predicate,
         )
 
-    def widen_program(self, subject: Program) -> Program:
+    def widen_program(self, loop_program: Program) -> Program:
         """Return the program with all its assignments, and its states, widened."""
-        states = tuple(self.buffers.get(state, state) for state in subject.states)
-        block = program.map_assignments(subject.block, self.widen)
-        return replace(subject.with_block(block), states=states)
+        states = tuple(self.buffers.get(state, state) for state in loop_program.states)
+        block = program.map_assignments(loop_program.block, self.widen)
+        return replace(loop_program.with_block(block), states=states)
 
     def at_places(self, statement: Statement, places: Mapping[TiledAxis, Expr]) -> Statement:
         """Return a statement that is not widened itself, but uses one slice of each wide buffer."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...backend import Candidate
-from ..schedule import Setting
+from ..schedule import ScheduleInput
 from .block import BlockSchedule, EightRowSchedule
 from .grid import GridSchedule, WideGridSchedule
 from .products_first import ProductsFirst
@@ -11,7 +11,7 @@ from .scan import ScanSchedule
 from .thread import ThreadSchedule
 from .warp import WarpSchedule
 
-SCHEDULES: dict[str, Callable[[Setting], Candidate]] = {
+SCHEDULES: dict[str, Callable[[ScheduleInput], Candidate]] = {
     "thread": ThreadSchedule,
     "warp": WarpSchedule,
     "scan": ScanSchedule,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from .... import symbolic as sym
 from ... import launch
 from ...analysis.dependence import defined_once, split_invariant
-from ...cxx import bare, integer
+from ...cxx import integer, strip_parens
 from ...ir import program
 from ...ir.program import Axes, NotFusable, Program
 from ...ir.shapes import Values, typical, value
@@ -14,12 +14,12 @@ from ...passes import rows
 from ...passes.simplify import inline_slices
 from ...passes.tiling import group_rows
 from .. import barriers, cards, cost
-from ..code import Code, bound, power_above
+from ..code import Code, ceil_power_of_two, static_bound
 from ..group import BLOCK_BARRIER, RESERVED_BYTES, ThreadGroup
 from ..reduction import ROWS, suits_tensor_cores
 from ..rows import MANY_STEPS, RowSchedule
-from ..schedule import Setting
-from ..steps import code_for, is_stateless
+from ..schedule import ScheduleInput
+from ..steps import is_stateless, new_code
 
 _WIDEST = 256
 _KEPT_REGISTERS = 144
@@ -29,40 +29,40 @@ _BLOCKS = sym.symbol("blocks")
 class BlockSchedule(RowSchedule):
     scope = "block"
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        setting.require_short()
+    def __init__(self, schedule_input: ScheduleInput) -> None:
+        super().__init__(schedule_input)
+        schedule_input.require_short()
         self.take_rows(*self.split())
         row, body = self.row, program.assignments(self.row.loop.body)
-        if not (self.rows or self.steps_are_rows or all(bound(a.work) for a in body)):
+        if not (self.rows or self.steps_are_rows or all(static_bound(a.work) for a in body)):
             raise NotFusable("it has no rows, and is of no fixed size")
         self._on_tensor_cores = any(suits_tensor_cores(a, self.card.arch) for a in body)
         sizes = (sym.maximum(sym.product(program.extents(a.axes)), a.work // 32) for a in body)
-        wanted = max((bound(size) or _WIDEST for size in sizes), default=1)
-        self.threads = min(max(power_above(wanted), 32), _WIDEST)
+        wanted = max((static_bound(size) or _WIDEST for size in sizes), default=1)
+        self.threads = min(max(ceil_power_of_two(wanted), 32), _WIDEST)
         limit = self.card.shared_bytes - RESERVED_BYTES
         self.group = ThreadGroup(self.card, self.threads, row.block, limit * 3 // 4, budget=48)
         single, varying = defined_once(row.block) - set(row.states), self.row_symbols
         setup, before = split_invariant(row.before, single, program.writes(row.loop.body), varying)
         self._setup, self.row = self.group.arrange(setup), replace(row, before=before)
-        free = max(limit - self.group.most_bytes, 1)
-        self.keeper = self.keeper_for(self.threads, _KEPT_REGISTERS, free, 16)
+        free = max(limit - self.group.max_shared_bytes, 1)
+        self.hoister = self.make_hoister(self.threads, _KEPT_REGISTERS, free, 16)
         self.arrange(typical(sum(a.work for a in body)) // self.threads + 64, 8)
-        self.shared_bytes = self.group.shared_bytes + self.keeper.used_bytes
-        self._registers = _KEPT_REGISTERS - self.keeper.registers + 64
+        self.shared_bytes = self.group.shared_bytes + self.hoister.used_bytes
+        self._registers = _KEPT_REGISTERS - self.hoister.registers + 64
 
     def split(self) -> tuple[Axes, Program]:
-        return rows.split(inline_slices(self.setting.whole), leading_only=True)
+        return rows.split(inline_slices(self.schedule_input.program), leading_only=True)
 
     @property
     def holds_weights(self) -> bool:
-        return not self.keeper.overflows
+        return not self.hoister.overflows
 
     def cycles(self, values: Values) -> float:
         steps = MANY_STEPS if self.steps_are_rows else 1
         at_once = cards.resident_blocks(self.card, self.threads, self.shared_bytes, self._registers)
-        tasks, effort = self.row_count(values) * steps, self.step_effort(values)
-        return cost.cycles(effort, self.threads, tasks, at_once, self.card) / steps
+        tasks, task_cost = self.row_count(values) * steps, self.step_cost(values)
+        return cost.cycles(task_cost, self.threads, tasks, at_once, self.card) / steps
 
     def check(self, values: Values) -> None:
         super().check(values)
@@ -72,12 +72,12 @@ class BlockSchedule(RowSchedule):
     def geometry(self, values: Values, resident: int) -> Geometry:
         affordable = 16 * launch.ROOM // (value(self.group.scratch_bytes, values) + 1)
         blocks = min(
-            self.unit_count(values), resident, max(affordable, self.setting.multiprocessors)
+            self.unit_count(values), resident, max(affordable, self.schedule_input.multiprocessors)
         )
         return Geometry(blocks, False, {"blocks": blocks})
 
     def write(self) -> tuple[Code, list[Parameter]]:
-        code, own, wait = code_for(self.row, "block_must_stop(stop)"), [], (BLOCK_BARRIER,)
+        code, own, wait = new_code(self.row, "block_must_stop(stop)"), [], (BLOCK_BARRIER,)
         if (nbytes := self.group.scratch_bytes) != 0:
             own = [
                 Parameter("pitch", Role.NUMBER, nbytes),
@@ -85,10 +85,10 @@ class BlockSchedule(RowSchedule):
             ]
             code.line("char* const room = rooms + blockIdx.x * pitch;")
         self.group.declare(code)
-        self.keeper.declare(code, f"shared + {self.group.shared_bytes}")
+        self.hoister.declare(code, f"shared + {self.group.shared_bytes}")
         self.keep(code, by_row=False)
         barriers.emit(code, self._setup + wait * bool(self._setup))
-        count = bare(integer(sym.product(program.extents(self.units))))
+        count = strip_parens(integer(sym.product(program.extents(self.units))))
         with code.braces(f"for (i64 row = blockIdx.x; row < {count}; row += gridDim.x)"):
             code.unravel(self.units, "row")
             self.name_rows(code)
@@ -123,8 +123,8 @@ class EightRowSchedule(BlockSchedule):
         if value(self._all, values) < ROWS:
             raise NotFusable(f"it has fewer than {ROWS} rows")
 
-    def step_effort(self, values: Values) -> cost.Effort:
-        return super().step_effort({**values, "last_row": ROWS - 1})
+    def step_cost(self, values: Values) -> cost.Cost:
+        return super().step_cost({**values, "last_row": ROWS - 1})
 
     def name_rows(self, code: Code) -> None:
         rows = sym.minimum(self._all - ROWS * self.rows[-1].value, ROWS)

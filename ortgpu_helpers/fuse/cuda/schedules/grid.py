@@ -17,105 +17,108 @@ from ...passes.double_buffer import double_buffer
 from .. import barriers, preparation
 from ..barriers import Action, Actions, Barrier
 from ..cards import architecture
-from ..code import Code, power_above
+from ..code import Code, ceil_power_of_two
 from ..cost import PRICES
 from ..division import Divider
 from ..group import RESERVED_BYTES
-from ..routine import THREADS, Fittings, Routine, StageCall, outline
-from ..schedule import Schedule, Setting, first_step
+from ..routine import THREADS, Routine, StageCall, StageOptions, stage_signature
+from ..schedule import Schedule, ScheduleInput, first_step
 from ..scratch import plan_scratch
-from ..stages import Planner
-from ..steps import StepLoop, code_for
+from ..stages import StagePlanner
+from ..steps import StepLoop, new_code
 
 _SLICE_BYTES = 64 << 10
 """Of weights that stay with one block. More blocks with less would only wait for each other."""
-_MOST_INLINED = 16  # stages
+_MAX_INLINED = 16  # stages
 _BLOCKS = sym.symbol("blocks")
 
 
 class GridSchedule(Schedule):
-    scope, threads, caution, wide = "grid", THREADS, 1.15, False
+    scope, threads, penalty, wide = "grid", THREADS, 1.15, False
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        whole = setting.derived(preparation.with_plain_indices)
-        most, nbytes = architecture(self.card.arch).slices, preparation.weight_bytes(whole)
+    def __init__(self, schedule_input: ScheduleInput) -> None:
+        super().__init__(schedule_input)
+        loop_program = schedule_input.derived(preparation.with_plain_indices)
+        most, nbytes = architecture(self.card.arch).slices, preparation.weight_bytes(loop_program)
         self._limit = limit = self.card.shared_bytes - RESERVED_BYTES
         self._barrier = Barrier("grid_barrier(status)", self._barrier_cycles)
-        self.least_resident = 1 if nbytes else 2
-        slices = min(power_above(-(-nbytes // min(_SLICE_BYTES, limit // 3))), most)
-        if keeps := 0 < nbytes <= slices * limit:
-            self._plan(whole, slices, keeps)
-        if not keeps or self.shared_bytes > limit:
-            self._plan(preparation.with_aligned_weights(whole), most, keeps=False)
+        self.min_resident = 1 if nbytes else 2
+        slices = min(ceil_power_of_two(-(-nbytes // min(_SLICE_BYTES, limit // 3))), most)
+        if keeps_weights := 0 < nbytes <= slices * limit:
+            self._plan(loop_program, slices, keeps_weights)
+        if not keeps_weights or self.shared_bytes > limit:
+            self._plan(preparation.with_aligned_weights(loop_program), most, keeps_weights=False)
 
-    def _plan(self, whole: Program, slices: int, keeps: bool) -> None:
-        whole, swaps = double_buffer(whole)
-        self._whole = whole
-        self._uniform = uniform = preparation.uniform_buffers(whole)
-        divider, single = Divider(whole, self.wide, slices), defined_once(whole.block)
-        reads = Counter([*program.reads(whole.block), *swaps.values()])
+    def _plan(self, loop_program: Program, slices: int, keeps_weights: bool) -> None:
+        loop_program, swaps = double_buffer(loop_program)
+        self._program = loop_program
+        self._uniform = uniform = preparation.uniform_buffers(loop_program)
+        divider, single = Divider(loop_program, self.wide, slices), defined_once(loop_program.block)
+        reads = Counter([*program.reads(loop_program.block), *swaps.values()])
 
         def straight(assigns: list[Assign], _: Axes) -> Iterator[Action]:
-            planner, inside = Planner(divider, single, uniform), Counter(program.reads(assigns))
+            planner, inside = (
+                StagePlanner(divider, single, uniform),
+                Counter(program.reads(assigns)),
+            )
             for assign in assigns:
                 planner.place(assign)
             wanted = {a.target for a in assigns if reads[a.target] > inside[a.target]}
             return (StageCall(stage, uniform) for stage in planner.stages(wanted))
 
         before, body, after = (
-            barriers.structured(part, straight, lambda b: b.kind != "local" or b in uniform)
-            for part in (whole.before, whole.loop.body, whole.after)
+            barriers.to_actions(part, straight, lambda b: b.kind != "local" or b in uniform)
+            for part in (loop_program.before, loop_program.loop.body, loop_program.after)
         )
         self._calls, self._hot = _calls(before + body + after), _calls(body or before)
-        self._make_routines(keeps)
-        self._homes, double_buffers = plan_scratch(
-            body, before + after, {*whole.states, *swaps.values()}
+        self._make_routines(keeps_weights)
+        self._owners, double_buffers = plan_scratch(
+            body, before + after, {*loop_program.states, *swaps.values()}
         )
         self._swaps = swaps | double_buffers
         self._swaps |= {b: a for a, b in self._swaps.items()}
         for call in self._calls:
-            homes = (self._homes.get(access.buffer, access.buffer) for access in call.accesses)
+            owners = (self._owners.get(access.buffer, access.buffer) for access in call.accesses)
             call.accesses = [
-                x._replace(buffer=b) for x, b in zip(call.accesses, homes, strict=True)
+                x._replace(buffer=b) for x, b in zip(call.accesses, owners, strict=True)
             ]
-        self._before = barriers.fenced(before, self._barrier)
-        self._body = barriers.fenced_loop(body, self._barrier, self._swaps)
-        self._after = barriers.fenced(after, self._barrier)
+        self._before = barriers.with_barriers(before, self._barrier)
+        self._body = barriers.with_loop_barriers(body, self._barrier, self._swaps)
+        self._after = barriers.with_barriers(after, self._barrier)
         self._waits = bool(body + after) or self._barrier in barriers.flatten(self._before)
 
-    def _make_routines(self, keeps: bool) -> None:
+    def _make_routines(self, keeps_weights: bool) -> None:
         """Only stages of the loop keep their weights."""
-        whole, invariance = self._whole, Invariance(self._whole)
-        steady = {*program.writes(whole.before)} - invariance.changing
-        limit, budget = min(self._limit // 3, 64 << 10), 96 // self.least_resident
-        once = Fittings(
+        loop_program, invariance = self._program, Invariance(self._program)
+        invariant = {*program.writes(loop_program.before)} - invariance.changing
+        limit, budget = min(self._limit // 3, 64 << 10), 96 // self.min_resident
+        once = StageOptions(
             self.card,
             self._uniform,
             limit,
             budget,
-            has_metered_loop(whole.loop.body),
+            has_metered_loop(loop_program.loop.body),
             invariance.counters,
         )
-        again = replace(once, keeps=True, varying=invariance.varying)
-        again = replace(again, steady=steady if whole.loop.body else set())
-        keeping = set(self._hot * keeps)
+        again = replace(once, keeps_weights=True, varying=invariance.varying)
+        again = replace(again, invariant=invariant if loop_program.loop.body else set())
+        keeping = set(self._hot * keeps_weights)
         alike = defaultdict[Hashable, list[StageCall]](list)
         for call in self._calls:
-            key, call.slots = outline(call.stage, again if call in keeping else once)
+            key, call.slots = stage_signature(call.stage, again if call in keeping else once)
             alike[key, call in keeping].append(call)
         self._routines: list[Routine] = []
         for k, calls in enumerate(alike.values()):
-            fittings, uses = again if calls[0] in keeping else once, [call.slots for call in calls]
-            self._routines.append(Routine(f"stage{k}", calls[0].stage, uses, fittings))
+            options, uses = again if calls[0] in keeping else once, [call.slots for call in calls]
+            self._routines.append(Routine(f"stage{k}", calls[0].stage, uses, options))
             for call in calls:
                 call.routine = self._routines[-1]
-        self._groups = [way.group for routine in self._routines for way in routine.ways]
+        self._groups = [variant.group for routine in self._routines for variant in routine.variants]
         self.shared_bytes = max((group.shared_bytes for group in self._groups), default=0)
         taken = defaultdict[int, int](int)
         for call in self._hot:
             call.offset, call.start = self.shared_bytes, taken[call.stage.level]
-            self.shared_bytes += call.routine.keeper.used_bytes
+            self.shared_bytes += call.routine.hoister.used_bytes
             taken[call.stage.level] += call.routine.slices * call.stage.product
 
     def _barrier_cycles(self, values: Values) -> float:
@@ -126,16 +129,16 @@ class GridSchedule(Schedule):
         """Inner loops make a step longer, but no wider."""
         routines, work, tasks = Counter(call.routine for call in self._hot), 0, 1
         starts = dict.fromkeys((call.start, call.routine.tasks) for call in self._hot)
-        for at in (defaultdict(int, x) for x in (values, first_step(self._whole, values))):
+        for at in (defaultdict(int, x) for x in (values, first_step(self._program, values))):
             work = max(work, sum(n * value(routine.work, at) for routine, n in routines.items()))
             tasks = max([tasks, *(start + value(count, at) for start, count in starts)])
         wanted = work // launch.BLOCK_WORK
-        least = max((routine.slices for routine in routines if routine.keeper.kept), default=1)
-        return min(max(wanted * (wanted > 8), least), tasks, self.least_resident * multiprocessors)
+        least = max((routine.slices for routine in routines if routine.hoister.kept), default=1)
+        return min(max(wanted * (wanted > 8), least), tasks, self.min_resident * multiprocessors)
 
     def _cycles(self, actions: Actions, values: Values) -> float:
         blocks = self._blocks(values, self.card.multiprocessors)
-        return barriers.effort(actions, {**values, "blocks": blocks}).waits
+        return barriers.total_cost(actions, {**values, "blocks": blocks}).waits
 
     def cycles(self, values: Values) -> float:
         return self._cycles(self._body, values)
@@ -144,7 +147,7 @@ class GridSchedule(Schedule):
         return self._cycles(self._before, values)
 
     def geometry(self, values: Values, resident: int) -> Geometry:
-        blocks = min(self._blocks(values, self.setting.multiprocessors), resident)
+        blocks = min(self._blocks(values, self.schedule_input.multiprocessors), resident)
         return Geometry(blocks, blocks > 1 and self._waits, {"blocks": blocks})
 
     @property
@@ -152,13 +155,13 @@ class GridSchedule(Schedule):
         return any(group.uses_tensor_cores for group in self._groups)
 
     def functions(self) -> list[str]:
-        few = len(self._calls) <= _MOST_INLINED
+        few = len(self._calls) <= _MAX_INLINED
         return [line for routine in self._routines for line in routine.text(few)]
 
     def write(self) -> tuple[Code, list[Parameter]]:
-        code = code_for(self._whole, "grid_must_stop(stop, status)")
+        code = new_code(self._program, "grid_must_stop(stop, status)")
         own = [Parameter("status", Role.STATUS)] * self._waits + self._declare(code)
-        steps, wait = StepLoop(code, self._whole.loop, self._body), (self._barrier,) * self._waits
+        steps, wait = StepLoop(code, self._program.loop, self._body), (self._barrier,) * self._waits
         steps.begin()
         barriers.emit(code, self._before + wait * bool(self._before))
         if self._body:
@@ -170,7 +173,7 @@ class GridSchedule(Schedule):
         return code, own
 
     def _declare(self, code: Code) -> list[Parameter]:
-        own, prefix = [], self.setting.prefix
+        own, prefix = [], self.schedule_input.prefix
         if (pitch := sum(dict.fromkeys(group.scratch_bytes for group in self._groups))) != 0:
             own.append(Parameter("pitch", Role.NUMBER, pitch))
             own.append(Parameter(f"{prefix}rooms", Role.WORK, pitch * _BLOCKS))
@@ -178,13 +181,15 @@ class GridSchedule(Schedule):
         for buffer in sorted(self._uniform, key=lambda buffer: buffer.name):
             code.line(f"{TYPES[buffer.dtype]} {buffer.name} = {{}};")
         for call in self._hot:
-            if call.routine.keeper.kept:
+            if call.routine.hoister.kept:
                 code.line(f"int held{call.offset} = -1;")
         every = barriers.flatten(self._before + self._body + self._after)
         touched = (access.buffer for action in every for access in action.accesses)
         names = {buffer: prefix + buffer.name for buffer in (*touched, *self._swaps)}
         turns = {a: f"((t - first) & 1 ? {names[b]} : {names[a]})" for a, b in self._swaps.items()}
-        code.aliases = names | {buffer: names[home] for buffer, home in self._homes.items()} | turns
+        code.aliases = (
+            names | {buffer: names[owner] for buffer, owner in self._owners.items()} | turns
+        )
         code.registers = self._uniform
         return own + [Parameter(name, Role.WORK, room(b), buffer=b) for b, name in names.items()]
 
@@ -201,7 +206,7 @@ class GridSchedule(Schedule):
 class WideGridSchedule(GridSchedule):
     """For large sizes: no row is taken to fit one block, and tasks are long."""
 
-    caution, wide = 1.4, True
+    penalty, wide = 1.4, True
 
 
 def _calls(actions: Actions) -> list[StageCall]:

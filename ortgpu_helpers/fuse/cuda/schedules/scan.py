@@ -20,14 +20,14 @@ from ...passes.linear import with_slopes
 from ...passes.simplify import prune
 from .. import barriers
 from ..code import Code
-from ..schedule import Schedule, Setting
-from ..steps import StepLoop, code_for
+from ..schedule import Schedule, ScheduleInput
+from ..steps import StepLoop, new_code
 from .thread import ThreadSchedule
 from .warp import WarpSchedule
 
-_MOST_STATE = 16  # values of a thread
+_MAX_STATE = 16  # values of a thread
 _THREADS = 512  # that fill a multiprocessor
-_LEAST_CHUNKS = 8
+_MIN_CHUNKS = 8
 _CHUNKS, _ACROSS = sym.symbol("chunks"), sym.symbol("across")
 _DOUBT = Buffer("doubt", "local", BOOL, ())
 
@@ -60,21 +60,21 @@ class _Untiled(ThreadSchedule):
 class ScanSchedule(Schedule):
     threads = ThreadSchedule.threads
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        if not setting.parallel_scan:
+    def __init__(self, schedule_input: ScheduleInput) -> None:
+        super().__init__(schedule_input)
+        if not schedule_input.parallel_scan:
             raise NotFusable("it is turned off")
-        if sym.le(setting.whole.loop.counter.extent, 256):
+        if sym.le(schedule_input.program.loop.counter.extent, 256):
             raise NotFusable("the loop is short")
         try:
-            plain: ThreadSchedule = WarpSchedule(setting)
+            plain: ThreadSchedule = WarpSchedule(schedule_input)
         except NotFusable:
-            plain = _Untiled(setting)
+            plain = _Untiled(schedule_input)
         self._plain = plain
         self.scope, row = plain.scope, plain.row
         body, self._slopes = with_slopes(row)
-        if sum(typical(state.size) for state in self._slopes) > _MOST_STATE:
-            raise NotFusable(f"a thread would have over {_MOST_STATE} values of state")
+        if sum(typical(state.size) for state in self._slopes) > _MAX_STATE:
+            raise NotFusable(f"a thread would have over {_MAX_STATE} values of state")
         if any(not isinstance(statement, Assign) for statement in row.before + row.after):
             raise NotFusable("it has branches or loops outside its own")
         local = tuple(a for a in program.assignments(row.before) if a.target.kind == "local")
@@ -103,14 +103,16 @@ class ScanSchedule(Schedule):
         """For a long run, so that no length calls for another kernel."""
         across = max(self._across(values), 1)
         chunks = self.card.multiprocessors * _THREADS // across
-        if chunks < _LEAST_CHUNKS:
+        if chunks < _MIN_CHUNKS:
             raise NotFusable("its rows alone fill the GPU")
-        passes = (way.cycles_of(chunks * across, values) for way in (self._summary, self._real))
+        passes = (
+            variant.cycles_of(chunks * across, values) for variant in (self._summary, self._real)
+        )
         return sum(passes) / chunks
 
     def geometry(self, values: Values, resident: int) -> Geometry:
         across, steps = self._across(values), values["last"] - values["first"]
-        room = min(resident * self.threads, self.setting.multiprocessors * _THREADS)
+        room = min(resident * self.threads, self.schedule_input.multiprocessors * _THREADS)
         chunks = min(room // max(across, 1), steps // max(launch.BLOCK_WORK // 128, 1))
         if chunks < 2 or steps < launch.BLOCK_WORK // 8:
             chunks = 1
@@ -123,16 +125,16 @@ class ScanSchedule(Schedule):
         return [*self._plain.functions(), cxx.header("scan.cuh", str(__package__))]
 
     def write(self) -> tuple[Code, list[Parameter]]:
-        code, plain = code_for(self._plain.row), self._plain
+        code, plain = new_code(self._plain.row), self._plain
         code.define("rows", sym.product(program.extents(plain.rows)))
         code.define("unit", f"{self.threads}LL * blockIdx.x + thread")
         code.define("chunk", "unit / across")
         code.define("row", f"least(unit % across / {plain.lanes}, rows - 1)")
         code.unravel(plain.rows, "row")
-        with code.provided("chunks > 1"):
-            with code.provided("chunk < chunks"):
+        with code.only_if("chunks > 1"):
+            with code.only_if("chunk < chunks"):
                 self._run(code, self._summary, "{state} = 0", "{pair} = {{{slope}, {state}}}")
-            with code.provided("unit == 0"):
+            with code.only_if("unit == 0"):
                 code.line("*(int*)doubts = 0;")
             code.line("grid_barrier(status);")
             for state in self._slopes:
@@ -141,7 +143,7 @@ class ScanSchedule(Schedule):
             code.line("grid_barrier(status);")
         code.line("i64 parts = chunks, length = span;")
         with code.braces("for (;;)"):
-            with code.provided("chunk < parts"):
+            with code.only_if("chunk < parts"):
                 code.define("chunks", "parts")
                 code.define("span", "length")
                 self._run(code, self._real, "{state} = {pair}.b", "")
@@ -163,7 +165,7 @@ class ScanSchedule(Schedule):
         last = expr.index(sym.symbol("chunk") + 1).equals(expr.index(_CHUNKS))
         return (barriers.IfAction(program.If(last, (), ()), self._real.after, (), ()),)
 
-    def _run(self, code: Code, way: ThreadSchedule, start: str, end: str) -> None:
+    def _run(self, code: Code, variant: ThreadSchedule, start: str, end: str) -> None:
         """One chunk. The two texts are done for each value of state, the first after chunk 0."""
 
         def for_states(text: str) -> None:
@@ -177,16 +179,16 @@ class ScanSchedule(Schedule):
                     names = {"state": code.text(state[at]), "slope": code.text(slope[at])}
                     code.line(text.format(pair=pair, **names) + ";")
 
-        way.declare(code)
+        variant.declare(code)
         code.define("from", "first + chunk * span")
         code.define("until", "least(from + span, last)")
-        steps = StepLoop(code, way.row.loop, way.body, "from", "until")
+        steps = StepLoop(code, variant.row.loop, variant.body, "from", "until")
         steps.begin()
-        barriers.emit(code, way.before)
-        way.keep(code, by_row=True)
-        with code.provided("chunk > 0"):
+        barriers.emit(code, variant.before)
+        variant.keep(code, by_row=True)
+        with code.only_if("chunk > 0"):
             for_states(start)
-        way.write_steps(steps)
+        variant.write_steps(steps)
         if end:
             for_states(end)
 

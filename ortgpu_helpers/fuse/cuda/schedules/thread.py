@@ -16,13 +16,13 @@ from .. import cards, cost
 from ..code import Code
 from ..group import ThreadGroup
 from ..rows import MANY_STEPS, RowSchedule
-from ..schedule import Setting
-from ..steps import StepLoop, code_for
+from ..schedule import ScheduleInput
+from ..steps import StepLoop, new_code
 from ..time_tiles import TimeTiles
 
 # What one thread may take on, unrolled: the work of a statement, of a step, and values of state.
 STATEMENT, _STEP, STATE = 64, 1024, 48
-_MOST_ROWS = 64  # of one thread
+_MAX_ROWS = 64  # of one thread
 
 
 def unrolled_work(row: Program) -> int:
@@ -42,9 +42,9 @@ class ThreadSchedule(RowSchedule):
     scope, threads, lanes = "thread", 64, 1
     partial: Set[Buffer] = frozenset()
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        setting.require_short()
+    def __init__(self, schedule_input: ScheduleInput) -> None:
+        super().__init__(schedule_input)
+        schedule_input.require_short()
         self.take_rows(*self.split())
         self.tiles = TimeTiles(self.rows, self.row, self.threads, wanted=self.takes_tiles)
         self._work, self.shared_bytes = unrolled_work(self.row), self.tiles.shared_bytes
@@ -52,8 +52,8 @@ class ThreadSchedule(RowSchedule):
 
     def _plan(self, row: Program) -> None:
         self.row, self.group = row, ThreadGroup(self.card, 1, row.block, given=self.tiles.buffers)
-        self.group.where = replace(self.group.where, lanes=self.lanes, partial=self.partial)
-        self.keeper = self.keeper_for(1, STATEMENT, 0, 0 if self.tiles.moves else STATEMENT)
+        self.group.context = replace(self.group.context, lanes=self.lanes, partial=self.partial)
+        self.hoister = self.make_hoister(1, STATEMENT, 0, 0 if self.tiles.moves else STATEMENT)
         self.arrange(self._work, 32)
 
     def running(self, row: Program) -> "ThreadSchedule":
@@ -63,7 +63,7 @@ class ThreadSchedule(RowSchedule):
         return other
 
     def split(self) -> tuple[Axes, Program]:
-        return rows.split(self.setting.whole, leading_only=False)
+        return rows.split(self.schedule_input.program, leading_only=False)
 
     @property
     def takes_tiles(self) -> bool:
@@ -75,20 +75,20 @@ class ThreadSchedule(RowSchedule):
 
     def cycles_of(self, threads: int, values: Values) -> float:
         """For so many threads to take a step."""
-        effort = self.step_effort(values)
+        task_cost = self.step_cost(values)
         at_once = cards.resident_blocks(self.card, self.threads, self.shared_bytes, 128)
-        effort = replace(effort, waits=effort.waits / self.depth, nbytes=0)
-        return cost.cycles(effort, self.threads, -(-threads // self.threads), at_once, self.card)
+        task_cost = replace(task_cost, waits=task_cost.waits / self.depth, nbytes=0)
+        return cost.cycles(task_cost, self.threads, -(-threads // self.threads), at_once, self.card)
 
     def geometry(self, values: Values, resident: int) -> Geometry:
         """Many short waves leave fewer multiprocessors idle at the end."""
         count = self.unit_count(values) * self.lanes
-        each = self.threads * min(count // (self.threads * 16 * resident) + 1, _MOST_ROWS)
+        each = self.threads * min(count // (self.threads * 16 * resident) + 1, _MAX_ROWS)
         return Geometry(-(-count // each), False, {"each": each})
 
     def write(self) -> tuple[Code, list[Parameter]]:
         together = 32 if self.tiles.moves else self.lanes
-        code, lanes = code_for(self.row, f"lanes_must_stop<{together}>(stop)"), self.lanes
+        code, lanes = new_code(self.row, f"lanes_must_stop<{together}>(stop)"), self.lanes
         self.declare(code)
         code.define("rows", sym.product(program.extents(self.units)))
         code.define("end", f"least(rows * {integer(lanes)}, each * (blockIdx.x + 1LL))")
@@ -109,7 +109,7 @@ class ThreadSchedule(RowSchedule):
         self.group.declare(code)
         self.tiles.declare(code)
         code.define("lane", f"thread % {self.lanes}")
-        self.keeper.declare(code, "")
+        self.hoister.declare(code, "")
         self.keep(code, by_row=False)
 
     def write_steps(self, steps: StepLoop) -> None:

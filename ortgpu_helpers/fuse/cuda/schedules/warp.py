@@ -7,7 +7,7 @@ from ...ir import program
 from ...ir.program import ARG_OPS, Assign, Axes, Axis, NotFusable, Program, all_axes
 from ...ir.shapes import typical
 from ...passes.tiling import Narrower, Tile, group_rows, narrow_buffer
-from ..code import power_below
+from ..code import floor_power_of_two
 from .thread import STATE, STATEMENT, ThreadSchedule
 
 _SHORTEST = 16
@@ -23,7 +23,9 @@ class WarpSchedule(ThreadSchedule):
         length = max(extents, key=typical, default=0)
         if not isinstance(length, int) or length < _SHORTEST or length % 2:
             raise NotFusable(f"a row has no axis of a fixed, even length from {_SHORTEST} on")
-        self.lanes = min(power_below(length // (4 if length <= 32 else 8)), length & -length, 32)
+        self.lanes = min(
+            floor_power_of_two(length // (4 if length <= 32 else 8)), length & -length, 32
+        )
         row = self._in_lanes(row, assigns, length)
         return self._side_by_side(rows, row) if length > 32 else (rows, row)
 
@@ -34,16 +36,16 @@ class WarpSchedule(ThreadSchedule):
             Axis.named("lane", self.lanes),
         )
         mixed = classes.remapped_classes()
-        held = {}
+        tiled_axes = {}
         for assign in assigns:
-            held[id(assign)] = axes = tuple(a for a in all_axes(assign) if a.extent == length)
+            tiled_axes[id(assign)] = axes = tuple(a for a in all_axes(assign) if a.extent == length)
             placed = assign.reduce_op in ARG_OPS and axes == assign.reduce_axes
             if len(axes) > 1 or placed or any(classes.of_axis(assign, a) in mixed for a in axes):
                 raise NotFusable("the elements along a row's longest axis mix, other than in a sum")
-        shares = [Tile(per_lane * lane.value, Axis.named("p", per_lane), per_lane)]
-        across_lanes = {classes.of_axis(a, axis) for a in assigns for axis in held[id(a)]}
+        tiles = [Tile(per_lane * lane.value, Axis.named("p", per_lane), per_lane)]
+        across_lanes = {classes.of_axis(a, axis) for a in assigns for axis in tiled_axes[id(a)]}
         private = {
-            buffer: narrow_buffer(buffer, (dims,), shares)
+            buffer: narrow_buffer(buffer, (dims,), tiles)
             for buffer in program.buffers(row.block)
             if (
                 dims := tuple(
@@ -53,10 +55,10 @@ class WarpSchedule(ThreadSchedule):
                 )
             )
         }
-        narrower, partial = Narrower(shares, private), set()
+        narrower, partial = Narrower(tiles, private), set()
 
         def change(old: Assign) -> Assign:
-            axes = held[id(old)]
+            axes = tiled_axes[id(old)]
             new = narrower.assignment(old, (axes,))
             if axes and axes[0] in old.reduce_axes:
                 partial.add(new.target)
@@ -77,7 +79,7 @@ class WarpSchedule(ThreadSchedule):
         room = min(
             STATE // max(sum(typical(s.size) for s in row.states), 1), STATEMENT // max(sizes)
         )
-        count = power_below(min(room, 4))
+        count = floor_power_of_two(min(room, 4))
         if not rows or not row.states or count == 1 or rows[-1].extent % count != 0:
             return rows, row
         groups, widener = group_rows(row, rows[-1], count, count)

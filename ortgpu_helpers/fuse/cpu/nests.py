@@ -16,7 +16,7 @@ from ..ir.expr import BOOL, TRUE, Buffer, Expr
 from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, If, Loop, Statement, stride
 from ..ir.shapes import Values, value
 from . import products
-from .products import MatrixProduct, Packer
+from .products import MatmulCall, Packer
 from .vectors import cost_of, lane_test
 
 _LOOK_BACK = 6  # nests that a statement may pass, to join an earlier one
@@ -24,7 +24,7 @@ _NEST, _ACROSS = 6, 12  # half cycles, to enter a loop and to fold a vector's la
 
 
 @dataclass(eq=False)
-class Sweep:
+class LoopNest:
     """One loop nest. Its statements have the same axes, and meet only at their own index."""
 
     assigns: list[Assign]
@@ -32,7 +32,7 @@ class Sweep:
     """The axis, or the reduced axis, along which vectors run."""
     lanes: int = 1
     cycles: Int = 0
-    values: set[Buffer] = field(default_factory=set)
+    in_registers: set[Buffer] = field(default_factory=set)
     """Buffers that nothing outside reads, and that so need no memory."""
 
     @property
@@ -41,20 +41,20 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Nested:
+class ControlFlow:
     """An If with its two branches, or an inner loop with its body."""
 
     statement: If | Loop
     parts: tuple[list["Stage"], ...]
 
 
-Stage = Sweep | MatrixProduct | Nested
+Stage = LoopNest | MatmulCall | ControlFlow
 
 
-def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[Sweep | MatrixProduct, Int]]:
+def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[LoopNest | MatmulCall, Int]]:
     """Each with how often it runs."""
     for stage in stages:
-        if isinstance(stage, Nested):
+        if isinstance(stage, ControlFlow):
             more = work.trip_count(stage.statement) if isinstance(stage.statement, Loop) else 1
             for part in stage.parts:
                 yield from leaves(part, times * more)
@@ -63,9 +63,9 @@ def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[Sweep | Ma
 
 
 def statements(stage: Stage) -> Block:
-    if isinstance(stage, MatrixProduct):
+    if isinstance(stage, MatmulCall):
         return (replace(stage.assign, value=stage.term),)
-    if isinstance(stage, Sweep):
+    if isinstance(stage, LoopNest):
         return tuple(stage.assigns)
     inner = (s for part in stage.parts for found in part for s in statements(found))
     return (program.with_blocks(stage.statement, lambda _: ()), *inner)
@@ -75,7 +75,7 @@ def as_block(stages: Sequence[Stage]) -> Block:
     """Return the statements that these stages run, nested as they are."""
     block: list[Statement] = []
     for stage in stages:
-        if not isinstance(stage, Nested):
+        if not isinstance(stage, ControlFlow):
             block += statements(stage)
         elif isinstance(stage.statement, If):
             block.append(If(stage.statement.condition, *map(as_block, stage.parts)))
@@ -96,7 +96,7 @@ def _widest(x: Expr, along: sym.Symbol) -> int:
     return own if x.buffer is not None else max([own, *(_widest(arg, along) for arg in x.args)])
 
 
-def turning(assign: Assign) -> tuple[Axis, Axis] | None:
+def transposed_axes(assign: Assign) -> tuple[Axis, Axis] | None:
     """For a copy that transposes: the axes along which it reads, and writes, side by side."""
     source, place = assign.value, assign.target[assign.at]
     if source.buffer is None or assign.reduce_op or assign.predicate != TRUE:
@@ -110,20 +110,20 @@ def turning(assign: Assign) -> tuple[Axis, Axis] | None:
     return pair if fits else None
 
 
-class Arranger:
+class NestBuilder:
     def __init__(self, vector_bytes: int, values: Values, packer: Packer) -> None:
         """`values` are those of a usual run."""
         self._bytes, self._values, self._packer = vector_bytes, values, packer
         self._copies = 0
 
-    def arrange(self, block: Block) -> list[Stage]:
+    def build(self, block: Block) -> list[Stage]:
         stages: list[Stage] = []
         for statement in block:
             if isinstance(statement, If):
                 parts = statement.then, statement.otherwise
-                stages.append(Nested(statement, tuple(map(self.arrange, parts))))
+                stages.append(ControlFlow(statement, tuple(map(self.build, parts))))
             elif isinstance(statement, Loop):
-                stages.append(Nested(statement, (self.arrange(statement.body),)))
+                stages.append(ControlFlow(statement, (self.build(statement.body),)))
             elif product := self.as_product(statement):
                 for copy in product.copies:
                     self._place(copy, stages)
@@ -132,7 +132,7 @@ class Arranger:
                 self._place(statement, stages)
         return stages
 
-    def as_product(self, assign: Assign) -> MatrixProduct | None:
+    def as_product(self, assign: Assign) -> MatmulCall | None:
         self._copies += 1
         found = products.match(assign, self._bytes, f"factor{self._copies}", self._values)
         if found is None:
@@ -147,10 +147,10 @@ class Arranger:
         alone = self._vectorised([assign])
         for at in range(len(stages) - 1, max(len(stages) - _LOOK_BACK, 0) - 1, -1):
             earlier = stages[at]
-            if isinstance(earlier, Nested):
+            if isinstance(earlier, ControlFlow):
                 break
             conflicts = dependence.conflicts(program.assignments(statements(earlier)), assign)
-            if isinstance(earlier, Sweep) and _can_join(earlier, assign, conflicts):
+            if isinstance(earlier, LoopNest) and _can_join(earlier, assign, conflicts):
                 joined = self._vectorised([*earlier.assigns, assign])
                 apart = value(earlier.cycles + alone.cycles, self._values)
                 if value(joined.cycles, self._values) <= apart:
@@ -160,10 +160,10 @@ class Arranger:
                 break
         stages.append(alone)
 
-    def _vectorised(self, assigns: list[Assign]) -> Sweep:
+    def _vectorised(self, assigns: list[Assign]) -> LoopNest:
         first = assigns[0]
-        if len(assigns) == 1 and turning(first):
-            return Sweep(
+        if len(assigns) == 1 and transposed_axes(first):
+            return LoopNest(
                 assigns, cycles=first.work * (2 + int(first.value.dtype.itemsize)) // 8 + 10
             )
         choices: list[Axis | None] = [None]
@@ -171,10 +171,10 @@ class Arranger:
             choices += first.axes[::-1]
             if len(first.reduce_axes) == 1 or first.reduce_op not in ARG_OPS:
                 choices += first.reduce_axes[::-1]
-        sweeps = [self._sweep(assigns, axis) for axis in choices]
-        return min(sweeps, key=lambda sweep: value(sweep.cycles, self._values))
+        nests = [self._nest(assigns, axis) for axis in choices]
+        return min(nests, key=lambda nest: value(nest.cycles, self._values))
 
-    def _sweep(self, assigns: list[Assign], along: Axis | None) -> Sweep:
+    def _nest(self, assigns: list[Assign], along: Axis | None) -> LoopNest:
         first, lanes = assigns[0], 1
         symbol = along.symbol if along else None
         count = sym.product(axis.extent for axis in first.axes if axis != along)
@@ -202,11 +202,11 @@ class Arranger:
         # Unlike a tiled product, it does not overlap the wait for its factors with its work.
         waits = sum(read_cycles(a, self._values) for a in assigns if a.is_product)
         cycles = (count * (terms * each + last + 2) + _NEST) // 2 + waits
-        return Sweep(assigns, along, lanes, cycles)
+        return LoopNest(assigns, along, lanes, cycles)
 
 
-def _can_join(sweep: Sweep, assign: Assign, conflicts: list[tuple[Access, Access]]) -> bool:
-    first = sweep.assigns[0]
+def _can_join(nest: LoopNest, assign: Assign, conflicts: list[tuple[Access, Access]]) -> bool:
+    first = nest.assigns[0]
     if (first.axes, first.reduce_axes) != (assign.axes, assign.reduce_axes):
         return False
     if assign.reduce_op:
@@ -220,16 +220,16 @@ def _can_join(sweep: Sweep, assign: Assign, conflicts: list[tuple[Access, Access
     )
 
 
-def find_values(parts: Sequence[Sequence[Stage]], single: set[Buffer]) -> None:
-    """Fills in each sweep's `values`. `single` has the buffers that one assignment fills."""
+def mark_register_buffers(parts: Sequence[Sequence[Stage]], single: set[Buffer]) -> None:
+    """Fills in each nest's `in_registers`. `single` has the buffers that one assignment fills."""
     everything = [s for stages in parts for stage in stages for s in statements(stage)]
     reads = Counter(program.reads(everything))
-    for sweep, _ in (found for stages in parts for found in leaves(stages)):
-        if isinstance(sweep, Sweep) and not sweep.assigns[0].reduce_op:
-            inside = Counter(program.reads(sweep.assigns))
+    for nest, _ in (found for stages in parts for found in leaves(stages)):
+        if isinstance(nest, LoopNest) and not nest.assigns[0].reduce_op:
+            inside = Counter(program.reads(nest.assigns))
             indices = (
-                i for a in sweep.assigns for access in dependence.accesses(a) for i in access.at
+                i for a in nest.assigns for access in dependence.accesses(a) for i in access.at
             )
             placing = {buffer for i in indices for buffer, _ in i.loads()}
-            targets = ({a.target for a in sweep.assigns} & single) - placing
-            sweep.values = {target for target in targets if inside[target] == reads[target]}
+            targets = ({a.target for a in nest.assigns} & single) - placing
+            nest.in_registers = {target for target in targets if inside[target] == reads[target]}

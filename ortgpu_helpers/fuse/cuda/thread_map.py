@@ -11,7 +11,7 @@ from ..ir import expr
 from ..ir.expr import Expr
 from ..ir.program import Axes, Axis
 from ..ir.shapes import Values, value
-from .code import Code, bound
+from .code import Code, static_bound
 
 
 def is_multiple(x: Int, factor: int) -> bool:
@@ -19,7 +19,7 @@ def is_multiple(x: Int, factor: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ThreadMap:
     """The space is cut into tiles of `factors`. In each pass, each of `workers` takes one tile.
 
     A worker past the end repeats the last tile, so that it may load but must not store.
@@ -38,7 +38,7 @@ class Spread:
     @cached_property
     def _radices(self) -> Shape:
         """With bounds for radices, a worker has the same tiles whatever the sizes."""
-        return (*self._groups[:1], *(bound(n) or n for n in self._groups[1:]))
+        return (*self._groups[:1], *(static_bound(n) or n for n in self._groups[1:]))
 
     @cached_property
     def count(self) -> Int:
@@ -47,7 +47,7 @@ class Spread:
     @cached_property
     def passes(self) -> int | None:
         """At most, if that is known."""
-        most = bound(self.count)
+        most = static_bound(self.count)
         return None if most is None else -(-most // self.workers)
 
     def passes_for(self, values: Values) -> int:
@@ -109,7 +109,11 @@ class Spread:
         return tuple(self.extents[k] for k in self._used(symbols))
 
     def define(
-        self, code: Code, turn: str, symbols: Set[sym.Symbol] | None = None, together: int = 1
+        self,
+        code: Code,
+        pass_number: str,
+        symbols: Set[sym.Symbol] | None = None,
+        together: int = 1,
     ) -> str:
         """Declares the tile's place in a pass, or what `symbols` need. Gives whether it is real.
 
@@ -118,8 +122,8 @@ class Spread:
         if self.count == self.workers == 1:
             return "true"
         flat, kind = self.letter, "u64" if self.passes is None else "u32"
-        code.line(f"const {kind} {flat} = {turn} * {self.workers} + {self.worker};")
-        spare = not is_multiple(self.count, self.workers * together) or self.count != bound(
+        code.line(f"const {kind} {flat} = {pass_number} * {self.workers} + {self.worker};")
+        spare = not is_multiple(self.count, self.workers * together) or self.count != static_bound(
             self.count
         )
         real = [f"{flat} < {kind}({integer(self.count)})"] * spare

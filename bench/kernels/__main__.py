@@ -30,12 +30,12 @@ console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty
 
 
 def parser() -> argparse.ArgumentParser:
-    made = argparse.ArgumentParser(
+    result = argparse.ArgumentParser(
         "python -m bench.kernels",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    add = made.add_argument
+    add = result.add_argument
     add("words", nargs="*", help="only cases whose name holds one of these")
     add("--quick", action="store_true", help="three cases a group, and no torch.compile")
     add("--tiny", action="store_true", help="test the benchmark itself; its times mean nothing")
@@ -50,24 +50,27 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--instruction-set", help="on the CPU: avx2 or portable (default: the best)")
     add("--most-gib", type=float, default=1, help="on the CPU, skip larger cases (default: 1)")
-    return made
+    return result
 
 
-def chosen(options: argparse.Namespace) -> list[Case]:
+def select_cases(options: argparse.Namespace) -> list[Case]:
+    """Return the cases that the command line asks for."""
     if options.case:
-        own = enumerate(options.case, 1)
-        cases = [Case(**{"name": f"own-{i}", **json.loads(text)}) for i, text in own]
+        numbered = enumerate(options.case, 1)
+        cases = [Case(**{"name": f"own-{i}", **json.loads(text)}) for i, text in numbered]
     else:
         cases = suites.load(suites.TINY if options.tiny else suites.SUITE)
-    cases = [c for c in cases if any(word in c.name for word in options.words or [""])]
-    cases = suites.quick(cases) if options.quick else cases
+    if options.words:
+        cases = [case for case in cases if any(word in case.name for word in options.words)]
+    if options.quick:
+        cases = suites.quick(cases)
     if not cases:
         raise ValueError(f"no case matches {options.words}")
     return cases
 
 
-def describe(case: Case) -> dict[str, Any]:
-    kept = [axis for axis in case.axes if case.shape[axis] > 1]
+def new_record(case: Case) -> dict[str, Any]:
+    """Return the part of a case's record that needs no device: sizes, kernel and host times."""
     return {
         **host.measure(case),
         "name": case.name,
@@ -75,11 +78,12 @@ def describe(case: Case) -> dict[str, Any]:
         "op": case.op,
         "bytes": case.nbytes,
         "inputs": len(case.inputs),
-        "moves_inner_axis": case.op == "transpose" and bool(kept) and kept[-1] != max(kept),
+        "moves_inner_axis": case.moves_inner_axis,
     }
 
 
 def print_skips(run: dict[str, Any]) -> None:
+    """Say which peers were left out, and why."""
     for peer, why in run["absent"].items():
         console.print(f"{peer} was skipped: {why}")
     skips = Counter(pair for case in run["cases"] for pair in case.get("skipped", {}).items())
@@ -87,13 +91,14 @@ def print_skips(run: dict[str, Any]) -> None:
         console.print(f"{peer} was skipped in {count} of the cases: {why}")
 
 
-def on_cpu(cases: list[Case], run: dict[str, Any], options: Any) -> None:
+def time_on_cpu(cases: list[Case], run: dict[str, Any], options: Any) -> None:
+    """Time the cases on the CPU, save `run` after each, and print the tables."""
     card = f"{run['host']}, {instruction_set()}, {cpu.cores()} core(s)"
-    run |= {"card": card, "absent": cpu.absent()}
+    run |= {"card": card, "absent": cpu.absent_peers()}
     pairs = list(zip(cases, run["cases"], strict=True))
-    # With no thread of its own, the bar takes no time from a contender.
+    # Without auto_refresh the bar starts no thread, so it takes no time from a contender.
     for case, record in track(pairs, "Timing", console=console, auto_refresh=False):
-        if max(case.nbytes, case.pool[1]) > options.most_gib * 2**30:
+        if max(case.nbytes, case.pool.nbytes) > options.most_gib * 2**30:
             record["error"] = "over --most-gib"
             continue
         try:
@@ -107,27 +112,29 @@ def on_cpu(cases: list[Case], run: dict[str, Any], options: Any) -> None:
     print_skips(run)
 
 
-def on_gpu(gpu: device.Gpu, cases: list[Case], run: dict[str, Any], options: Any) -> None:
+def time_on_gpu(gpu: device.Gpu, cases: list[Case], run: dict[str, Any], options: Any) -> None:
+    """Time the cases on a GPU, save `run` after each, print the tables, and sweep if asked."""
     import cupy
 
     from . import contenders, sweep
-    from .timing import Referee
+    from .timing import GpuTimer
     from .workload import Card, Workload
 
     rounds = 1 if options.tiny else options.rounds
-    referee = Referee(Card(gpu, flush=not options.tiny), rounds, graphs=not options.tiny)
+    timer = GpuTimer(Card(gpu, flush=not options.tiny), rounds, use_graphs=not options.tiny)
     if options.quick:
-        referee.absent["torch.compile"] = "--quick"
-    if absence := contenders.torch_absence():
-        referee.absent |= dict.fromkeys(("PyTorch", "torch.compile"), absence)
-    run |= {"card": gpu.description, "driver": common.driver_version(), "absent": referee.absent}
+        timer.absent["torch.compile"] = "--quick"
+    if reason := contenders.why_torch_is_absent():
+        timer.absent |= dict.fromkeys(("PyTorch", "torch.compile"), reason)
+    run |= {"card": gpu.description, "driver": common.driver_version(), "absent": timer.absent}
 
     for case, record in track(
         list(zip(cases, run["cases"], strict=True)), "Timing", console=console
     ):
-        referee.compile_seconds += options.compile_seconds / len(cases)  # spread over all groups
+        # Each case adds an equal part of the budget, so that the last groups get some too.
+        timer.compile_seconds += options.compile_seconds / len(cases)
         try:
-            record |= referee.measure(Workload(referee.card, case))
+            record |= timer.measure(Workload(timer.card, case))
         except MemoryError:
             record["error"] = "out of memory"
         cupy.get_default_memory_pool().free_all_blocks()
@@ -139,13 +146,16 @@ def on_gpu(gpu: device.Gpu, cases: list[Case], run: dict[str, Any], options: Any
 
     if options.sweep:
         run["sweep"] = []
-        for kernel, members in track(sweep.kernels(cases).items(), "Sweeping", console=console):
-            run["sweep"] += sweep.sweep(referee, *kernel, members)
+        for kernel, members in track(
+            sweep.cases_by_kernel(cases).items(), "Sweeping", console=console
+        ):
+            run["sweep"] += sweep.sweep(timer, *kernel, members)
             common.save_json(options.output, run)
         console.print(report.sweep_table(run["sweep"]))
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the benchmark. The exit status is 1 if any result of ours was wrong."""
     options = parser().parse_args(arguments)
     try:
         if options.compare:
@@ -157,11 +167,11 @@ def main(arguments: list[str] | None = None) -> int:
             raise ValueError("timing needs a real device and at least one round")
         if options.sweep and not isinstance(gpu, device.Gpu):
             raise ValueError(f"--sweep needs a GPU ({why})")
-        in_use = options.instruction_set or instruction_set()
-        if in_use not in instruction_sets():
-            raise ValueError(f"this processor runs {instruction_sets()}, not {in_use!r}")
-        cases = chosen(options)
-        records = [describe(case) for case in track(cases, "Planning", console=console)]
+        isa = options.instruction_set or instruction_set()
+        if isa not in instruction_sets():
+            raise ValueError(f"this processor runs {instruction_sets()}, not {isa!r}")
+        cases = select_cases(options)
+        records = [new_record(case) for case in track(cases, "Planning", console=console)]
         run = {**common.environment(), "card": "no GPU", "tiny": options.tiny, "cases": records}
         common.save_json(options.output, run)
     except KeyError as error:
@@ -173,19 +183,20 @@ def main(arguments: list[str] | None = None) -> int:
         import cupy
 
         with cupy.cuda.Device(gpu.index), cupy.cuda.Stream(non_blocking=True):
-            on_gpu(gpu, cases, run, options)
+            time_on_gpu(gpu, cases, run, options)
     else:
         console.print(report.host_table(records))
         console.print(f"No GPU is in use ({why}), so the cpu device is timed.")
-        with forcing(in_use):
-            on_cpu(cases, run, options)
+        with forcing(isa):
+            time_on_cpu(cases, run, options)
     console.print(f"Saved {options.output}")
     try:
-        report.plot(run, picture := options.output.with_suffix(".png"))
+        picture = options.output.with_suffix(".png")
+        report.plot(run, picture)
         console.print(f"Saved {picture}")
     except ImportError:
         console.print("No plot was drawn. Run: pip install matplotlib")
-    return int(any(record.get("error") == "wrong result" for record in records))
+    return 1 if any(record.get("error") == "wrong result" for record in records) else 0
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
-"""What is timed.
+"""Reads the cases of the benchmark from JSON, and gives their layouts, arguments and plans.
 
 The `hptt` group of cases.json is the 57-case suite of HPTT (Paul Springer, Tong Su and Paolo
-Bientinesi; github.com/springer13/hptt), turned from column-major to C order.
+Bientinesi; github.com/springer13/hptt), converted from column-major to C order.
 """
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,26 +23,46 @@ from ortgpu_helpers.moves.plan.tuning import DEFAULT, WIDTHS, Tuning
 SUITE = Path(__file__).with_name("cases.json")
 TINY = Path(__file__).with_name("tiny.json")
 Shape = tuple[int, ...]
-_TYPES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_OPAQUE_TYPES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+HUGE_BYTES = 1 << 30  # --quick and --sweep leave out cases of this size, which take too long.
+UNUSED_POOL, UNUSED_DST = 1 << 44, 1 << 45  # Addresses for planning, which touches no memory.
+# An output has guard bytes on either side. They, and the output, are filled with the poison byte
+# before a check, so that a stray write or a missing one shows.
+GUARD_BYTES, POISON = 256, 0xCD
+_BLOCK_BYTES = 256  # Inputs are aligned as CUDA's allocator would align them.
+
+
+class PoolLayout(NamedTuple):
+    """The offset of each input in the one buffer that holds them all, and that buffer's size."""
+
+    starts: NDArray[np.uint64]
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class Case:
+    """One call to time. Its fields are the keys of an entry of cases.json, or of --case."""
+
     name: str
     op: str
     dtype: str = "float32"
     group: str = "own"
-    shape: Sequence[int] = ()  # of a transpose's input, or of each input of a stack
+    shape: Sequence[int] = ()
+    """The shape of a transpose's input, or of each input of a stack."""
     perm: Sequence[int] | None = None
     count: int = 1
-    shapes: Sequence[
-        Sequence[int]
-    ] = ()  # of a concatenate, each `counts` times, all `repeat` times
+    """The number of inputs of a stack."""
+    shapes: Sequence[Sequence[int]] = ()
+    """A concatenate has `counts[i]` inputs of `shapes[i]`, and that whole list `repeat` times."""
     counts: Sequence[int] = ()
     repeat: int = 1
     axis: int = 0
-    offset_bytes: int = 0  # of each input, past a 256-byte boundary
-    pad_last: int = 0  # items left out at the end of each input's rows
+    offset_bytes: int = 0
+    """Each input starts this far past a 256-byte boundary."""
+    pad_last: int = 0
+    """Each row of an input is followed by this many unused items."""
 
     def __post_init__(self) -> None:
         if self.op not in ("transpose", "concatenate", "stack"):
@@ -58,11 +78,12 @@ class Case:
 
     @property
     def opaque_type(self) -> np.dtype[Any]:
-        """Every contender moves this in place of `dtype`, so that random bits are never NaNs."""
-        return np.dtype(_TYPES[self.itemsize])
+        """The type that contenders move in place of `dtype`, so that random bits survive intact."""
+        return np.dtype(_OPAQUE_TYPES[self.itemsize])
 
     @cached_property
     def inputs(self) -> list[Shape]:
+        """The shape of each input."""
         if self.op != "concatenate":
             return [tuple(self.shape)] * self.count
         pairs = zip(self.shapes, self.counts or [1] * len(self.shapes), strict=True)
@@ -70,9 +91,10 @@ class Case:
 
     @cached_property
     def strides(self) -> list[Shape]:
+        """The strides of each input, in bytes."""
         padded = {s: (*s[:-1], s[-1] + self.pad_last) for s in set(self.inputs)}
-        known = {s: contiguous_strides(whole, self.itemsize) for s, whole in padded.items()}
-        return [known[shape] for shape in self.inputs]
+        by_shape = {s: contiguous_strides(padded[s], self.itemsize) for s in padded}
+        return [by_shape[shape] for shape in self.inputs]
 
     @cached_property
     def nbytes(self) -> int:
@@ -80,8 +102,17 @@ class Case:
 
     @property
     def axes(self) -> Shape:
+        """A transpose's permutation, with no negative entry. By default it reverses the axes."""
         rank = len(self.shape)
         return tuple(a % rank for a in self.perm) if self.perm else tuple(range(rank))[::-1]
+
+    @property
+    def moves_inner_axis(self) -> bool:
+        """Whether this is a transpose that changes the innermost axis of more than one item."""
+        if self.op != "transpose":
+            return False
+        long_axes = [axis for axis in self.axes if self.shape[axis] > 1]
+        return bool(long_axes) and long_axes[-1] != max(long_axes)
 
     @property
     def output_shape(self) -> Shape:
@@ -90,23 +121,25 @@ class Case:
         if self.op == "stack":
             return (self.count, *self.shape)
         shape = list(self.inputs[0])
-        shape[self.axis] = sum(one[self.axis] for one in self.inputs)
+        shape[self.axis] = sum(input_shape[self.axis] for input_shape in self.inputs)
         return tuple(shape)
 
     @cached_property
-    def pool(self) -> tuple[NDArray[np.uint64], int]:
-        """Where the inputs start, shuffled and apart in one pool, and the pool's size."""
+    def pool(self) -> PoolLayout:
+        """Where the inputs lie in their pool. They are shuffled, with gaps between them."""
         pairs = zip(self.inputs, self.strides, strict=True)
         sizes = np.array([shape[0] * strides[0] for shape, strides in pairs])
         order = np.random.default_rng(0).permutation(len(sizes))
-        slots = (sizes[order] + self.offset_bytes + 511) // 256 * 256
+        blocks = (sizes[order] + self.offset_bytes + _BLOCK_BYTES - 1) // _BLOCK_BYTES
+        # Each input gets whole blocks, and one more block as a gap.
+        slots = (blocks + 1) * _BLOCK_BYTES
         starts = np.empty(len(sizes), np.uint64)
         starts[order] = np.cumsum(slots) - slots + self.offset_bytes
-        return starts, int(slots.sum())
+        return PoolLayout(starts, int(slots.sum()))
 
     def arguments(self, pool: int, dst: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """For the function of `raw` that `op` names."""
-        srcs = self.pool[0] + np.uint64(pool)
+        """Return the arguments and keywords for the function of `raw` that `op` names."""
+        srcs = self.pool.starts + np.uint64(pool)
         if self.op == "stack":
             return (srcs, dst, self.nbytes // self.count), {}
         if self.op == "transpose":
@@ -116,23 +149,21 @@ class Case:
         return (srcs, dst, self.inputs, self.axis, self.itemsize), {"src_strides": self.strides}
 
     def steps(
-        self, pool: int = 1 << 44, dst: int = 1 << 45, tuning: Tuning = DEFAULT
+        self, pool: int = UNUSED_POOL, dst: int = UNUSED_DST, tuning: Tuning = DEFAULT
     ) -> tuple[list[Step], Pointers]:
-        """The plan under some tuning. The default addresses are for planning alone."""
+        """Return the GPU steps under a tuning, and the addresses of the sources."""
         arguments, strides = self.arguments(pool, dst)
         call = (*arguments, *strides.values())
-        planner: Callable[[Tuning], list[Step]]
         if self.op == "stack":
-            srcs, _, nbytes, least = checks.stack(*call)
-            planner = partial(stack.steps, self.count, nbytes, least)
-        elif self.op == "transpose":
-            moved, srcs, _ = checks.transpose(*call)
-            least = checks.alignment(int(srcs[0]))
-            planner = partial(transpose.steps, moved, least, checks.alignment(dst))
-        else:
-            joined, srcs, _, least = checks.concatenate(*call)
-            planner = partial(concatenate.steps, joined, least, checks.alignment(dst))
-        return planner(tuning), srcs
+            srcs, _, nbytes, min_alignment = checks.stack(*call)
+            return stack.steps(self.count, nbytes, min_alignment, tuning), srcs
+        dst_alignment = checks.alignment(dst)
+        if self.op == "transpose":
+            transposition, srcs, _ = checks.transpose(*call)
+            src_alignment = checks.alignment(int(srcs[0]))
+            return transpose.steps(transposition, src_alignment, dst_alignment, tuning), srcs
+        concatenation, srcs, _, src_alignment = checks.concatenate(*call)
+        return concatenate.steps(concatenation, src_alignment, dst_alignment, tuning), srcs
 
 
 def load(path: Path) -> list[Case]:
@@ -140,9 +171,12 @@ def load(path: Path) -> list[Case]:
 
 
 def quick(cases: Iterable[Case]) -> list[Case]:
-    """The first, middle and last case of each group, short of a gigabyte."""
+    """Return the first, middle and last case of each group, among those that are not huge."""
     groups: dict[str, list[Case]] = {}
     for case in cases:
-        if case.nbytes < 1 << 30:
+        if case.nbytes < HUGE_BYTES:
             groups.setdefault(case.group, []).append(case)
-    return [g[i] for g in groups.values() for i in sorted({0, len(g) // 2, len(g) - 1})]
+    selected = []
+    for members in groups.values():
+        selected += [members[i] for i in sorted({0, len(members) // 2, len(members) - 1})]
+    return selected

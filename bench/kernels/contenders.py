@@ -1,4 +1,4 @@
-"""Who is timed. Each writes to the workload's output, or else returns a new array."""
+"""Takes a workload on a GPU, and gives the contenders to time on it."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -11,19 +11,23 @@ import numpy as np
 
 from ortgpu_helpers import raw
 from ortgpu_helpers.device.views import contiguous_strides
-from ortgpu_helpers.moves.plan.axes import ceil_div
+from ortgpu_helpers.moves.plan.hardware import VECTOR_BYTES, ceil_div
 
-from .workload import Workload
+from .workload import BLOCK_THREADS, Workload
 
-_ORT_RANK = 8
-_MOST_COMPILED_INPUTS = 32
+_ORT_RANK = 8  # The most axes that `Axes` in support.cu holds.
+_MAX_COMPILED_INPUTS = 32  # With more inputs, torch.compile takes too long to compile.
+_COPY_VECTORS_PER_BLOCK = 1024  # As in the `copy` kernel of support.cu.
 
 
 @dataclass(frozen=True)
 class Contender:
+    """A call to time. `run` writes to the workload's output, or else returns a new array."""
+
     name: str
     run: Callable[[], Any]
     capturable: bool = True
+    """Whether a CUDA graph can capture the call."""
 
 
 def ours(work: Workload) -> Contender:
@@ -34,49 +38,63 @@ def ours(work: Workload) -> Contender:
 
 
 def copies(work: Workload) -> Iterator[Contender]:
-    """The ceiling is the faster of these two."""
+    """Yield two plain copies of the same size. The faster one is the ceiling for a move."""
     card, src, dst, nbytes = work.card, work.pool.data.ptr, work.out.data.ptr, work.case.nbytes
     yield Contender("memcpy", partial(card.gpu.copy, dst, src, nbytes, card.stream.ptr))
-    count = ceil_div(nbytes, 16)
-    yield Contender(
-        "copy kernel", partial(card.launch, "copy", ceil_div(count, 1024), src, dst, count)
-    )
+    vectors = ceil_div(nbytes, VECTOR_BYTES)
+    blocks = ceil_div(vectors, _COPY_VECTORS_PER_BLOCK)
+    yield Contender("copy kernel", partial(card.launch, "copy", blocks, src, dst, vectors))
 
 
 def with_cupy(work: Workload) -> Contender:
     # To join many arrays, CuPy uploads a table of them, which a graph cannot hold.
-    return Contender("CuPy", partial(work.with_cupy, work.out), work.case.op == "transpose")
+    capturable = work.case.op == "transpose"
+    return Contender("CuPy", partial(work.with_cupy, work.out), capturable)
 
 
 def ort_rebuilt(work: Workload) -> Contender | None:
-    """ONNX Runtime's methods for the two jobs that it has: Loop's stack and Scan's transpose."""
-    case, dst = work.case, work.out.data.ptr
-    if case.op == "stack":
-        runtime, size, stream = cupy.cuda.runtime, case.nbytes // case.count, work.card.stream.ptr
-        pairs = [(dst + i * size, array.data.ptr) for i, array in enumerate(work.inputs)]
-        copy, kind = runtime.memcpyAsync, runtime.memcpyDeviceToDevice
+    """Return our rebuild of ONNX Runtime's method, or None if it has none for the case.
 
-        def one_copy_each() -> None:
-            for to, source in pairs:
-                copy(to, source, size, kind, stream)
+    It has one for Loop's stack, and one for Scan's transpose.
+    """
+    if work.case.op == "stack":
+        return Contender("ORT (rebuilt)", _one_copy_per_input(work))
+    if work.case.op == "transpose" and len(work.case.shape) <= _ORT_RANK:
+        return Contender("ORT (rebuilt)", _one_thread_per_item(work))
+    return None
 
-        return Contender("ORT (rebuilt)", one_copy_each)
-    if case.op != "transpose" or len(case.shape) > _ORT_RANK:
-        return None
+
+def _one_copy_per_input(work: Workload) -> Callable[[], None]:
+    dst, stream = work.out.data.ptr, work.card.stream.ptr
+    size = work.case.nbytes // work.case.count
+    pairs = [(dst + i * size, array.data.ptr) for i, array in enumerate(work.inputs)]
+    copy, kind = cupy.cuda.runtime.memcpyAsync, cupy.cuda.runtime.memcpyDeviceToDevice
+
+    def run() -> None:
+        for target, source in pairs:
+            copy(target, source, size, kind, stream)
+
+    return run
+
+
+def _one_thread_per_item(work: Workload) -> Callable[[], None]:
+    case, src, dst = work.case, work.inputs[0].data.ptr, work.out.data.ptr
     unused = [0] * (_ORT_RANK - len(case.shape))
     out_strides = contiguous_strides(case.output_shape, 1)
     src_strides = [case.strides[0][axis] // case.itemsize for axis in case.axes]
-    axes = struct.pack("17q", len(case.shape), *out_strides, *unused, *src_strides, *unused)
-    count, src = case.nbytes // case.itemsize, work.inputs[0].data.ptr
-    arguments = f"by_item_{case.itemsize}", ceil_div(count, 256), src, dst, count, np.void(axes)
-    return Contender("ORT (rebuilt)", partial(work.card.launch, *arguments))
+    fields = len(case.shape), *out_strides, *unused, *src_strides, *unused
+    axes = np.void(struct.pack(f"{len(fields)}q", *fields))  # `Axes` in support.cu
+    count = case.nbytes // case.itemsize
+    blocks = ceil_div(count, BLOCK_THREADS)
+    return partial(work.card.launch, f"by_item_{case.itemsize}", blocks, src, dst, count, axes)
 
 
 def with_torch(work: Workload, *, compiled: bool) -> Contender | None:
+    """Return PyTorch's eager or compiled call, or None if there is too much to compile."""
     import torch
 
     case = work.case
-    if compiled and len(case.inputs) > _MOST_COMPILED_INPUTS:
+    if compiled and len(case.inputs) > _MAX_COMPILED_INPUTS:
         return None
     torch.cuda.set_stream(torch.cuda.ExternalStream(work.card.stream.ptr, work.card.gpu.index))
     pool, out = torch.from_dlpack(work.pool), torch.from_dlpack(work.out)
@@ -84,11 +102,11 @@ def with_torch(work: Workload, *, compiled: bool) -> Contender | None:
     inputs = [
         items.as_strided(shape, [stride // size for stride in strides], start // size)
         for start, shape, strides in zip(
-            case.pool[0].tolist(), case.inputs, case.strides, strict=True
+            case.pool.starts.tolist(), case.inputs, case.strides, strict=True
         )
     ]
     axes, axis = case.axes, case.axis
-    if compiled:  # It cannot be given an output, so it allocates from its own cache.
+    if compiled:  # It cannot be given an output, so it allocates one from PyTorch's cache.
         functions: dict[str, Callable[[list[Any]], Any]] = {
             "transpose": lambda xs: (
                 xs[0].permute(axes).clone(memory_format=torch.contiguous_format)
@@ -96,7 +114,7 @@ def with_torch(work: Workload, *, compiled: bool) -> Contender | None:
             "stack": lambda xs: torch.stack(xs),
             "concatenate": lambda xs: torch.cat(xs, axis),
         }
-        torch.compiler.reset()  # or it would give up after a few shapes
+        torch.compiler.reset()  # Otherwise it stops compiling after a few shapes.
         function = torch.compile(functions[case.op], dynamic=False, fullgraph=True)
         return Contender("torch.compile", partial(function, inputs), capturable=False)
 
@@ -111,8 +129,8 @@ def with_torch(work: Workload, *, compiled: bool) -> Contender | None:
     return Contender("PyTorch", eager)
 
 
-def torch_absence() -> str:
-    """Why PyTorch cannot take part, or nothing."""
+def why_torch_is_absent() -> str:
+    """Return why PyTorch cannot take part, or an empty string if it can."""
     try:
         import torch
     except (ImportError, OSError) as error:

@@ -1,7 +1,9 @@
-"""The three moves on host memory, by the native kernels of native/moves.
+"""Runs a move in host memory, with the C kernels of native/moves.
 
-Those check the addresses themselves, and decline a call with any that is unusual. Only then do the
-checks in Python run, to name the fault.
+Each function looks up a cached plan, and hands it to C with the addresses as the caller gave them.
+The C code checks the addresses quickly, and declines the call if any is invalid or of an unusual
+type. Only then do the slower checks in Python run. They either raise an error that names the
+fault, or convert the addresses for a second try.
 """
 
 import ctypes
@@ -15,54 +17,72 @@ from ..device import host
 from . import host_plans
 from .plan import checks
 from .plan.checks import Addresses
+from .plan.launch import Pointers
+
+_ON_ADDRESSES, _ON_ARRAYS = 0, 1  # The indices that `ortgpu_python_function` takes.
 
 
-def _function(index: int) -> Callable[..., Any]:
-    """One of python.c's."""
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
-    known = object.__basicsize__, np.ndarray, np.dtype(np.uint64), np.empty
-    made: Callable[..., Any] = make(("ortgpu_python_function", host.library()))(index, known)
-    return made
+def _native_function(index: int) -> Callable[..., Any]:
+    """Return one of the Python functions that native/moves/python.c defines."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
+    factory = prototype(("ortgpu_python_function", host.library()))
+    constants = object.__basicsize__, np.ndarray, np.dtype(np.uint64), np.empty
+    function: Callable[..., Any] = factory(index, constants)
+    return function
 
 
 @cache
 def _on_addresses() -> Callable[[bytes, Any, Any], bytes | None]:
-    return _function(0)
+    """Return the C function of (plan, srcs, dst), which returns None if it declines a call."""
+    return _native_function(_ON_ADDRESSES)
 
 
 @cache
 def on_arrays() -> Callable[[Any, Any, Any, Any], Any]:
-    return _function(1)
+    """Return the C function of (planner, arrays, axes, out), for a planner from `ndarrays`.
+
+    That function returns the output array, or None if it declines a call.
+    """
+    return _native_function(_ON_ARRAYS)
 
 
 def transpose(src: int, dst: int, shape: Any, axes: Any, itemsize: int, strides: Any) -> None:
+    """Do `raw.transpose` in host memory."""
     plan = host_plans.transpose(checks.transposition(shape, axes, itemsize, strides))
-    if not _on_addresses()(plan, (src,), dst):
-        _checked(plan, *checks.transpose(src, dst, shape, axes, itemsize, strides)[1:])
+    if _on_addresses()(plan, (src,), dst):
+        return
+    _, pointers, dst = checks.transpose(src, dst, shape, axes, itemsize, strides)
+    _run_checked(plan, pointers, dst)
 
 
 def concatenate(
     srcs: Addresses, dst: int, shapes: Any, axis: int, itemsize: int, strides: Any
 ) -> None:
+    """Do `raw.concatenate` in host memory."""
     job = checks.concatenation(shapes, axis, itemsize, strides)
-    if not _on_addresses()(plan := host_plans.concatenate(job), srcs, dst):
-        pointers, dst, _ = checks.concatenated(job, srcs, dst)
-        every = np.zeros(job.inputs, np.uint64)
-        every[job.kept] = pointers
-        _checked(plan, every, dst)
+    plan = host_plans.concatenate(job)
+    if _on_addresses()(plan, srcs, dst):
+        return
+    nonempty_pointers, dst, _ = checks.concatenate_addresses(job, srcs, dst)
+    pointers = np.zeros(job.inputs, np.uint64)  # The plan expects the empty inputs too.
+    pointers[job.nonempty] = nonempty_pointers
+    _run_checked(plan, pointers, dst)
 
 
 def stack(srcs: Addresses, dst: int, nbytes: int) -> None:
+    """Do `raw.stack` in host memory."""
     try:
-        usual = type(nbytes) is int and 0 < nbytes * len(srcs) <= checks.MAX_BYTES
-    except TypeError:
-        usual = False
-    if not (usual and _on_addresses()(host_plans.stack(len(srcs), nbytes), srcs, dst)):
-        pointers, dst, nbytes, _ = checks.stack(srcs, dst, nbytes)
-        if nbytes:
-            _checked(host_plans.stack(len(pointers), nbytes), pointers, dst)
+        has_valid_size = type(nbytes) is int and 0 < nbytes * len(srcs) <= checks.MAX_BYTES
+    except TypeError:  # `srcs` has no length.
+        has_valid_size = False
+    if has_valid_size and _on_addresses()(host_plans.stack(len(srcs), nbytes), srcs, dst):
+        return
+    pointers, dst, nbytes, _ = checks.stack(srcs, dst, nbytes)
+    if nbytes:
+        _run_checked(host_plans.stack(len(pointers), nbytes), pointers, dst)
 
 
-def _checked(plan: bytes, srcs: Any, dst: int) -> None:
+def _run_checked(plan: bytes, srcs: Pointers, dst: int) -> None:
+    """Run a plan on addresses that have passed the checks in Python."""
     if not _on_addresses()(plan, srcs.tolist(), dst):
         raise ValueError(f"an input, or the output at {dst:#x}, lies outside the address space")

@@ -88,7 +88,7 @@ def test_a_bad_call_is_refused(op, change, error, message):
     distance=st.integers(-30, 90),
 )
 def test_overlap_is_judged_to_the_byte(others, length, stride, distance):
-    """Beside a much longer input, whose bounds must not be taken for this one's."""
+    """Another input spans many more bytes. Its bounds must not be applied to the last input."""
     srcs = [SRC] * others + [SRC, DST + distance]
     shapes, strides = [(1,)] * others + [(2,), (length,)], [None] * others + [(1000,), (stride,)]
     ends = distance, distance + (length - 1) * stride

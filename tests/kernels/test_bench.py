@@ -1,4 +1,4 @@
-"""The benchmark's command, and the arithmetic of its report."""
+"""Tests the benchmark's command, and the arithmetic of its report."""
 
 import ctypes
 import json
@@ -13,9 +13,9 @@ from bench.kernels.__main__ import main
 def test_with_no_gpu_the_cpu_is_timed(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     saved = tmp_path / "run.json"
-    own = ['{"op": "transpose", "shape": [300, 200]}', '{"op": "stack", "shape": [2000000000]}']
+    custom = ['{"op": "transpose", "shape": [300, 200]}', '{"op": "stack", "shape": [2000000000]}']
     options = ["--tiny", "--device", "cpu", "--instruction-set", "portable", "--output", str(saved)]
-    assert main([*options, "--case", own[0], "--case", own[1]]) == 0
+    assert main([*options, "--case", custom[0], "--case", custom[1]]) == 0
     assert "PyTorch was skipped" in capsys.readouterr().out
     run = json.loads(saved.read_text())
     case, huge = run["cases"]

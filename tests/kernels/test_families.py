@@ -1,4 +1,4 @@
-"""Each kernel family once at each width, on the emulator and on a GPU."""
+"""Runs each kernel family once at each width, on the emulator and on a GPU."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def test_tiles_need_rows_that_start_at_multiples_of_16_bytes(gpu, pitch, family)
 @widths
 def test_box(gpu, width):
     shape = (2, 67, 131) if width < 4 else (3, 17, 37)
-    assert support.check_transpose(gpu, shape, (0, 2, 1), width, at=(width, 0)) == {"box"}
+    assert support.check_transpose(gpu, shape, (0, 2, 1), width, misalign=(width, 0)) == {"box"}
 
 
 @widths
@@ -68,7 +68,7 @@ def test_calls_run_on_the_stream_given(gpu):
     gpu.download(got, dst.ptr, stream)
     gpu.destroy_stream(stream)
     want = data.reshape(4, 6).T, np.hstack(data.reshape(2, 4, 3)), np.roll(data, 12)
-    assert got.tolist() == [one.ravel().tolist() for one in want]
+    assert got.tolist() == [array.ravel().tolist() for array in want]
 
 
 @pytest.mark.hardware
@@ -76,14 +76,14 @@ def test_a_graph_keeps_its_own_tables():
     import cupy
 
     data = cupy.zeros((5000, 8), np.int32)
-    stacked, turned, joined = (cupy.empty(40_000, np.int32) for _ in range(3))
+    stacked, transposed, joined = (cupy.empty(40_000, np.int32) for _ in range(3))
     stream = cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()
 
     def calls():
         srcs = data.data.ptr + 32 * np.arange(5000, dtype=np.uint64)[::-1]
         raw.stack(srcs, stacked.data.ptr, 32, stream=stream)
-        raw.transpose(data.data.ptr, turned.data.ptr, (5000, 8), (1, 0), 4, stream=stream)
+        raw.transpose(data.data.ptr, transposed.data.ptr, (5000, 8), (1, 0), 4, stream=stream)
         raw.concatenate(srcs, joined.data.ptr, [(2, 4)] * 5000, 1, 4, stream=stream)
         srcs[:] = 0
 
@@ -96,7 +96,7 @@ def test_a_graph_keeps_its_own_tables():
     graph.launch(stream)
     stream.synchronize()
     assert (stacked.get() == host[::-1].ravel()).all()
-    assert (turned.get() == host.T.ravel()).all()
+    assert (transposed.get() == host.T.ravel()).all()
     assert (joined.get() == np.hstack(host[::-1].reshape(5000, 2, 4)).ravel()).all()
 
 

@@ -1,4 +1,4 @@
-"""Offsets and counts past 2^32, at little cost.
+"""Tests offsets and counts past 2^32, at little cost.
 
 Arrays lie in sparse memory. Where a launch has millions of blocks, only the last few run.
 """
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ortgpu_helpers import device as devices
 from ortgpu_helpers import raw
-from ortgpu_helpers.moves.plan.axes import INDEX_LIMIT, divisor
+from ortgpu_helpers.moves.plan.packing import INDEX_LIMIT, divisor
 from ortgpu_helpers.moves.plan.variants import box
 
 LAST_BLOCKS = 3
@@ -21,6 +21,7 @@ MAP_NORESERVE = 0x4000
 
 
 def sparse(nbytes):
+    """Return an array of zeros whose pages take memory only once they are written."""
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | MAP_NORESERVE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8)
@@ -31,7 +32,7 @@ def randomize(view):
 
 
 def run_last_blocks(plan, family):
-    """The kernel is as planned, but for where it reads its block's number."""
+    """Run only the last blocks of a plan, by adding an offset to the kernel's block number."""
     gpu, (launch,) = devices.get("emulator"), plan.launches
     assert launch.entry.startswith(family)
     skip = f"#define blockIdx (uint3{{blockIdx.x + {launch.grid[0] - LAST_BLOCKS}u}})\n"

@@ -1,4 +1,4 @@
-"""What the planner promises, with no device."""
+"""Tests the GPU planner's promises, with no device."""
 
 import dataclasses
 from math import prod
@@ -19,10 +19,10 @@ sizes = st.integers(0, 40) | st.integers(0, 5000) | st.integers(0, 22).map(lambd
 
 
 def launched(plan):
-    """The plan's kernels, each checked against CUDA's limits."""
+    """Check each launch of a plan against CUDA's limits, and return the set of its kernels."""
     for launch in plan.launches:
         assert 0 < launch.grid[0] < 1 << 31
-        assert launch.shared_bytes <= 64 * 1024  # a Turing's
+        assert launch.shared_bytes <= 64 * 1024  # The limit of a Turing GPU.
         assert all(isinstance(arg, np.generic) for arg in launch.args)
         assert sum(-(-arg.nbytes // 16) * 16 for arg in launch.args) <= 32764
     return {(launch.source, launch.options, launch.entry) for launch in plan.launches}
@@ -56,7 +56,7 @@ def test_any_large_transpose_is_one_launch(data, shape, itemsize):
 
 
 def test_the_benchmark_stays_off_narrow_walks():
-    """Only 16-byte units may be found one at a time, unless the inputs are tiny."""
+    """`rows` is slow with narrow items, so it may get them only from tiny inputs."""
     for case in cases.load(cases.SUITE):
         arguments, keywords = case.arguments(SRC, DST)
         plan = getattr(raw, f"plan_{case.op}")(*arguments, **keywords)

@@ -1,24 +1,47 @@
-"""A move as a list of axes, and the arithmetic that every family's planner shares."""
+"""Describes a move from one source as a list of axes, and simplifies that list."""
 
-import struct
 from collections.abc import Iterable, Sequence
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
-INDEX_LIMIT = 1 << 31  # what a kernel's Divisor can divide
-WALK_RANK = 16
+from .hardware import VECTOR_BYTES
 
 
 class MoveAxis(NamedTuple):
+    """One axis of a move: its length, and its strides in bytes in the source and the output."""
+
     extent: int
-    src: int  # strides, in bytes
+    src: int
     dst: int
 
 
 def simplify(axes: Iterable[MoveAxis], itemsize: int, alignment: int) -> tuple[list[MoveAxis], int]:
-    """The fewest axes and the widest item that make the same move. The output's inner is first."""
+    """Return the fewest axes and the greatest width that describe the same move.
+
+    The axes come back in the output's order, innermost first. `alignment` must divide the addresses
+    of both arrays. For example, for float32 of shape [5, 6, 2, 4] and the permutation [1, 0, 2, 3]:
+
+        before   (6, 32, 160) (5, 192, 32) (2, 16, 16) (4, 4, 4)    items of 4 bytes
+        after    (2, 16, 16) (5, 192, 32) (6, 32, 160)              a width of 16
+    """
+    merged = _merge_adjacent([MoveAxis(itemsize, 1, 1), *axes])
+    if not merged:
+        return [MoveAxis(1, 1, 1)], 1
+    inner, *outer = merged
+    if not inner.src == inner.dst == 1:
+        return merged, 1
+    run_bytes = inner.extent
+    strides = [stride for axis in outer for stride in (axis.src, axis.dst)]
+    width = gcd(VECTOR_BYTES, alignment, run_bytes, *strides)
+    if run_bytes == width and outer:
+        return outer, width
+    return [MoveAxis(run_bytes // width, width, width), *outer], width
+
+
+def _merge_adjacent(axes: Iterable[MoveAxis]) -> list[MoveAxis]:
+    """Sort axes by output stride, drop those of extent 1, and merge neighbours on both sides."""
     merged: list[MoveAxis] = []
-    for axis in sorted([MoveAxis(itemsize, 1, 1), *axes], key=lambda axis: axis.dst):
+    for axis in sorted(axes, key=lambda axis: axis.dst):
         if axis.extent == 1:
             continue
         last = merged[-1] if merged else None
@@ -26,50 +49,19 @@ def simplify(axes: Iterable[MoveAxis], itemsize: int, alignment: int) -> tuple[l
             merged[-1] = last._replace(extent=last.extent * axis.extent)
         else:
             merged.append(axis)
-    if not merged or merged[0][1:] != (1, 1):
-        return merged or [MoveAxis(1, 1, 1)], 1
-    (run, _, _), *outer = merged
-    width = gcd(16, alignment, run, *(stride for axis in outer for stride in axis[1:]))
-    return outer if run == width and outer else [
-        MoveAxis(run // width, width, width),
-        *outer,
-    ], width
+    return merged
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def item_count(axes: Iterable[MoveAxis]) -> int:
+    return prod(axis.extent for axis in axes)
 
 
-def whole_warps(threads: int) -> int:
-    return 32 * ceil_div(threads, 32)
+def kept_run_bytes(axes: Sequence[MoveAxis], width: int) -> int:
+    """Return how many bytes stay contiguous in a simplified move, or 0 if its inner axis moves."""
+    inner = axes[0]
+    return width * inner.extent if inner.src == inner.dst == width else 0
 
 
-def divisor(value: int) -> bytes:
-    """The kernels' Divisor."""
-    shift = (value - 1).bit_length()
-    return struct.pack("3I", value, ceil_div(INDEX_LIMIT << shift, value), shift)
-
-
-def filled(records: Iterable[bytes], size: int) -> bytes:
-    """A C array of `size` bytes that starts with these records."""
-    return b"".join(records).ljust(size, b"\0")
-
-
-def c_array(code: str, values: Sequence[int], length: int) -> bytes:
-    return filled([struct.pack(f"{len(values)}{code}", *values)], length * struct.calcsize(code))
-
-
-def walk(axes: Iterable[MoveAxis]) -> bytes:
-    """The kernels' array of Axis."""
-    records = (divisor(axis.extent) + struct.pack("=4x2q", axis.src, axis.dst) for axis in axes)
-    return filled(records, 32 * WALK_RANK)
-
-
-def kept_run(axes: Sequence[MoveAxis], width: int) -> int:
-    """The bytes that stay together, after `simplify`. Zero if the inner axis moves."""
-    return width * axes[0].extent if axes[0].src == axes[0].dst == width else 0
-
-
-def nearest_first(axis: MoveAxis) -> tuple[int, int]:
-    """Orders a grid's axes so that blocks which run together lie close in both arrays."""
+def locality_key(axis: MoveAxis) -> tuple[int, int]:
+    """Return a sort key for a grid's axes, such that consecutive blocks touch nearby memory."""
     return min(abs(axis.src), axis.dst) * axis.extent, axis.dst

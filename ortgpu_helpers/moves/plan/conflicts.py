@@ -1,16 +1,27 @@
-"""Counts the bank conflicts of shared memory, so that a planner can pad against them."""
+"""Takes the shared-memory offsets that warps access, and gives how badly their banks conflict.
+
+The `box` and `columns` planners use this to compare paddings.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .hardware import SHARED_LINE_BYTES
+
 Ints = NDArray[np.int64]
 
 
-def ways(offsets: Ints, word: int) -> NDArray[np.float64]:
-    """For offsets [layout, ..., lane], the mean of the most words that share a bank."""
-    banks = 128 // word  # and the lanes that are served together
-    words = np.sort((offsets // word).reshape(-1, banks))
-    distinct = np.diff(words, prepend=-1) != 0
-    slots = words % banks + banks * np.arange(len(words))[:, None]
-    worst = np.bincount(slots[distinct], minlength=words.size).reshape(-1, banks).max(axis=1)
-    return np.asarray(worst.reshape(len(offsets), -1).mean(axis=1))
+def mean_ways(offsets: Ints, word_bytes: int) -> NDArray[np.float64]:
+    """Return, for each layout, the mean number of ways in which its requests conflict.
+
+    `offsets` is in bytes, and has the shape [layout, ..., lane]. A request conflicts in n ways if
+    its busiest bank must serve n different words, so a result of 1 means that nothing conflicts.
+    """
+    banks = SHARED_LINE_BYTES // word_bytes  # This is also the number of lanes in one request.
+    words = np.sort((offsets // word_bytes).reshape(-1, banks))  # [request, lane]
+    is_first_use = np.diff(words, prepend=-1) != 0  # Lanes that want the same word share an access.
+    # Give each request its own range of bins, so that one `bincount` serves them all.
+    bins = words % banks + banks * np.arange(len(words))[:, None]
+    words_per_bank = np.bincount(bins[is_first_use], minlength=words.size).reshape(-1, banks)
+    ways = words_per_bank.max(axis=1)
+    return np.asarray(ways.reshape(len(offsets), -1).mean(axis=1))

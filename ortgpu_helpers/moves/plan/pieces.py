@@ -1,101 +1,140 @@
-"""Plans kernels/pieces.cu."""
+"""Takes a move that is made of long runs, and gives steps of kernels/pieces.cu.
+
+A *piece* is a run that is contiguous in both the source and the output. The kernel cuts each piece
+into *chunks* of a fixed size, and gives each chunk to one warp. It accepts any alignment. In a
+*uniform* launch all pieces have the same size, and in a *ragged* one each input has its own size.
+"""
 
 import struct
 from collections.abc import Sequence
 from itertools import accumulate
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from . import variants
-from .axes import WALK_RANK, MoveAxis, c_array, ceil_div, divisor, kept_run, walk
+from . import packing, variants
+from .axes import MoveAxis, item_count, kept_run_bytes
+from .hardware import VECTOR_BYTES, WARP_THREADS, ceil_div
 from .launch import Step
 from .tuning import Tuning
 
-# The share of their chunks that pieces must fill. The other families are at their best with
-# 16-byte items, and at their worst with single bytes.
-LEAST_FILL = 0.4
-_LEAST_FILL_AT = {1: 0.25, 16: 0.85}
+# The fraction of their chunks that pieces must fill, or else too many lanes idle and another family
+# is better. The others are at their worst with single bytes, and at their best with a width of 16.
+MIN_FILL = 0.4
+_MIN_FILL_BY_WIDTH = {1: 0.25, 16: 0.85}
+
+UNIFORM_CHUNKS_OFFSET = packing.DIVISOR_BYTES  # Where a uniform geometry holds its chunk count.
 
 
 class Matrix(NamedTuple):
-    """One input's part of every output row."""
+    """An input of a concatenate that has contiguous rows of `nbytes`, which lie `pitch` apart."""
 
     nbytes: int
     pitch: int
 
 
+def chunk_count(nbytes: int, tuning: Tuning) -> int:
+    """Return the chunks in a piece. The first also takes the bytes that fill no whole vector."""
+    return max(1, ceil_div(nbytes // VECTOR_BYTES, WARP_THREADS * tuning.pieces_unroll))
+
+
+def chunks_per_block(tuning: Tuning) -> int:
+    return tuning.pieces_threads // WARP_THREADS
+
+
 def fill(sizes: Sequence[int], tuning: Tuning) -> float:
-    return sum(sizes) / (512 * tuning.pieces_unroll * sum(_chunks(n, tuning) for n in sizes))
+    """Return the fraction of their chunks that pieces of these sizes fill."""
+    chunk_bytes = WARP_THREADS * VECTOR_BYTES * tuning.pieces_unroll
+    return sum(sizes) / (chunk_bytes * sum(chunk_count(nbytes, tuning) for nbytes in sizes))
 
 
 def suits(axes: Sequence[MoveAxis], width: int, tuning: Tuning) -> bool:
-    least = _LEAST_FILL_AT.get(width, LEAST_FILL)
-    return len(axes) <= WALK_RANK and fill([kept_run(axes, width)], tuning) >= least
+    """Return whether a simplified move keeps runs that are long enough for this family."""
+    if len(axes) > packing.MAX_WALK_RANK:
+        return False
+    return fill([kept_run_bytes(axes, width)], tuning) >= _MIN_FILL_BY_WIDTH.get(width, MIN_FILL)
 
 
 def uniform(
-    axes: Sequence[MoveAxis], width: int, why: str, tuning: Tuning, inputs: int = 1, step: int = 0
+    axes: Sequence[MoveAxis],
+    width: int,
+    why: str,
+    tuning: Tuning,
+    inputs: int = 1,
+    dst_step: int = 0,
 ) -> list[Step]:
-    """The same move for each of `inputs`, whose results lie `step` bytes apart."""
-    run, outer = kept_run(axes, width), axes[1:]
-    piece_chunks = _chunks(run, tuning)
-    found = []
+    """Return steps that do the same move for each input, to places `dst_step` bytes apart."""
+    piece_bytes, outer_axes = kept_run_bytes(axes, width), axes[1:]
+    piece_chunks = chunk_count(piece_bytes, tuning)
+    steps = []
     for first, count, table in variants.batches(inputs, variants.UNIFORM_TABLES):
-        chunks = count * piece_chunks * prod(axis.extent for axis in outer)
-        head = divisor(piece_chunks) + struct.pack("=I2qI12x", chunks, run, step, len(outer))
-        variant = variants.pieces(table, tuning, ragged=False)
-        launch = _step(variant, chunks, head + walk(outer), why, tuning)
-        found.append(launch._replace(table=table, first=first, inputs=count, offset=first * step))
-    return found
+        chunks = count * piece_chunks * item_count(outer_axes)
+        geometry = (  # The uniform `Pieces` in pieces.cu
+            packing.divisor(piece_chunks)
+            + struct.pack("=I2qI12x", chunks, piece_bytes, dst_step, len(outer_axes))
+            + packing.axis_array(outer_axes)
+        )
+        step = _step(variants.pieces(table, tuning, ragged=False), chunks, geometry, why, tuning)
+        steps.append(
+            step._replace(table=table, first_input=first, inputs=count, dst_offset=first * dst_step)
+        )
+    return steps
 
 
 def side_by_side(
-    pieces: Sequence[Matrix], table: int, height: int, out_pitch: int, tuning: Tuning
+    matrices: Sequence[Matrix], table: int, height: int, out_pitch: int, tuning: Tuning
 ) -> Step:
-    """Each input has a piece in every row of the output."""
-    chunks = [_chunks(piece.nbytes, tuning) for piece in pieces]
-    return _ragged(pieces, chunks, bytes(12), table, height, out_pitch, tuning)
+    """Return a ragged step in which each input has a piece in each of the output's rows."""
+    chunks = [chunk_count(matrix.nbytes, tuning) for matrix in matrices]
+    no_divisor = bytes(packing.DIVISOR_BYTES)
+    return _ragged(matrices, chunks, no_divisor, table, height, out_pitch, tuning)
 
 
 def one_below_another(
     matrices: Sequence[Matrix], table: int, row_bytes: int, tuning: Tuning
 ) -> Step:
-    """Each input has some whole rows of the output. Here `nbytes` counts all its rows."""
-    each = _chunks(row_bytes, tuning)
-    chunks = [matrix.nbytes // row_bytes * each for matrix in matrices]
-    return _ragged(matrices, chunks, divisor(each), table, 1, row_bytes, tuning)
+    """Return a ragged step in which each input supplies some whole rows of the output.
+
+    Here the `nbytes` of a matrix is the total of all its rows, which have `row_bytes` each.
+    """
+    piece_chunks = chunk_count(row_bytes, tuning)
+    chunks = [matrix.nbytes // row_bytes * piece_chunks for matrix in matrices]
+    return _ragged(matrices, chunks, packing.divisor(piece_chunks), table, 1, row_bytes, tuning)
 
 
 def _ragged(
-    pieces: Sequence[Matrix],
+    matrices: Sequence[Matrix],
     chunks: Sequence[int],
-    piece_chunks: bytes,
+    piece_divisor: bytes,
     table: int,
     height: int,
     out_pitch: int,
     tuning: Tuning,
 ) -> Step:
-    *firsts, row_chunks = accumulate(chunks, initial=0)
-    geometry = (
-        divisor(row_chunks)
-        + struct.pack("=2I12sq", row_chunks * height, len(pieces), piece_chunks, out_pitch)
-        + c_array("q", list(accumulate((p.nbytes for p in pieces), initial=0)), table + 1)
-        + c_array("q", [piece.pitch for piece in pieces], table)
-        + c_array("I", firsts, table)
+    """Return a ragged step in which input i has `chunks[i]` chunks in each of `height` rows."""
+    *first_chunks, row_chunks = accumulate(chunks, initial=0)
+    dst_offsets = list(accumulate((matrix.nbytes for matrix in matrices), initial=0))
+    total_chunks = row_chunks * height
+    geometry = (  # The ragged `Pieces` in pieces.cu
+        packing.divisor(row_chunks)
+        + struct.pack("=2I12sq", total_chunks, len(matrices), piece_divisor, out_pitch)
+        + packing.number_array("q", dst_offsets, table + 1)
+        + packing.number_array("q", [matrix.pitch for matrix in matrices], table)
+        + packing.number_array("I", first_chunks, table)
     )
     why = "ragged pieces, a warp to a chunk, each piece at its own alignment"
-    variant = variants.pieces(table, tuning, ragged=True)
-    return _step(variant, row_chunks * height, geometry, why, tuning)
-
-
-def _chunks(nbytes: int, tuning: Tuning) -> int:
-    return max(1, ceil_div(nbytes // 16, 32 * tuning.pieces_unroll))
+    return _step(variants.pieces(table, tuning, ragged=True), total_chunks, geometry, why, tuning)
 
 
 def _step(
     variant: variants.Variant, chunks: int, geometry: bytes, why: str, tuning: Tuning
 ) -> Step:
-    threads = tuning.pieces_threads
-    return Step(variant, (ceil_div(chunks, threads // 32),), (threads,), np.void(geometry), why)
+    return Step(
+        family="pieces",
+        width=0,
+        variant=variant,
+        grid=(ceil_div(chunks, chunks_per_block(tuning)),),
+        block=(tuning.pieces_threads,),
+        geometry=np.void(geometry),
+        why=why,
+    )

@@ -1,27 +1,41 @@
-"""Every kernel that a plan can name. Shapes are run-time parameters, so the set is finite."""
+"""Names every kernel that a plan can launch.
+
+Each function takes a width, a table size or both, and gives the source text, compiler options and
+entry of a kernel. Shapes are run-time parameters, so the set of kernels is finite. A compiled model
+relies on that, and stores the kernels that the last three functions list.
+"""
 
 import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
+from math import gcd
 from typing import NamedTuple
 
-from .tuning import DEFAULT, WIDTHS, Tuning, by_width
+from .hardware import VECTOR_BYTES
+from .tuning import DEFAULT, WIDTHS, Tuning, width_index
 
-# The sizes of pointer table that each source has an entry for. 440 stay within 4 KiB of parameters.
+# The table sizes, in addresses, for which each family has an entry. A launch copies its whole
+# table, so a small call gets a small one. With 440 addresses the parameters stay within 4 KiB, and
+# with the largest tables they stay within CUDA's limit of 32,764 bytes.
 ROWS_TABLES = (1, 32, 440, 4000)
-UNIFORM_TABLES = (32, 440, 4000)
-RAGGED_TABLES = (32, 1160)
+UNIFORM_TABLES = (32, 440, 4000)  # For `pieces` of one size.
+RAGGED_TABLES = (32, 1160)  # For `pieces` of many sizes, and `columns`. Each input adds geometry.
 
 
 class Variant(NamedTuple):
+    """One kernel, as the arguments of a device's `load`."""
+
     source: str
     options: tuple[str, ...]
     entry: str
 
 
 def batches(inputs: int, tables: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:
-    """Each launch's first input, its number of inputs, and the smallest table that holds them."""
+    """Divide inputs among launches, and yield each one's first input, input count and table size.
+
+    For example, 4,010 inputs and `UNIFORM_TABLES` give (0, 4000, 4000) and (4000, 10, 32).
+    """
     for first in range(0, inputs, tables[-1]):
         count = min(inputs - first, tables[-1])
         yield first, count, next(table for table in tables if table >= count)
@@ -29,8 +43,10 @@ def batches(inputs: int, tables: tuple[int, ...]) -> Iterator[tuple[int, int, in
 
 @cache
 def _source(family: str) -> str:
+    """Return a family's source text, with common.cuh in place of the line that includes it."""
     folder = files("ortgpu_helpers.kernels")
-    text, common = (folder.joinpath(n).read_text("utf-8") for n in (f"{family}.cu", "common.cuh"))
+    text = folder.joinpath(f"{family}.cu").read_text("utf-8")
+    common = folder.joinpath("common.cuh").read_text("utf-8")
     return sys.intern(text.replace('#include "common.cuh"', common))
 
 
@@ -41,12 +57,12 @@ def _variant(family: str, table: int, **constants: int) -> Variant:
 
 
 def rows(width: int, table: int, tuning: Tuning) -> Variant:
-    unroll = tuning.rows_unroll[by_width(width)]
+    unroll = tuning.rows_unroll[width_index(width)]
     return _variant("rows", table, WIDTH=width, THREADS=tuning.rows_threads, UNROLL=unroll)
 
 
 def tile(width: int, tuning: Tuning) -> Variant:
-    x, y = tuning.tile_shape[by_width(width)]
+    x, y = tuning.tile_shape[width_index(width)]
     return _variant("tile", 1, WIDTH=width, TILE_X=x, TILE_Y=y)
 
 
@@ -60,27 +76,29 @@ def pieces(table: int, tuning: Tuning, *, ragged: bool) -> Variant:
 
 
 def columns(width: int, table: int, tuning: Tuning) -> Variant:
-    passes = tuning.columns_passes[by_width(width)]
+    passes = tuning.columns_passes[width_index(width)]
     return _variant("columns", table, WIDTH=width, THREADS=tuning.columns_threads, PASSES=passes)
 
 
 def for_stack() -> list[Variant]:
-    """All that a stack can launch, whatever its count, size and alignment."""
-    small = [rows(width, table, DEFAULT) for width in WIDTHS for table in ROWS_TABLES]
-    return small + [pieces(table, DEFAULT, ragged=False) for table in UNIFORM_TABLES]
+    """Return every kernel that a stack can launch, whatever its count, size and alignment."""
+    kernels = [rows(width, table, DEFAULT) for width in WIDTHS for table in ROWS_TABLES]
+    return kernels + [pieces(table, DEFAULT, ragged=False) for table in UNIFORM_TABLES]
 
 
 def for_scan_transpose(itemsize: int) -> list[Variant]:
-    """All that an aligned, contiguous [A, B, C] -> [B, A, C] can launch, whatever its sizes."""
-    found = [pieces(UNIFORM_TABLES[0], DEFAULT, ragged=False)]
-    for width in WIDTHS[by_width(min(itemsize & -itemsize, 16)) :]:
-        found += [rows(width, 1, DEFAULT), tile(width, DEFAULT), box(width)]
-    return found
+    """Return every kernel that an aligned, contiguous [A, B, C] -> [B, A, C] can launch."""
+    kernels = [pieces(UNIFORM_TABLES[0], DEFAULT, ragged=False)]
+    min_width = gcd(itemsize, VECTOR_BYTES)
+    for width in WIDTHS[width_index(min_width) :]:
+        kernels += [rows(width, 1, DEFAULT), tile(width, DEFAULT), box(width)]
+    return kernels
 
 
 def all_kernels() -> list[Variant]:
-    found = for_stack() + for_scan_transpose(1)
+    """Return every kernel that any move can launch, each once."""
+    kernels = for_stack() + for_scan_transpose(1)
     for table in RAGGED_TABLES:
-        found += [pieces(table, DEFAULT, ragged=True)]
-        found += [columns(width, table, DEFAULT) for width in WIDTHS]
-    return list(dict.fromkeys(found))
+        kernels.append(pieces(table, DEFAULT, ragged=True))
+        kernels += [columns(width, table, DEFAULT) for width in WIDTHS]
+    return list(dict.fromkeys(kernels))

@@ -1,4 +1,13 @@
-"""Lays a box out in shared memory: in the source's order, padded against bank conflicts."""
+"""Takes a box, and gives its layout in shared memory.
+
+The box lies there in the source's order. The stores then read it with large strides, which tend to
+hit the same few banks, so the layout is padded. For a box of 32 x 32 floats:
+
+    before   row i starts at 128 * i           a column lies in 1 bank
+    after    row i starts at 128 * i + 4 * i   a column lies in 32 banks
+
+A *position* is an index along each axis of the move, counted from the box's corner.
+"""
 
 from dataclasses import dataclass
 
@@ -6,104 +15,144 @@ import numpy as np
 
 from .. import conflicts
 from ..conflicts import Ints
+from ..hardware import SHARED_LINE_BYTES, WARP_THREADS, WORD_BYTES, items_per_word, word_bytes
 from .shapes import Box
-from .sides import Side
+from .sides import Edge, Side
 
-_MOST_BYTES = 48 * 1024
-_SAMPLED_WARPS = 4
-_GOOD_ENOUGH = 1.1  # mean ways
+_MAX_SHARED_BYTES = 48 << 10  # A block gets this much on any GPU without asking for more.
+_SAMPLED_WARPS = 4  # Conflicts repeat from warp to warp, so a few warps stand for all.
+_GOOD_ENOUGH_WAYS = 1.1  # At this mean number of ways, the stores have little left to gain.
+_SHIFT_LIMIT = 8  # Padding comes at least every 2 ** 7 indices. This bounds the search.
+_FEW_PAD_WORDS = 2  # The most padding that is tried with an unpromising shift.
 
 
 @dataclass(frozen=True)
 class BankLayout:
-    """One or more layouts, by [layout, axis]. Step i is at i * stride + (i >> shift) * pad."""
+    """One or more layouts of a box, which are kept together so that NumPy can compare them.
+
+    `strides`, `shifts` and `pads` have the shape [layout, axis]. Index i along an axis adds
+    `i * stride + (i >> shift) * pad` bytes to an offset.
+    """
 
     strides: Ints
     shifts: Ints
     pads: Ints
-    size: Ints
+    nbytes: Ints
+    """The shared memory that each layout needs."""
 
-    def place(self, steps: Ints) -> Ints:
-        """The offsets of positions [..., axis], for each of the layouts [layout, axis]."""
-        total = np.zeros((len(self.strides), *steps.shape[:-1]), np.int64)
-        each = (slice(None), *[None] * (steps.ndim - 1))
-        for axis in np.flatnonzero(steps.reshape(-1, steps.shape[-1]).any(axis=0)):
-            i = steps[..., axis]
-            total += i * self.strides[:, axis][each]
-            total += (i >> self.shifts[:, axis][each]) * self.pads[:, axis][each]
-        return total
+    def offsets(self, positions: Ints) -> Ints:
+        """Return the byte offsets [layout, ...] of the positions [..., axis]."""
+        offsets = np.zeros((len(self.strides), *positions.shape[:-1]), np.int64)
+        per_layout = (-1,) + (1,) * (positions.ndim - 1)  # This shape broadcasts over positions.
+        used_axes = np.flatnonzero(positions.reshape(-1, positions.shape[-1]).any(axis=0))
+        for axis in used_axes:
+            index = positions[..., axis]
+            stride = self.strides[:, axis].reshape(per_layout)
+            shift = self.shifts[:, axis].reshape(per_layout)
+            pad = self.pads[:, axis].reshape(per_layout)
+            offsets += index * stride
+            offsets += (index >> shift) * pad
+        return offsets
 
 
 def arrange(box: Box, width: int) -> BankLayout:
-    """Pad one axis at a time, each time as a count of a few warps' conflicts advises."""
-    rank, word = len(box.extents), max(width, 4)
-    loads = _requests(box.loads, rank, width, 1)
-    stores = _requests(box.stores, rank, width, word // width)
-    moving = (stores != stores[:, :1]).any(axis=(0, 1))
+    """Return a single layout with few bank conflicts.
+
+    The search is greedy. It pads one axis at a time, and keeps the padding for which a few sampled
+    warps meet the fewest conflicts.
+    """
+    rank, word = len(box.extents), word_bytes(width)
+    loads = _sample_requests(box.loads, rank, width, accesses_per_word=1)
+    stores = _sample_requests(box.stores, rank, width, accesses_per_word=items_per_word(width))
+    # Padding an axis can only help the stores if the lanes of a request differ along it.
+    varies_in_a_store = (stores != stores[:, :1]).any(axis=(0, 1))
     shifts, pads = np.zeros((2, 1, rank), np.int64)
-    for axis, extent, stride in box.edges[1:]:
-        choices = _choices(box, axis, extent, stride, width) if moving[axis] else []
-        if not choices:
+    for edge in box.edges[1:]:
+        paddings = _paddings(box, edge, width) if varies_in_a_store[edge.axis] else []
+        if not paddings:
             continue
-        shifts, pads = (np.repeat(a, len(choices) + 1, axis=0) for a in (shifts, pads))
-        shifts[1:, axis], pads[1:, axis] = np.transpose(choices)
+        # Layout 0 is the best so far. Each of the others adds one padding of this axis to it.
+        shifts = np.repeat(shifts, len(paddings) + 1, axis=0)
+        pads = np.repeat(pads, len(paddings) + 1, axis=0)
+        shifts[1:, edge.axis], pads[1:, edge.axis] = np.transpose(paddings)
         layouts = _layouts(box, width, shifts, pads)
-        ways = [conflicts.ways(layouts.place(requests), word) for requests in (loads, stores)]
-        growth = layouts.size / layouts.size[0]
-        cost = ways[0] * len(loads) / len(stores) + ways[1] + growth
-        cost[1:][layouts.size[1:] > _MOST_BYTES] = np.inf
+
+        load_ways = conflicts.mean_ways(layouts.offsets(loads), word)
+        store_ways = conflicts.mean_ways(layouts.offsets(stores), word)
+        growth = layouts.nbytes / layouts.nbytes[0]
+        cost = load_ways * len(loads) / len(stores) + store_ways + growth
+        cost[1:][layouts.nbytes[1:] > _MAX_SHARED_BYTES] = np.inf
         best = int(cost.argmin())
         shifts, pads = shifts[best : best + 1], pads[best : best + 1]
-        if ways[1][best] <= _GOOD_ENOUGH:
+        if store_ways[best] <= _GOOD_ENOUGH_WAYS:
             break
     return _layouts(box, width, shifts, pads)
 
 
-def _choices(box: Box, axis: int, extent: int, stride: int, width: int) -> list[tuple[int, int]]:
-    """Pairs of shift and pad for one axis. A pad never splits a word that is loaded whole."""
-    word, loads = max(width, 4), box.loads
-    packed = (word // width).bit_length() - 1
-    shifts = range(min(8, (extent - 1).bit_length()))
-    if any(digit.axis == axis for digit in loads.digits[: loads.inner]):
-        if loads.loose or extent * stride % 4:
+def _paddings(box: Box, edge: Edge, width: int) -> list[tuple[int, int]]:
+    """Return the pairs of shift and pad to try for one axis."""
+    word, loads = word_bytes(width), box.loads
+    min_shift = 0
+    if any(digit.axis == edge.axis for digit in loads.digits[: loads.packed_rank]):
+        # The axis lies within a packed run, so a pad must not fall inside a word of that run.
+        if loads.loose_items or edge.extent * edge.stride % WORD_BYTES:
             return []
-        shifts = range(next(s for s in range(3) if (stride << s) % 4 == 0), shifts.stop)
-    return [
-        (shift, pad)
-        for shift in shifts
-        for pad in range(word, 128 if shift in (0, packed) else 3 * word, word)
-    ]
+        while (edge.stride << min_shift) % WORD_BYTES:
+            min_shift += 1
+
+    # Padding after every index, or after every word's worth of them, is the most promising.
+    promising_shifts = 0, items_per_word(width).bit_length() - 1
+    paddings = []
+    for shift in range(min_shift, min(_SHIFT_LIMIT, (edge.extent - 1).bit_length())):
+        max_pad = SHARED_LINE_BYTES - word if shift in promising_shifts else _FEW_PAD_WORDS * word
+        paddings += [(shift, pad) for pad in range(word, max_pad + 1, word)]
+    return paddings
 
 
 def _layouts(box: Box, width: int, shifts: Ints, pads: Ints) -> BankLayout:
-    strides, size = np.zeros_like(pads), np.full(len(pads), width)
-    for axis, extent, stride in box.edges:
-        if box.loads.inner:  # Words that are aligned in the source are aligned here too.
-            size = size + (stride - size) % 4
-        strides[:, axis] = size
-        size = size * extent + (extent >> shifts[:, axis]) * pads[:, axis]
-    return BankLayout(strides, shifts, pads, size + 4)
+    """Return the layouts that have these shifts and pads, by working out their strides."""
+    strides = np.zeros_like(pads)
+    nbytes = np.full(len(pads), width)
+    for axis, extent, src_stride in box.edges:
+        if box.loads.packed_rank:  # A word that is aligned in the source must be aligned here too.
+            nbytes = nbytes + (src_stride - nbytes) % WORD_BYTES
+        strides[:, axis] = nbytes
+        nbytes = nbytes * extent + (extent >> shifts[:, axis]) * pads[:, axis]
+    # The kernel shifts the whole box by up to a word, to match the source's alignment.
+    return BankLayout(strides, shifts, pads, nbytes + WORD_BYTES)
 
 
-def _requests(side: Side, rank: int, width: int, items: int) -> Ints:
-    """The positions [request, lane, axis] that a few warps touch in their first slot."""
-    pack = 4 // width if side.inner else 1
-    per_run = side.word_threads or 1
-    threads = side.runs * per_run
-    warps = np.unique(np.linspace(0, max(threads // 32 - 1, 0), _SAMPLED_WARPS, dtype=np.int64))
-    run, word = np.divmod((32 * warps[:, None] + np.arange(32)).clip(max=threads - 1), per_run)
-    first = run * (side.words * pack + side.loose)
-    if side.inner and side.loose:  # A run's words start where its address is aligned.
+def _sample_requests(side: Side, rank: int, width: int, accesses_per_word: int) -> Ints:
+    """Return the positions [request, lane, axis] that a few warps touch in their first slot.
+
+    A load puts a whole word into shared memory at once. A store gathers its word item by item, so
+    it makes `accesses_per_word` requests.
+    """
+    per_word = items_per_word(width) if side.packed_rank else 1
+    threads_per_run = side.word_threads or 1
+    threads = side.runs * threads_per_run
+    last_warp = max(threads // WARP_THREADS - 1, 0)
+    warps = np.unique(np.linspace(0, last_warp, _SAMPLED_WARPS, dtype=np.int64))
+    thread = (WARP_THREADS * warps[:, None] + np.arange(WARP_THREADS)).clip(max=threads - 1)
+    run, word = np.divmod(thread, threads_per_run)
+
+    # Find the number of each thread's first item, among all items of the slot.
+    item = run * (side.words * per_word + side.loose_items)
+    if side.packed_rank and side.loose_items:  # A run's words start at its first aligned address.
         strides = np.zeros(rank, np.int64)
         for digit in side.digits:
             strides[digit.axis] = digit.stride
-        first += -(_positions(side, rank, first) @ strides) % 4 // width
-    first += word.clip(max=max(side.words - 1, 0)) * pack
-    return _positions(side, rank, np.concatenate([first + i for i in range(min(items, pack))]))
+        run_address = _positions(side, rank, item) @ strides
+        item += -run_address % WORD_BYTES // width
+    item += word.clip(max=max(side.words - 1, 0)) * per_word
+
+    requests = [item + i for i in range(min(accesses_per_word, per_word))]
+    return _positions(side, rank, np.concatenate(requests))
 
 
-def _positions(side: Side, rank: int, numbers: Ints) -> Ints:
-    steps = np.zeros((*numbers.shape, rank), np.int64)
+def _positions(side: Side, rank: int, items: Ints) -> Ints:
+    """Return the positions [..., axis] of items, which are numbered by the side's digits."""
+    positions = np.zeros((*items.shape, rank), np.int64)
     for digit in side.digits:
-        numbers, steps[..., digit.axis] = np.divmod(numbers, digit.extent)
-    return steps
+        items, positions[..., digit.axis] = np.divmod(items, digit.extent)
+    return positions

@@ -19,12 +19,12 @@ def calls(proto):
     """How many of Python's functions the rewrites and repairs call, for each node."""
     model, total = io.load(proto), 0
 
-    def tally(*_):
+    def count_call(*_):
         nonlocal total
         total += 1
 
     nodes, tracer = len(ops.nodes(model.graph)), sys.gettrace()
-    sys.settrace(tally)
+    sys.settrace(count_call)
     try:
         rewrite(model)
         repair(model)
@@ -51,8 +51,9 @@ def distances(proto, tmp_path):
         for node in graph.node:
             if node.op_type in ("MatMul", "Gemm"):
                 yield next((k for k, names in enumerate(scopes) if node.input[1] in names), 99)
-            for found in node.attribute:
-                yield from walk(found.g, scopes) if found.g.name != "scan_empty" else ()
+            for attribute in node.attribute:
+                if attribute.g.name != ops.EMPTY:
+                    yield from walk(attribute.g, scopes)
 
     return list(walk(onnx.load(tmp_path / "o.onnx").graph, []))
 
@@ -72,8 +73,8 @@ def test_weights_stay_where_ort_packs_them(weight, count, batch, tmp_path):
     proto.graph.initializer.append(numpy_helper.from_array(w, "w"))
     model, _ = optimized(proto)
     assert model.SerializeToString().count(w.tobytes()) == 1
-    found = distances(model, tmp_path)
-    assert len(found) == count and max(found) <= 1
+    graphs_away = distances(model, tmp_path)
+    assert len(graphs_away) == count and max(graphs_away) <= 1
     h, x = data(2, 32), data(2, 3, 32)
     got = ort.InferenceSession(model.SerializeToString()).run(None, {"h0": h, "x": x})
     for t in [*range(3)] * count:

@@ -265,7 +265,7 @@ PLAIN = "p = MatMul(v, w) z = Add(p, h)"
     ],
 )
 def test_input_products_are_done_before_the_loop(proto, monkeypatch):
-    monkeypatch.setattr(input_products, "_FEWEST_WEIGHTS", 12)
+    monkeypatch.setattr(input_products, "_MIN_WEIGHT_ELEMENTS", 12)
     given = {"h0": data(2, 4), "more": True}
     cases = [{**given, "x": data(2, 5, 3, seed=1), "n": n} for n in (1, 4)]
     assert "input-product" in made(agree(proto, *cases))
@@ -279,7 +279,7 @@ def test_input_products_are_done_before_the_loop(proto, monkeypatch):
 
 def test_input_products_stay_where_they_would_not_pay(monkeypatch):
     assert not hoist_input_products(io.load(recurrent(PLAIN)))
-    monkeypatch.setattr(input_products, "_FEWEST_WEIGHTS", 12)
+    monkeypatch.setattr(input_products, "_MIN_WEIGHT_ELEMENTS", 12)
     assert made(hoist_input_products(io.load(recurrent(PLAIN)))) == {"input-product"}
     assert not hoist_input_products(io.load(recurrent(PLAIN, batch=64)))
     assert not hoist_input_products(io.load(recurrent(PLAIN, on="more")))
@@ -290,7 +290,7 @@ def test_input_products_stay_where_they_would_not_pay(monkeypatch):
     ("depth", "width", "squeeze"), [(16, 1, "Squeeze(r)"), (1, 16, "Squeeze(r, back)")]
 )
 def test_an_input_product_keeps_its_last_axis_through_a_squeeze(depth, width, squeeze, monkeypatch):
-    monkeypatch.setattr(input_products, "_FEWEST_WEIGHTS", 12)
+    monkeypatch.setattr(input_products, "_MIN_WEIGHT_ELEMENTS", 12)
     proto = parse(f"""g (float[T,{depth}] x, float[{depth},{width}] w, int64 n) => (float[?,?] y)
         {CONSTANTS} {{ y = Loop(n, "") <body = b (int64 i, bool c) => (bool c, float[?] p) {{
             j = Add(i, a0) r = Gather(x, j) v = {squeeze} p = MatMul(v, w) }}> }}""")

@@ -104,8 +104,8 @@ def test_sizes_of_one_name_need_no_second_scan():
         stock.run(None, {"s": data(1, 2), "x": data(0, 3, 2)})
 
 
-@pytest.mark.parametrize(("width", "copies"), [(4, 1), (600, 1)])
-def test_a_spare_scan_shares_large_weights(width, copies):
+@pytest.mark.parametrize("width", [4, 600])
+def test_a_spare_scan_shares_large_weights(width):
     proto = scan(
         "float[?,?] s, float[?,?,?] x",
         "float[?,?] f",
@@ -116,7 +116,7 @@ def test_a_spare_scan_shares_large_weights(width, copies):
     w, s = data(width, width), data(2, width)
     proto.graph.initializer.append(numpy_helper.from_array(w, "w"))
     result, _ = optimized(proto)
-    assert result.SerializeToString().count(w.tobytes()) == copies
+    assert result.SerializeToString().count(w.tobytes()) == 1
     for x in (data(0, 1, 3), data(2, 1, 3)):
         assert_same(session(result).run(None, {"s": s, "x": x}), [s @ w])
 

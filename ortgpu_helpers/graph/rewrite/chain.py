@@ -1,336 +1,191 @@
-"""How a list, a growing tensor or a buffer is added to, through Ifs and inner loops.
+"""Takes a list, a growing tensor or a buffer, and gives the chain of additions that built it.
 
-A chain is the list of additions between two values, oldest first. The rules that collect results
-differ only in what one addition looks like, and in what they do with the stacked pieces.
+A *chain* is a list of links, oldest first. A link is one added `Piece`, a `LoopLink` with the chain
+of one iteration, or an `IfLink` with the chain of each branch. For example:
+
+    s = append(s, a)                   [Piece(a),
+    for i in range(n):                  LoopLink([
+        if wanted: s = append(s, b)         IfLink([[Piece(b)], []])])]
+
+The rules `list`, `concat` and `scatter` differ in what one addition looks like, so each gives the
+`Tracer` a function that recognises one. `stacking` turns a `LoopLink` into a scan output.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from ... import symbolic as sym
-from ...magnitude import from_sizes
-from ...symbolic import Int
 from .. import ops
-from ..analysis import Analysis
-from ..edit import loop
-from ..edit.build import Builder, Size
-from ..facts import Fact, small_sizes
-
-_MOST_FLAGS = 8  # Conditions whose every combination is tried.
-_INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-# A blank may stand for each skipped piece of this many elements, in up to this many iterations.
-_SMALL_PIECE, _FEW_TRIPS = 64, 2**16
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One addition."""
+    """One addition, in which `node` adds the tensor `value`."""
 
     node: ir.Node
     value: ir.Value
-    where: Any
-    """The rule's own note of where the piece goes."""
+    position: Any
+    """Where the piece goes. Each rule has its own hashable type for this."""
 
 
 @dataclass(frozen=True, eq=False)
 class LoopLink:
-    """A loop, and what each iteration adds."""
+    """A loop, and the chain that each of its iterations adds to one state."""
 
     node: ir.Node
     current: ir.Value
+    """The state as it enters the body."""
     links: list[Link]
 
 
 @dataclass(frozen=True, eq=False)
-class Choice:
-    """An If, and what each branch adds."""
+class IfLink:
+    """An If, and the chains that its then and else branches add."""
 
     node: ir.Node
     branches: list[list[Link]]
 
 
-Link: TypeAlias = Piece | LoopLink | Choice
+Link: TypeAlias = Piece | LoopLink | IfLink
 
 
 @dataclass(frozen=True)
 class Addition:
-    """What a rule sees in one node: it adds `pieces` to input `index` of the last of `nodes`."""
+    """The nodes that a rule recognises as one step of a chain."""
 
     nodes: Sequence[ir.Node]
-    index: int
+    """The nodes from last to first. Each reads the next one's output."""
+    input_index: int
+    """The input of each node through which the container passes."""
     pieces: list[Piece]
 
 
 @dataclass
 class Tracer:
-    """Walks chains backwards, and remembers their values and how those are used."""
+    """Walks chains backwards, and remembers the container's values along the way."""
 
     recognise: Callable[[ir.Node], Addition | None]
+    """Returns the addition that ends at a node, or None if the node adds nothing."""
     values: dict[ir.Value, None] = field(default_factory=dict)
-    added_to: set[ir.Value] = field(default_factory=set)
-    """The values that hold the newest piece."""
-    midway: set[ir.Value] = field(default_factory=set)
-    """The values within an addition, whose axes may be in another order."""
-    _uses: set[ops.Use] = field(default_factory=set)
-    _results: set[ir.Value] = field(default_factory=set)
+    """Every version of the container that was met, as an ordered set."""
+    after_addition: set[ir.Value] = field(default_factory=set)
+    """The versions that already hold the newest piece."""
+    intermediates: set[ir.Value] = field(default_factory=set)
+    """The values within an addition of several nodes, whose axes may be in another order."""
+    _chain_uses: set[ops.Use] = field(default_factory=set)
+    _chain_outputs: set[ir.Value] = field(default_factory=set)
 
-    def body(self, node: ir.Node, state: ops.Carried) -> LoopLink | None:
-        """What each iteration adds to a state; `None` if it does something else with it."""
-        origin, links = self._result(state.result)
-        return LoopLink(node, state.current, links) if origin is state.current else None
-
-    def _result(self, value: ir.Value) -> tuple[ir.Value, list[Link]]:
-        self._results.add(value)
-        return self.trace(value, value.graph)
+    def trace_state(self, loop_node: ir.Node, state: ops.Carried) -> LoopLink | None:
+        """Return what each iteration adds to a state, or None if the body does more than add."""
+        origin, links = self._trace_output(state.result)
+        return LoopLink(loop_node, state.current, links) if origin is state.current else None
 
     def trace(self, value: ir.Value, within: ir.Graph | None = None) -> tuple[ir.Value, list[Link]]:
-        """Where a value's chain starts, and its links."""
-        links: list[Link] = []
+        """Return the value at which the chain to `value` starts, and the chain.
+
+        If `within` is given, the walk stops at the first value that no node of that graph makes.
+        """
+        newest_first: list[Link] = []
         while True:
             self.values[value] = None
             node = value.producer()
-            inside = node is not None and (within is None or node.graph is within)
-            found = self._back(node, value.index() or 0) if node is not None and inside else None
-            if found is None:
-                return value, links[::-1]
-            value = found[0]
-            links += found[1][::-1]
+            if node is None or (within is not None and node.graph is not within):
+                break
+            step = self._step_back(node, value.index() or 0)
+            if step is None:
+                break
+            value, links = step
+            newest_first += reversed(links)
+        return value, newest_first[::-1]
 
-    def _back(self, node: ir.Node, k: int) -> tuple[ir.Value, Sequence[Link]] | None:
-        if ops.op(node) == "If":
-            traced = [self._result(branch.outputs[k]) for branch in ops.branches(node)]
-            if traced[0][0] is not traced[1][0]:
-                return None
-            branches = [links for _, links in traced]
-            return traced[0][0], [Choice(node, branches)] if any(branches) else []
-        if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < ops.Ports(node).state_count:
-            state = ops.Ports(node).state(k)
-            run = self.body(node, state)
-            self._uses.add((node, 2 + k))
-            return None if run is None else (state.initial, [run] if run.links else [])
-        step = Addition([node], 0, []) if ops.op(node) == "Identity" else self.recognise(node)
-        if step is None or (previous := step.nodes[-1].inputs[step.index]) is None:
-            return None
-        if step.pieces and not self.added_to:
-            self.added_to.update(self.values)
-        self.midway.update(inner.outputs[0] for inner in step.nodes[1:])
-        self.values.update((inner.outputs[0], None) for inner in step.nodes)
-        self._uses.update((inner, step.index) for inner in step.nodes)
-        return previous, step.pieces
+    def readers(self) -> list[ops.Use]:
+        """Return the uses of the traced values that are no part of a chain.
 
-    def readers(self, values: Sequence[ir.Value]) -> list[ops.Use]:
-        """The uses of these values that are no part of a chain. Raises if one is an output too."""
-        for value in values:
-            outputs = 0 if value.graph is None else value.graph.outputs.count(value)
-            if outputs > (value in self._results):
+        Raises `ops.Unknown` if a graph also outputs one of the values for some other purpose.
+        """
+        for value in self.values:
+            times_output = 0 if value.graph is None else value.graph.outputs.count(value)
+            times_expected = 1 if value in self._chain_outputs else 0
+            if times_output > times_expected:
                 raise ops.Unknown("it is also an output as a whole")
-        return [use for value in values for use in value.uses() if use not in self._uses]
+        uses = (use for value in self.values for use in value.uses())
+        return [use for use in uses if use not in self._chain_uses]
+
+    def _trace_output(self, output: ir.Value) -> tuple[ir.Value, list[Link]]:
+        """Trace an output of a body or a branch, back to where its chain enters that graph."""
+        self._chain_outputs.add(output)
+        return self.trace(output, output.graph)
+
+    def _step_back(self, node: ir.Node, k: int) -> tuple[ir.Value, Sequence[Link]] | None:
+        """Return the container before a node's output `k`, and the links that the node adds.
+
+        Returns None if that output is not an earlier container with something added.
+        """
+        if ops.op(node) == "If":
+            return self._step_over_if(node, k)
+        if ops.op(node) == "Loop" and ops.has_plain_body(node) and k < ops.Ports(node).state_count:
+            return self._step_over_loop(node, k)
+        addition = Addition([node], 0, []) if ops.op(node) == "Identity" else self.recognise(node)
+        if addition is None:
+            return None
+        previous = addition.nodes[-1].inputs[addition.input_index]
+        if previous is None:
+            return None
+        if addition.pieces and not self.after_addition:
+            self.after_addition.update(self.values)
+        self.intermediates.update(inner.outputs[0] for inner in addition.nodes[1:])
+        self.values.update((inner.outputs[0], None) for inner in addition.nodes)
+        self._chain_uses.update((inner, addition.input_index) for inner in addition.nodes)
+        return previous, addition.pieces
+
+    def _step_over_if(self, node: ir.Node, k: int) -> tuple[ir.Value, Sequence[Link]] | None:
+        """Step back over an If, both of whose branches must start from the same container."""
+        then_branch, else_branch = ops.branches(node)
+        then_origin, then_links = self._trace_output(then_branch.outputs[k])
+        else_origin, else_links = self._trace_output(else_branch.outputs[k])
+        if then_origin is not else_origin:
+            return None
+        if not then_links and not else_links:
+            return then_origin, []
+        return then_origin, [IfLink(node, [then_links, else_links])]
+
+    def _step_over_loop(self, node: ir.Node, k: int) -> tuple[ir.Value, Sequence[Link]] | None:
+        """Step back over a Loop that carries the container as its state `k`."""
+        ports = ops.Ports(node)
+        state = ports.state(k)
+        loop_link = self.trace_state(node, state)
+        self._chain_uses.add((node, ports.first_input + k))
+        if loop_link is None:
+            return None
+        return state.initial, [loop_link] if loop_link.links else []
 
 
 def pieces(links: Sequence[Link]) -> Iterator[Piece]:
-    """Every piece, at any depth."""
+    """Yield every piece of a chain, including those within its loops and branches."""
     for link in links:
         if isinstance(link, Piece):
             yield link
+        elif isinstance(link, LoopLink):
+            yield from pieces(link.links)
         else:
-            yield from pieces(
-                link.links if isinstance(link, LoopLink) else [*itertools.chain(*link.branches)]
-            )
+            for branch in link.branches:
+                yield from pieces(branch)
 
 
-def is_single(links: Sequence[Link]) -> bool:
-    """Whether at most one piece is added, whichever branches are taken."""
+def adds_at_most_one(links: Sequence[Link]) -> bool:
+    """Return whether a chain adds one piece or none, whichever branches are taken."""
     match links:
         case [] | [Piece()]:
             return True
-        case [Choice(branches=branches)]:
-            return all(map(is_single, branches))
+        case [IfLink(branches=branches)]:
+            return all(map(adds_at_most_one, branches))
     return False
 
 
-def steady_shape(analysis: Analysis, links: Sequence[Link], body: ir.Graph) -> tuple[Int, ...]:
-    """The one shape that all these pieces have in every iteration, or `Unknown`."""
-    shape, *others = {analysis[piece.value].shape for piece in pieces(links)}
-    if shape is None or others or any(analysis.varies(size, body) for size in shape):
-        raise ops.Unknown("its pieces are not proved to have one shape")
-    return shape
-
-
-def straightened(analysis: Analysis, node: ir.Node, index: Int) -> Int:
-    """An index as if its counter never wrapped. If it does, an index is out of range anyway."""
-    (counter,) = sym.symbols(analysis.loops[node].counter)
-    wraps = analysis.moving_wraps(index, ops.body(node))
-    for found, exact in wraps.items() if len(wraps) == 1 else ():
-        dtype, (step, first) = analysis.residues[found][1], sym.linear(exact, counter) or (0, 0)
-        outer, _ = sym.linear(index, found) or (0, 0)
-        if (
-            dtype in _INDEX_TYPES
-            and outer in (1, -1)
-            and isinstance(step, int)
-            and 0 < abs(step) < 2**16
-        ):
-            straight = analysis.wrap(first, dtype) + step * sym.of(counter)
-            return sym.substitute(index, {found: straight})
-    return index
-
-
-def _adds(analysis: Analysis, links: Sequence[Link]) -> Int:
-    """For a single chain: 1 where it adds its piece, and 0 where it does not."""
-    if not links or not isinstance(links[0], Choice):
-        return len(links)
-    condition = analysis[links[0].node.inputs[0]].scalar
-    then, otherwise = (_adds(analysis, branch) for branch in links[0].branches)
-    return sym.select(sym.fresh(hi=1) if condition is None else condition, then, otherwise)
-
-
-def _blanks_are_cheap(analysis: Analysis, run: LoopLink) -> bool:
-    """Whether the pieces are small, and the iterations no more than an input is long."""
-    (counter,) = sym.symbols(analysis.loops[run.node].counter)
-    most = counter.below
-    few = most is not None and (most <= _FEW_TRIPS if isinstance(most, int) else from_sizes(most))
-    return few and all(
-        small_sizes(analysis[x.value].shape, _SMALL_PIECE) is not None for x in pieces(run.links)
-    )
-
-
-def check(analysis: Analysis, run: LoopLink, *, inner: bool = False, gaps: bool = True) -> None:
-    """Raise `Unknown` unless `stack` can turn this run into a scan output.
-
-    Without `gaps`, only the last iteration may add nothing.
-    """
-    body = ops.body(run.node)
-    held = [run.current, *(piece.value for piece in pieces(run.links))]
-    if any(analysis[value].dtype == ir.DataType.STRING for value in held):
-        raise ops.Unknown("it holds strings")
-    if is_single(run.links):
-        if (adds := _adds(analysis, run.links)) == 1:
-            return
-        # Storing a blank for each skipped iteration could take far more memory than the model did.
-        goes_on = analysis[body.outputs[0]].scalar if run.node.op_type == "Loop" else None
-        flags = [s for s in sym.symbols(adds) if (s.lo, s.hi) == (0, 1)][:_MOST_FLAGS]
-        cases = (
-            dict(zip(flags, bits, strict=True))
-            for bits in itertools.product((0, 1), repeat=len(flags))
-        )
-        only_last = goes_on is not None and all(
-            sym.le(sym.substitute(goes_on, case), sym.substitute(adds, case)) for case in cases
-        )
-        if inner or not (only_last or (gaps and _blanks_are_cheap(analysis, run))):
-            raise ops.Unknown("some iterations add nothing to it")
-        steady_shape(analysis, run.links, body)
-        return
-    for link in run.links:
-        if isinstance(link, LoopLink):
-            check(analysis, link, inner=True)
-            if analysis.varies(analysis.loops[link.node].trips, body):
-                raise ops.Unknown("an inner loop adds a varying number of pieces")
-        elif not is_single([link]) or _adds(analysis, [link]) != 1:
-            raise ops.Unknown("iterations add different numbers of pieces")
-
-
-def single(analysis: Analysis, links: Sequence[Link], blank: ir.Value | None = None) -> ir.Value:
-    """The piece that a single chain adds, as a value of the graph that the chain is in."""
-    (link,) = links
-    if isinstance(link, Piece):
-        return link.value
-    assert isinstance(link, Choice)
-    blank = blank or next(pieces(links)).value
-    for graph, branch in zip(ops.branches(link.node), link.branches, strict=True):
-        build = Builder.at_end(analysis, graph)
-        value = single(analysis, branch, blank) if branch else _blank(build, blank)
-        graph.outputs.append(loop.export(analysis, graph, value))
-    output = loop.add_output(link.node)
-    analysis.visit(link.node)
-    return output
-
-
-def _blank(build: Builder, like: ir.Value) -> ir.Value:
-    shape = build.sizes(build.analysis.shape(like))
-    return build.filled(0, build.analysis[like].dtype, shape)
-
-
-def _flag(analysis: Analysis, links: Sequence[Link], build: Builder) -> ir.Value:
-    if not links or not isinstance(links[0], Choice):
-        return build.constant(bool(links), bool)
-    node = links[0].node
-    for graph, branch in zip(ops.branches(node), links[0].branches, strict=True):
-        graph.outputs.append(
-            loop.export(analysis, graph, _flag(analysis, branch, Builder.at_end(analysis, graph)))
-        )
-    output = loop.add_output(node)
-    analysis.visit(node)
-    return output
-
-
-def stack(
-    analysis: Analysis, run: LoopLink, build: Builder, piece: ir.Value | None = None
-) -> ir.Value:
-    """All that a checked run adds, oldest first along a new first axis. `build` is after it."""
-    inside = Builder.at_end(analysis, ops.body(run.node))
-    if is_single(run.links):
-        stacked = loop.add_scan_output(analysis, run.node, piece or single(analysis, run.links))
-        if _adds(analysis, run.links) == 1:
-            return stacked
-        flags = loop.add_scan_output(analysis, run.node, _flag(analysis, run.links, inside))
-        # Compress takes fewer types.
-        kept = build.op("Gather", stacked, build.squeeze(build.op("NonZero", flags), 0))
-        count = analysis.namer(build.graph, kept)()
-        analysis.facts[kept] = Fact(
-            analysis[stacked].dtype, (count, *build.analysis.shape(stacked)[1:])
-        )
-        return kept
-    parts = [
-        stack(analysis, link, inside)
-        if isinstance(link, LoopLink)
-        else inside.unsqueeze(single(analysis, [link]), 0)
-        for link in run.links
-    ]
-    return merge(build, loop.add_scan_output(analysis, run.node, inside.concat(parts, 0)), 0)
-
-
-def merge(build: Builder, stacked: ir.Value, axis: int) -> ir.Value:
-    """Pieces stacked on axis 0, as one tensor in which they lie side by side on their `axis`."""
-    shape = build.analysis.shape(stacked)
-    axis = ops.axis(axis, len(shape) - 1)
-    if shape[axis + 1] == 1:
-        return build.move_axis(build.squeeze(stacked, axis + 1), 0, axis)
-    count, *sizes = (build.length(stacked, k) for k in range(len(shape)))
-    sizes[axis] = build.op("Mul", count, sizes[axis])
-    wanted: list[Size] = [*sizes]
-    return build.reshape(build.move_axis(stacked, 0, axis), wanted)
-
-
-def conform(build: Builder, part: ir.Value, other: ir.Value, axis: int) -> ir.Value:
-    """If `part` is empty on `axis`, give it the other sizes of `other`, so that the two join."""
-    mine, theirs = build.analysis[part].shape, build.analysis[other].shape
-    if mine is None or theirs is None or len(mine) != len(theirs):
-        raise ops.Unknown("the rank of a piece is not known before the model runs")
-    kept = [int(k != axis % len(mine)) for k in range(len(mine))]
-    if sym.le(1, mine[axis]) or all(
-        a == b for a, b, k in zip(mine, theirs, kept, strict=True) if k
-    ):
-        return part
-    empty = build.cast(
-        build.op("Equal", build.length(part, axis % len(mine)), build.size(0)), ir.DataType.INT64
-    )
-    wanted = build.op("Mul", build.op("Shape", other), build.constant(kept))
-    result = build.op("Reshape", part, build.op("Mul", wanted, empty))  # 0 keeps a size.
-    build.analysis.facts[result] = build.analysis[part]
-    return result
-
-
-def remember(
-    analysis: Analysis, node: ir.Node, piece: ir.Value, earlier: Sequence[ir.Value]
-) -> list[ir.Value]:
-    """Carry the last pieces, newest first. `earlier` holds those from before the loop."""
-    history = [piece]
-    for initial in earlier:
-        history.append(loop.new_state(analysis[initial].dtype))
-        loop.add_state(analysis, node, initial, history[-1], history[-2])
-    return history
+def is_one_piece(links: Sequence[Link]) -> bool:
+    """Return whether a chain is one piece, with no If or loop round it."""
+    return len(links) == 1 and isinstance(links[0], Piece)

@@ -1,11 +1,16 @@
-"""The rewrites that make exported loops run in linear time and reach the helpers."""
+"""Applies the rewrite rules to a model in order, and returns a record of what each one did.
+
+`rewrite` runs before loops are fused, and `rewrite_unfused` after. A new rule joins one of three
+kinds: a `_NodeRule` replaces one node of a body, a collector turns one state into a scan output,
+and any other rule is called with a whole loop.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -29,19 +34,56 @@ from . import (
     unbind,
     whole_slice,
 )
-from .dead_state import sweep
+from .dead_state import remove_dead_code
 from .fold import Folder
-from .hoist import hoist
+from .hoist import hoist_invariants
 from .list import collect as collect_list
 
 _COLLECTORS = {"list": collect_list, "concat": concat.collect, "scatter": scatter.collect}
+"""The rules that turn a state into a scan output, by name.
 
-_ROUNDS = 6  # Collecting in an inner loop can open the way for the one round it.
+Each takes the analysis, a loop and one of its states. It returns a sentence that says what it did,
+or None if the state is not of its kind. It raises `ops.Unknown` with the reason if the state is of
+its kind but has to stay.
+"""
 
-_NodeRules: TypeAlias = dict[str, tuple[Callable[[Analysis, ir.Node], bool], str, str]]
-"""By name: a rule, what it counts, and what its record says of those."""
+# Rounds of simplifying and collecting. A scan output in an inner loop can open the way for one in
+# the loop round it, so each level of nesting may need a round. The limit bounds the time taken.
+_MAX_ROUNDS = 6
 
-_LAST: _NodeRules = {"clipped-write": (clipped_write.steady, "write", "gave {} a fixed shape")}
+
+@dataclass(frozen=True)
+class _NodeRule:
+    """A rule that replaces one node of a body by others that give the same values."""
+
+    name: str
+    apply: Callable[[Analysis, ir.Node], bool]
+    """Tries the rule on a node, and returns whether it applied."""
+    noun: str
+    """What the rule's record counts, in the singular."""
+    template: str
+    """The record's text, with `{}` in place of the count and the noun."""
+
+
+def _simplifying_rules() -> list[_NodeRule]:
+    """Return the rules for one walk over a body. A `Folder` cannot be shared between walks."""
+    return [
+        _NodeRule("whole-slice", whole_slice.remove, "Slice", "removed {} that kept everything"),
+        _NodeRule(
+            "index-slice", index_slice.to_gather, "Slice", "turned {} of one index into Gather"
+        ),
+        _NodeRule("unbind", unbind.to_gather, "SequenceAt", "turned {} into Gather"),
+        _NodeRule(
+            "masked-assignment", masked_assignment.select, "assignment", "turned {} into Where"
+        ),
+        _NodeRule("fold", Folder(), "node", "folded {} that measured shapes or changed nothing"),
+    ]
+
+
+# This rule runs after the collectors, as it would hide a write that `scatter` can take out whole.
+_CLIPPED_WRITE = _NodeRule(
+    "clipped-write", clipped_write.fix_shapes, "write", "gave {} a fixed shape"
+)
 
 
 def rewrite(model: ir.Model) -> list[Rewrite]:
@@ -49,139 +91,161 @@ def rewrite(model: ir.Model) -> list[Rewrite]:
     records = list(sequence_map.expand(model))
     if not any(loop.loops(model.graph)):
         return []
-    _complete(model)
-    records += [
-        note(node, "dead-state", f"removed {count(lost, 'output')} that nothing read")
-        for node, lost in sweep(model).items()
-    ]
+    _complete_control_flow(model)
+    for node, removed in remove_dead_code(model).items():
+        detail = f"removed {count(removed, 'output')} that nothing read"
+        records.append(note(node, "dead-state", detail))
+
     analysis = Analysis.of(model)
-    for _ in range(_ROUNDS):
-        for rule in (invariant_state.capture, _simplify):
-            records += [r for node in loop.loops(model.graph) for r in rule(analysis, node)]
-        sweep(model, analysis)
-        collected = [r for node in loop.loops(model.graph) for r in _collect(analysis, node)]
-        if collected:
-            sweep(model, analysis)
-        records += [record for record in collected if record.made]
-        if not any(record.made for record in collected):
-            break
-        analysis = Analysis.of(model)
-    records += [record for record in collected if not record.made]
+    records += _simplify_and_collect(model, analysis)
     for node in loop.loops(model.graph):
-        records += _each_node(analysis, node, _LAST)
+        records += _apply_node_rules(analysis, node, [_CLIPPED_WRITE])
     for node in loop.loops(model.graph):
-        records += [*hoist(analysis, node), *scan_axes.fold(analysis, node)]
-    sweep(model, analysis)
-    records += _in_blocks(model, analysis, tensors=False)
-    for node in loop.loops(model.graph):
-        if node.op_type == "Loop" and analysis.opsets[""] < 11 and not ops.Ports(node).state_count:
-            unused = loop.new_state(ir.DataType.FLOAT)  # These opsets require a state.
-            loop.add_state(
-                analysis,
-                node,
-                Builder.before(analysis, node).constant(0, np.float32),
-                unused,
-                unused,
-            )
+        records += hoist_invariants(analysis, node)
+        records += scan_axes.fold(analysis, node)
+    remove_dead_code(model, analysis)
+    records += _split_into_blocks(model, analysis, tensors=False)
+    _give_each_loop_a_state(model, analysis)
     names.make_unique(model)
     return records
 
 
 def rewrite_unfused(model: ir.Model) -> list[Rewrite]:
-    """What helps only a loop that runs step by step. It goes after fusing, and before `repair`."""
+    """Apply the rules that help only a loop that ORT runs step by step.
+
+    Call this after fusing, and before `repair`.
+    """
     if not any(loop.loops(model.graph)):
         return []
-    analysis = _prepared(model)
-    return _hoist_products(model, analysis) + _in_blocks(model, analysis, tensors=True)
+    _complete_control_flow(model)
+    analysis = Analysis.of(model)
+    records = _hoist_products(model, analysis)
+    return records + _split_into_blocks(model, analysis, tensors=True)
 
 
 def hoist_input_products(model: ir.Model) -> list[Rewrite]:
-    """The first part of `rewrite_unfused`: products of a step's input with a weight."""
-    return _hoist_products(model, _prepared(model)) if any(loop.loops(model.graph)) else []
+    """Apply `input-product` alone, which is the first half of `rewrite_unfused`."""
+    if not any(loop.loops(model.graph)):
+        return []
+    _complete_control_flow(model)
+    return _hoist_products(model, Analysis.of(model))
 
 
-def _complete(model: ir.Model) -> None:
+def _complete_control_flow(model: ir.Model) -> None:
+    """Give each Loop, Scan and If the inputs and outputs that it may omit, as the rules expect."""
     for node in ops.nodes(model.graph):
         if ops.op(node) == "If" or ops.has_plain_body(node):
             loop.complete(node)
 
 
-def _prepared(model: ir.Model) -> Analysis:
-    _complete(model)
-    return Analysis.of(model)
+def _simplify_and_collect(model: ir.Model, analysis: Analysis) -> list[Rewrite]:
+    """Simplify the bodies and turn states into scan outputs, until no more states go."""
+    records: list[Rewrite] = []
+    attempts: list[Rewrite] = []
+    for _ in range(_MAX_ROUNDS):
+        for node in loop.loops(model.graph):
+            records += invariant_state.capture(analysis, node)
+        for node in loop.loops(model.graph):
+            records += _apply_node_rules(analysis, node, _simplifying_rules())
+        remove_dead_code(model, analysis)
+
+        attempts = []
+        for node in loop.loops(model.graph):
+            attempts += _collect_states(analysis, node)
+        if attempts:
+            remove_dead_code(model, analysis)
+        successes = [record for record in attempts if record.made]
+        if not successes:
+            break
+        records += successes
+        analysis = Analysis.of(model)  # This renews the caller's object in place.
+    # Only the last round's refusals are final.
+    return records + [record for record in attempts if not record.made]
+
+
+def _apply_node_rules(
+    analysis: Analysis, loop_node: ir.Node, rules: Sequence[_NodeRule]
+) -> Iterator[Rewrite]:
+    """Apply the first rule that fits to each node of a body, including those in If branches."""
+    applied: collections.Counter[str] = collections.Counter()
+
+    def walk(graph: ir.Graph) -> None:
+        for node in list(graph):
+            if ops.op(node) == "If":
+                for branch in ops.branches(node):
+                    walk(branch)
+            if ops.is_loop(node):
+                continue  # An inner loop gets a walk of its own.
+            if not (node.inputs and ops.op(node) and ops.is_used(*node.outputs)):
+                continue
+            for rule in rules:
+                with contextlib.suppress(ops.Unknown, OverflowError):
+                    if rule.apply(analysis, node):
+                        applied[rule.name] += 1
+                        break
+
+    walk(ops.body(loop_node))
+    for rule in rules:
+        if applied[rule.name]:
+            detail = rule.template.format(count(applied[rule.name], rule.noun))
+            yield note(loop_node, rule.name, detail)
+
+
+def _collect_states(analysis: Analysis, loop_node: ir.Node) -> Iterator[Rewrite]:
+    """Turn each state that only gathers results into a scan output, or record why it stays."""
+    for k in range(ops.Ports(loop_node).state_count):
+        for rule, collect in _COLLECTORS.items():
+            # Editing a loop renews its outputs, so the state is looked up afresh.
+            state = ops.Ports(loop_node).state(k)
+            name = state.current.name
+            try:
+                detail = collect(analysis, loop_node, state)
+            except (ops.Unknown, OverflowError) as reason:
+                yield note(loop_node, rule, f"{name!r} stays a state: {reason}", made=False)
+                break
+            if detail is not None:
+                yield note(loop_node, rule, f"{name!r}: {detail}")
+                break
 
 
 def _hoist_products(model: ir.Model, analysis: Analysis) -> list[Rewrite]:
-    found = {node: [*input_products.hoist(analysis, node)] for node in loop.loops(model.graph)}
-    if any(found.values()):
-        sweep(model, analysis)
-        for node in filter(found.get, found):
-            input_products.drop_unread(node)
-        names.make_unique(model)
-    return [record for records in found.values() for record in records]
-
-
-def _in_blocks(model: ir.Model, analysis: Analysis, *, tensors: bool) -> list[Rewrite]:
-    """Outer loops go first, and those within a loop that is split stay as they are."""
-    records, size, inside = [], len(ops.nodes(model.graph)), set[ir.Node]()
-    for node in reversed([*loop.loops(model.graph)]):
-        if node not in inside and (done := [*blocks.split(analysis, node, tensors=tensors)]):
-            records += done
-            inside.update(ops.nodes_within(node))
-    if len(ops.nodes(model.graph)) != size:
-        sweep(model, analysis)
+    """Apply `input-product` to each loop, and remove what the bodies then leave unread."""
+    records: list[Rewrite] = []
+    touched: list[ir.Node] = []
+    for node in loop.loops(model.graph):
+        if loop_records := list(input_products.hoist(analysis, node)):
+            records += loop_records
+            touched.append(node)
+    if touched:
+        remove_dead_code(model, analysis)
+        for node in touched:
+            input_products.drop_unread_inputs(node)
         names.make_unique(model)
     return records
 
 
-def _simplify(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
-    return _each_node(
-        analysis,
-        node,
-        {
-            "whole-slice": (whole_slice.remove, "Slice", "removed {} that kept everything"),
-            "index-slice": (index_slice.gather, "Slice", "turned {} of one index into Gather"),
-            "unbind": (unbind.index, "SequenceAt", "turned {} into Gather"),
-            "masked-assignment": (masked_assignment.select, "assignment", "turned {} into Where"),
-            "fold": (Folder(), "node", "folded {} that measured shapes or changed nothing"),
-        },
-    )
+def _split_into_blocks(model: ir.Model, analysis: Analysis, *, tensors: bool) -> list[Rewrite]:
+    """Apply `blocks` to outer loops first. The loops within one that is split stay as they are."""
+    records: list[Rewrite] = []
+    node_count = len(ops.nodes(model.graph))
+    within_split_loops: set[ir.Node] = set()
+    for node in reversed(list(loop.loops(model.graph))):
+        if node in within_split_loops:
+            continue
+        if loop_records := list(blocks.split(analysis, node, tensors=tensors)):
+            records += loop_records
+            within_split_loops.update(ops.nodes_within(node))
+    # An attempt that failed can leave dead nodes too, so the records do not tell whether to clean.
+    if len(ops.nodes(model.graph)) != node_count:
+        remove_dead_code(model, analysis)
+        names.make_unique(model)
+    return records
 
 
-def _each_node(analysis: Analysis, node: ir.Node, rules: _NodeRules) -> Iterator[Rewrite]:
-    """Try on each node of a body some rules that keep every value as it is."""
-    done: collections.Counter[str] = collections.Counter()
-
-    def walk(graph: ir.Graph) -> None:
-        for inner in list(graph):
-            for branch in ops.branches(inner) if ops.op(inner) == "If" else ():
-                walk(branch)
-            if not (inner.inputs and ops.op(inner) and ops.is_used(*inner.outputs)) or ops.is_loop(
-                inner
-            ):
-                continue
-            for name, (rule, _, _) in rules.items():
-                with contextlib.suppress(ops.Unknown, OverflowError):
-                    if rule(analysis, inner):
-                        done[name] += 1
-                        break
-
-    walk(ops.body(node))
-    for name, (_, noun, text) in rules.items():
-        if done[name]:
-            yield note(node, name, text.format(count(done[name], noun)))
-
-
-def _collect(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
-    """Turn each state that only gathers results into a scan output."""
-    for k in range(ops.Ports(node).state_count):
-        for rule, collect in _COLLECTORS.items():
-            state = ops.Ports(node).state(k)
-            name = state.current.name
-            try:
-                if detail := collect(analysis, node, state):
-                    yield note(node, rule, f"{name!r}: {detail}")
-                    break
-            except (ops.Unknown, OverflowError) as reason:
-                yield note(node, rule, f"{name!r} stays a state: {reason}", made=False)
-                break
+def _give_each_loop_a_state(model: ir.Model, analysis: Analysis) -> None:
+    """Add an unused state to each Loop that has none left, as opsets before 11 require one."""
+    for node in loop.loops(model.graph):
+        if node.op_type == "Loop" and analysis.opsets[""] < 11 and not ops.Ports(node).state_count:
+            initial = Builder.before(analysis, node).constant(0, np.float32)
+            unused = loop.new_state(ir.DataType.FLOAT)
+            loop.add_state(analysis, node, initial, unused, unused)

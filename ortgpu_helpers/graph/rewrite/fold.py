@@ -1,4 +1,14 @@
-"""Shape arithmetic, Ifs that it decides, and nodes that change nothing."""
+"""The `fold` rule replaces a node of a body whose result the analysis already knows.
+
+With `x` of shape [B, 3] outside the loop, and a float state `h` of the same shape:
+
+    Gather(Shape(h), 1)                ->    Constant(3)
+    Shape(h)                           ->    the same sizes, read from x
+    If(Equal(3, 3), then, else)        ->    the nodes of `then`
+    Cast(h, FLOAT)                     ->    h
+
+Only integers and booleans become constants. Floats are left to ORT.
+"""
 
 from __future__ import annotations
 
@@ -15,79 +25,98 @@ from ..facts import Fact
 
 
 class Folder:
-    """For one walk over a body, in order. Nodes of one value share one constant."""
+    """Folds the nodes of one body, which it must be given in order.
+
+    Nodes of one graph that have the same value share the constant that was made for the first.
+    """
 
     def __init__(self) -> None:
         self._constants: dict[tuple[ir.Graph | None, Fact], ir.Value] = {}
 
     def __call__(self, analysis: Analysis, node: ir.Node) -> bool:
+        """Fold a node if possible, and return whether that is worth a record."""
         if ops.op(node) == "If":
-            return _inline_decided(analysis, node)
+            return _inline_taken_branch(analysis, node)
         operand, output = node.inputs[0], node.outputs[0]
         if operand is None or len(node.outputs) > 1:
             return False
         if node.op_type == "Identity":
-            for user, index in () if loop.loses_rank(analysis, output, operand) else output.uses():
-                user.replace_input_with(index, operand)
+            # Its readers skip it. The node stays if a graph outputs it, so it is not counted.
+            if not loop.loses_rank(analysis, output, operand):
+                for reader, index in output.uses():
+                    reader.replace_input_with(index, operand)
             return False
         if _changes_nothing(analysis, node):
             return loop.bypass(analysis, node)
+
         fact = analysis[output]
         values, dtype = fact.values, fact.dtype
         if not values or dtype is None or dtype.is_floating_point() or fact.sequence:
             return False
         if not all(isinstance(x, int) for x in values):
             return _measure_outside(analysis, node, values)
-        if (node.graph, fact) not in self._constants:
+        key = (node.graph, fact)
+        if key not in self._constants:
             array = np.array(values, dtype.numpy()).reshape(np.array(fact.shape, int))
-            made = Builder.before(analysis, node).constant(array, array.dtype)
-            self._constants[node.graph, fact] = made
-        loop.replace(analysis, output, self._constants[node.graph, fact])
+            self._constants[key] = Builder.before(analysis, node).constant(array, array.dtype)
+        loop.replace(analysis, output, self._constants[key])
         return True
 
 
 def _changes_nothing(analysis: Analysis, node: ir.Node) -> bool:
-    before, after = analysis[node.inputs[0]], analysis[node.outputs[0]]
+    """Return whether a node's output is proved to equal its first input."""
+    operand, output = analysis[node.inputs[0]], analysis[node.outputs[0]]
     match node.op_type:
         case "Cast" | "CastLike":
-            return before.dtype is not None and before.dtype == after.dtype
+            return operand.dtype is not None and operand.dtype == output.dtype
         case "Concat":
             return len(node.inputs) == 1
-        case "Expand" | "Reshape" | "Tile" if before.shape == after.shape:
+        case "Expand" | "Reshape" | "Tile" if operand.shape == output.shape:
             return cannot_fail(analysis, node)
     return False
 
 
-def _measure_outside(analysis: Analysis, node: ir.Node, values: sym.Shape) -> bool:
-    """Measuring a value of the body would keep it alive: a buffer, a list, a slice of either."""
-    home = analysis.loop_round(node.inputs[0].graph if node.inputs[0] else None)
-    if node.op_type not in ("Shape", "Size", "SequenceLength") or home is None:
+def _measure_outside(analysis: Analysis, node: ir.Node, sizes: sym.Shape) -> bool:
+    """Compute a Shape, Size or SequenceLength from values outside the loop, and return whether so.
+
+    Measuring a buffer or a list counts as reading it, which would keep it from becoming a scan
+    output. The new form may use the iteration number, but nothing else that varies.
+    """
+    operand = node.inputs[0]
+    if node.op_type not in ("Shape", "Size", "SequenceLength") or operand is None:
         return False
-    unknowns = {sym.of(s) for x in values for s in sym.symbols(x)} - {analysis.loops[home].counter}
-    if any(analysis.varies(x, ops.body(home)) for x in unknowns):
+    loop_node = analysis.loop_round(operand.graph)
+    if loop_node is None:
+        return False
+    unknowns = {sym.of(symbol) for size in sizes for symbol in sym.symbols(size)}
+    unknowns.discard(analysis.loops[loop_node].counter)
+    if any(analysis.varies(unknown, ops.body(loop_node)) for unknown in unknowns):
         return False
     build = Builder.before(analysis, node)
-    sizes = build.sizes(values) if node.op_type == "Shape" else build.scalar(values[0])
-    loop.replace(analysis, node.outputs[0], sizes)
+    result = build.sizes(sizes) if node.op_type == "Shape" else build.scalar(sizes[0])
+    loop.replace(analysis, node.outputs[0], result)
     return True
 
 
-def _inline_decided(analysis: Analysis, node: ir.Node) -> bool:
-    condition, graph = analysis[node.inputs[0]].scalar, ops.home(node)
+def _inline_taken_branch(analysis: Analysis, if_node: ir.Node) -> bool:
+    """Replace an If whose condition is constant by the branch that runs, and return whether so."""
+    condition, graph = analysis[if_node.inputs[0]].scalar, ops.home(if_node)
     if not isinstance(condition, int):
         return False
-    taken = ops.branches(node)[not condition]
-    pairs, inner = list(zip(node.outputs, taken.outputs, strict=True)), list(taken)
-    if any(
-        isinstance(x.type, ir.OptionalType) or loop.loses_rank(analysis, x, y) for x, y in pairs
-    ):
-        return False
-    taken.outputs.clear()
-    for name in list(taken.initializers):
-        ops.adopt(graph, taken.initializers.pop(name))
-    taken.remove(inner)
-    graph.insert_before(node, inner)
-    for output, result in pairs:
+    then_branch, else_branch = ops.branches(if_node)
+    branch = then_branch if condition else else_branch
+    replacements = list(zip(if_node.outputs, branch.outputs, strict=True))
+    for output, result in replacements:
+        if isinstance(output.type, ir.OptionalType) or loop.loses_rank(analysis, output, result):
+            return False
+
+    nodes = list(branch)
+    branch.outputs.clear()
+    for name in list(branch.initializers):
+        ops.adopt(graph, branch.initializers.pop(name))
+    branch.remove(nodes)
+    graph.insert_before(if_node, nodes)
+    for output, result in replacements:
         loop.replace(analysis, output, result)
-    ops.discard(node)
+    ops.discard(if_node)
     return True

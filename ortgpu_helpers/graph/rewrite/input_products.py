@@ -1,9 +1,26 @@
-"""A product of a step's input with a weight is done for all steps at once, before the loop."""
+"""The `input-product` rule multiplies all steps' inputs by a weight at once, before the loop.
+
+    for i in range(n):                      p = x @ w
+        h = f(x[i] @ w + h)           ->    for i in range(n):
+                                                h = f(p[i] + h)
+
+Where the input is joined with other values first, the weight is split by its rows:
+
+    for i in range(n):                      p = x @ w[:d]
+        h = f(concat(x[i], h) @ w)    ->    for i in range(n):
+                                                h = f(h @ w[d:] + p[i])
+
+Sums are then taken in another order, so the results may differ by rounding.
+
+A weight has the shape [depth, width]. The rule saves reading it in each step, and adds writing and
+reading `p`. That pays only for a weight that a core's cache does not hold, in steps of a few rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -15,202 +32,287 @@ from ..edit import loop
 from ..edit.build import END, Builder, new_value
 from ..facts import Fact
 from ..records import Rewrite, count, note
+from .counters import iteration_symbol
 
-# It saves reading the weight in each step, and adds writing and reading the results. That pays for
-# a weight that a core's cache does not hold, in steps of a few rows. With many rows it loses.
-_FEWEST_WEIGHTS = 2**18
-_MOST_ROWS = 8
-_FEWEST_STEPS = 4
-_WIDER = 4  # The results for all steps are at most this many times the input and the scan outputs.
+_MIN_WEIGHT_ELEMENTS = 2**18  # This is 1 MiB of float32. A smaller weight stays in the cache.
+_MAX_ROWS = 8  # Rows in a step. With more, each step already reuses the weight that it reads.
+_MIN_STEPS = 4  # A loop that is proved shorter reads its weight too seldom to gain.
+# The products of all steps take memory. Their width may be this many times that of the loop's input
+# and scan outputs together, which the model holds anyway.
+_MAX_WIDTH_RATIO = 4
 
 
 @dataclass(frozen=True)
-class _Slicing:
-    """A value of the body that is a slice of `whole`, which is made outside it."""
+class _Product:
+    """A Gemm or a MatMul of a body, whose weight is a float32 matrix from outside the loop."""
 
-    whole: ir.Value
+    node: ir.Node
+    parts: list[ir.Value]
+    """The tensors that the left operand joins on its last axis, or that operand alone."""
+    depths: list[int]
+    """The last size of each part."""
+    weight: ir.Value
+    depth_axis: int
+    """The weight's axis that is summed over, which is 1 for a Gemm with `transB`."""
+    width: int
+    bias: ir.Value | None
+
+
+@dataclass(frozen=True)
+class _StepInput:
+    """A value of the body that is one step's slice of a tensor from outside the loop."""
+
+    source: ir.Value
     axis: int
+    """The axis of `source` that the loop moves along."""
     value: ir.Value
-    """The slice as it is taken: a Gather's result, or a Scan's input."""
+    """The slice as it is taken, which is a Gather's result or an input of a Scan's body."""
     squeeze: ir.Node | None
-    first: Int = 0
-    """The lowest index that a Gather reads."""
+    """The Squeeze between the slice and the product, if there is one."""
+    lowest_index: Int = 0
+    """The lowest index that a Gather reads in any iteration."""
 
 
-class _OpenRows(ops.Unknown):
-    """Only the size of the batch is in doubt."""
+class _ScanInput(NamedTuple):
+    """One scanned input of a Scan."""
+
+    source: ir.Value
+    body_input: ir.Value
+    axis: int
+    direction: int
 
 
-def hoist(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
-    """Only for a loop that is sure to take all its steps, so that no work is wasted."""
-    trips, body, done = analysis.loops[node].trips, ops.body(node), 0
-    if analysis.opsets[""] < 11 or sym.lt(trips, _FEWEST_STEPS):
-        return
-    open_rows = False
-    for product in list(body):
+class _UnknownBatchSize(ops.Unknown):
+    """The rule would apply if the model declared a small enough batch size."""
+
+
+def hoist(analysis: Analysis, loop_node: ir.Node) -> Iterator[Rewrite]:
+    """Hoist each product of a loop's body that is worth it."""
+    if analysis.opsets[""] < 11 or sym.lt(analysis.loops[loop_node].trips, _MIN_STEPS):
+        return  # Before opset 11, Gemm needs a bias and Flatten takes no negative axis.
+    hoisted, needs_batch_size = 0, False
+    for node in list(ops.body(loop_node)):
         try:
-            done += ops.op(product) in ("Gemm", "MatMul") and _hoist(analysis, node, product)
-        except ops.Unknown as reason:
-            open_rows |= isinstance(reason, _OpenRows)
-    if done:
-        yield note(node, "input-product", f"did {count(done, 'product')} for all steps at once")
-    if open_rows:
-        detail = f"a product for all steps at once needs a batch size fixed at {_MOST_ROWS} or less"
-        yield note(node, "input-product", detail, made=False)
+            if ops.op(node) in ("Gemm", "MatMul") and _try_to_hoist(analysis, loop_node, node):
+                hoisted += 1
+        except _UnknownBatchSize:
+            needs_batch_size = True
+        except ops.Unknown:
+            continue
+    if hoisted:
+        detail = f"did {count(hoisted, 'product')} for all steps at once"
+        yield note(loop_node, "input-product", detail)
+    if needs_batch_size:
+        detail = f"a product for all steps at once needs a batch size fixed at {_MAX_ROWS} or less"
+        yield note(loop_node, "input-product", detail, made=False)
 
 
-def _step(analysis: Analysis, node: ir.Node, value: ir.Value) -> _Slicing | None:
-    ports, squeeze = ops.Ports(node), ops.is_made_of(value, "Squeeze")
-    taken = ops.source((squeeze and squeeze.inputs[0]) or value)
+def _try_to_hoist(analysis: Analysis, loop_node: ir.Node, node: ir.Node) -> bool:
+    """Hoist the first part of a product that is a step's input and pays. Returns whether so."""
+    product = _match_product(analysis, ops.body(loop_node), node)
+    if product is None:
+        return False
+    for k, (part, depth) in enumerate(zip(product.parts, product.depths, strict=True)):
+        step = _match_step_input(analysis, loop_node, part)
+        if step is None:
+            continue
+        # The Squeeze is applied to the product instead, so it must not touch the last axis.
+        if step.squeeze is not None and 1 in (depth, product.width):
+            continue
+        if _pays(analysis, loop_node, step, depth, product.width):
+            return _hoist_part(analysis, loop_node, product, k, step)
+    return False
+
+
+def _match_product(analysis: Analysis, body: ir.Graph, node: ir.Node) -> _Product | None:
+    """Describe a Gemm or a MatMul, or return None if its weight is not an invariant matrix."""
+    left, weight, bias = (*node.inputs, None)[:3]
+    if left is None or weight is None or ops.attribute(node, "transA"):
+        return None
+    weight_shape, rank = analysis.shape(weight), len(analysis.shape(left))
+    is_invariant = weight.graph is not body or ops.is_constant(weight)
+    if len(weight_shape) != 2 or analysis[weight].dtype != ir.DataType.FLOAT or not is_invariant:
+        return None
+    concat, parts = ops.is_made_of(left, "Concat"), [left]
+    if concat is not None and ops.attribute(concat, "axis") in (-1, rank - 1):
+        parts = [part for part in concat.inputs if part is not None]
+
+    depth_axis = 1 if ops.attribute(node, "transB") else 0
+    depth, width = weight_shape[depth_axis], weight_shape[1 - depth_axis]
+    last_sizes = [analysis.shape(part)[-1] for part in parts]
+    depths = [size for size in last_sizes if isinstance(size, int)]
+    if not isinstance(width, int) or len(depths) != len(parts) or depth != sum(depths):
+        return None
+    return _Product(node, parts, depths, weight, depth_axis, width, bias)
+
+
+def _match_step_input(analysis: Analysis, loop_node: ir.Node, value: ir.Value) -> _StepInput | None:
+    """Describe a value as a step's slice of an outer tensor, or return None if it is not one."""
+    ports, squeeze = ops.Ports(loop_node), ops.is_made_of(value, "Squeeze")
+    taken = ops.source(value if squeeze is None else squeeze.inputs[0] or value)
     if analysis.shape(taken)[-1:] != analysis.shape(value)[-1:]:
         return None
     if taken in ports.slices:
-        k = ports.slices.index(taken)
-        axis = ops.axis(ops.ScanLayout.of(node).input_axes[k], len(analysis.shape(taken)) + 1)
-        return _Slicing(ports.scanned[k], axis, taken, squeeze)
-    gather, facts = ops.is_made_of(taken, "Gather"), analysis.loops[node]
-    whole, index = gather.inputs if gather and gather.graph is ports.body else (None, None)
-    (counter,) = sym.symbols(facts.counter)
-    step, first = sym.linear(analysis[index].scalar or 0, counter) or (0, 0)
-    sure = counter.below is not None and facts.trips == sym.maximum(counter.below, 0)
-    if gather is None or whole is None or whole.graph is ports.body or step not in (1, -1):
+        scanned = _scan_inputs(ports)[ports.slices.index(taken)]
+        axis = ops.axis(scanned.axis, len(analysis.shape(taken)) + 1)
+        return _StepInput(scanned.source, axis, taken, squeeze)
+
+    gather = ops.is_made_of(taken, "Gather")
+    if gather is None or gather.graph is not ports.body:
         return None
-    if not sure or analysis.varies(first, ports.body) or not sym.le(0, analysis[index].scalar or 0):
+    source, index = gather.inputs[0], analysis[gather.inputs[1]].scalar
+    if source is None or source.graph is ports.body or index is None:
         return None
-    axis = ops.axis(ops.attribute(gather, "axis", 0), len(analysis.shape(whole)))
-    return _Slicing(whole, axis, taken, squeeze, first if step == 1 else first + 1 - facts.trips)
+    iteration, trips = iteration_symbol(analysis, loop_node), analysis.loops[loop_node].trips
+    stride, first = sym.linear(index, iteration) or (0, 0)
+    if stride not in (1, -1) or analysis.varies(first, ports.body) or not sym.le(0, index):
+        return None
+    if iteration.below is None or trips != sym.maximum(iteration.below, 0):
+        return None  # The loop may stop early, and the products of later steps would be wasted.
+    axis = ops.axis(ops.attribute(gather, "axis", 0), len(analysis.shape(source)))
+    return _StepInput(source, axis, taken, squeeze, first if stride == 1 else first + 1 - trips)
 
 
-def _hoist(analysis: Analysis, node: ir.Node, product: ir.Node) -> bool:
-    left, weight, bias = (*product.inputs, None)[:3]
-    if left is None or weight is None or ops.attribute(product, "transA"):
-        return False
-    body, turned = ops.body(node), bool(ops.attribute(product, "transB"))
-    shape, rank = analysis.shape(weight), len(analysis.shape(left))
-    outside = weight.graph is not body or ops.is_constant(weight)
-    if len(shape) != 2 or analysis[weight].dtype != ir.DataType.FLOAT or not outside:
-        return False
-    join = ops.is_made_of(left, "Concat")
-    joined = join is not None and ops.attribute(join, "axis") in (-1, rank - 1)
-    parts = [*filter(None, join.inputs)] if join and joined else [left]
-    sizes = [shape[not turned], shape[turned], *(analysis.shape(part)[-1] for part in parts)]
-    numbers = [size for size in sizes if isinstance(size, int)]
-    if numbers != sizes or numbers[1] != sum(numbers[2:]):
-        return False
-    width, _, *widths = numbers
-    for k, part in enumerate(parts):
-        step = _step(analysis, node, part)
-        if step is not None and step.squeeze is not None and 1 in (widths[k], width):
-            continue
-        if step is not None and _pays(analysis, node, step, widths[k], width):
-            break
-    else:
-        return False
+def _pays(analysis: Analysis, loop_node: ir.Node, step: _StepInput, depth: int, width: int) -> bool:
+    """Return whether hoisting is faster, and takes little more memory.
 
+    Raises `_UnknownBatchSize` if only the number of rows in a step is in doubt.
+    """
+    if step.axis == len(analysis.shape(step.source)) - 1:
+        return False  # The last axis has to be the one that the product sums over.
+    if depth * width < _MIN_WEIGHT_ELEMENTS:
+        return False
+    piece_shapes = [analysis[piece].shape for piece in ops.Ports(loop_node).pieces]
+    output_width = sum(shape[-1] for shape in piece_shapes if shape and isinstance(shape[-1], int))
+    rows = sym.product(analysis.shape(step.value)[:-1])
+    if width > _MAX_WIDTH_RATIO * (depth + output_width) or sym.lt(_MAX_ROWS, rows):
+        return False
+    if not sym.le(rows, _MAX_ROWS):
+        raise _UnknownBatchSize
+    return True
+
+
+def _hoist_part(
+    analysis: Analysis, loop_node: ir.Node, product: _Product, k: int, step: _StepInput
+) -> bool:
+    """Multiply part `k` of the left operand before the loop. Returns False if the bias forbids."""
+    body, weight, bias = ops.body(loop_node), product.weight, product.bias
     if weight.graph is body:
-        loop.move_out(weight, node)
-    before, inside = Builder.before(analysis, node), Builder.before(analysis, product)
-    start, end, rest = sum(widths[:k]), sum(widths[: k + 1]), [*parts[:k], *parts[k + 1 :]]
-    # A bias that is the same for each row and step goes along. Any other is added in the body.
-    along = (
-        bias is not None
-        and ops.is_constant(bias)
-        and analysis[bias].shape in ((width,), (1, width))
-    )
-    if bias is not None and along and bias.graph is body:
-        loop.move_out(bias, node)
-    scales = {name: ops.attribute(product, name, 1.0) for name in ("alpha", "beta")}
-    if bias is not None and not along and scales["beta"] != 1:
+        loop.move_out(weight, loop_node)
+    scales = {name: ops.attribute(product.node, name, 1.0) for name in ("alpha", "beta")}
+    # A bias that is the same for each row and step is hoisted too. Any other is added in the body.
+    hoisted_bias, body_bias = None, bias
+    row_shapes = ((product.width,), (1, product.width))
+    if bias is not None and ops.is_constant(bias) and analysis[bias].shape in row_shapes:
+        hoisted_bias, body_bias = bias, None
+        if bias.graph is body:
+            loop.move_out(bias, loop_node)
+    if body_bias is not None and scales["beta"] != 1:
         return False
-    own = before.slice(weight, turned, start, end) if rest else weight
+
+    before, inside = Builder.before(analysis, loop_node), Builder.before(analysis, product.node)
+    start, end = sum(product.depths[:k]), sum(product.depths[: k + 1])
+    has_other_parts = len(product.parts) > 1
+    if has_other_parts:
+        weight = before.slice(weight, product.depth_axis, start, end)
 
     def multiply(x: ir.Value) -> ir.Value:
-        flat = before.op("Flatten", x, axis=-1)
-        done = before.op("Gemm", flat, own, bias if along else None, transB=int(turned), **scales)
-        lead = [before.length(x, axis) for axis in range(len(analysis.shape(x)) - 1)]
-        return before.reshape(done, [*lead, width])
+        rows = before.op("Flatten", x, axis=-1)
+        flat = before.op("Gemm", rows, weight, hoisted_bias, transB=product.depth_axis, **scales)
+        leading = [before.length(x, axis) for axis in range(len(analysis.shape(x)) - 1)]
+        return before.reshape(flat, [*leading, product.width])
 
-    result = _sliced(analysis, node, step, multiply)
-    if rest:
-        pieces = [
-            before.slice(weight, turned, a, b)
-            for a, b in ((0, start), (end, END))
-            if a != b and a != numbers[1]
-        ]
-        operands = inside.concat(rest, -1), before.concat(pieces, int(turned))
-        if product.op_type == "Gemm":
-            result = inside.op("Gemm", *operands, result, transB=int(turned), alpha=scales["alpha"])
-        else:
-            result = inside.op("Add", inside.op("MatMul", *operands), result)
-    result = result if bias is None or along else inside.op("Add", result, bias)
-    loop.replace(analysis, product.outputs[0], result)
+    result = _slice_of_product(analysis, loop_node, step, multiply)
+    if has_other_parts:
+        result = _add_other_parts(before, inside, product, k, result)
+    if body_bias is not None:
+        result = inside.op("Add", result, body_bias)
+    loop.replace(analysis, product.node.outputs[0], result)
     return True
 
 
-def _pays(analysis: Analysis, node: ir.Node, step: _Slicing, depth: int, width: int) -> bool:
-    shape, ports = analysis.shape(step.whole), ops.Ports(node)
-    rows = sym.product(analysis.shape(step.value)[:-1])
-    stacked = [
-        n for x in ports.pieces for n in (analysis[x].shape or ())[-1:] if isinstance(n, int)
-    ]
-    if step.axis == len(shape) - 1 or depth * width < _FEWEST_WEIGHTS:
-        return False
-    if width > _WIDER * (depth + sum(stacked)) or sym.lt(_MOST_ROWS, rows):
-        return False
-    if not sym.le(rows, _MOST_ROWS):
-        raise _OpenRows
-    return True
-
-
-def _sliced(
-    analysis: Analysis, node: ir.Node, step: _Slicing, multiply: Callable[[ir.Value], ir.Value]
+def _add_other_parts(
+    before: Builder, inside: Builder, product: _Product, k: int, hoisted: ir.Value
 ) -> ir.Value:
-    """The step's slice of the product of all the slices that the loop reads."""
-    ports, gather = ops.Ports(node), step.value.producer()
+    """Return `hoisted` plus the product of all parts but `k` with their rows of the weight."""
+    start, end = sum(product.depths[:k]), sum(product.depths[: k + 1])
+    weight_rows = []
+    if start > 0:
+        weight_rows.append(before.slice(product.weight, product.depth_axis, 0, start))
+    if end < sum(product.depths):
+        weight_rows.append(before.slice(product.weight, product.depth_axis, end, END))
+    left = inside.concat([*product.parts[:k], *product.parts[k + 1 :]], -1)
+    weight = before.concat(weight_rows, product.depth_axis)
+    if product.node.op_type == "Gemm":
+        alpha = ops.attribute(product.node, "alpha", 1.0)
+        return inside.op("Gemm", left, weight, hoisted, transB=product.depth_axis, alpha=alpha)
+    return inside.op("Add", inside.op("MatMul", left, weight), hoisted)
+
+
+def _slice_of_product(
+    analysis: Analysis,
+    loop_node: ir.Node,
+    step: _StepInput,
+    multiply: Callable[[ir.Value], ir.Value],
+) -> ir.Value:
+    """Call `multiply` on all the slices that the loop reads, and return one step's share of it."""
+    gather = step.value.producer()
     if gather is None:
-        rows, taken = _scanned(ports), new_value()
-        way = next(row[2:] for row in rows if row[1] is step.value)
-        _set_scanned(ports, [*rows, (whole := multiply(step.whole), taken, *way)])
-        sizes = (*analysis.shape(step.value)[:-1], analysis.shape(whole)[-1])
-        analysis.facts[taken] = Fact(ir.DataType.FLOAT, sizes)
-        loop.declare(taken, analysis[taken])
+        taken = _scan_over_product(analysis, ops.Ports(loop_node), step, multiply(step.source))
     else:
-        before, inside = Builder.before(analysis, node), Builder.after(analysis, gather)
-        whole, index, trips = step.whole, gather.inputs[1], analysis.loops[node].trips
-        if (step.first, trips) != (0, analysis.shape(whole)[step.axis]):
-            whole = before.slice(whole, step.axis, step.first, step.first + trips)
-        if step.first != 0 and index is not None:
-            index = inside.op(
-                "Sub", inside.cast(index, ir.DataType.INT64), before.scalar(step.first)
-            )
-        taken = inside.op("Gather", multiply(whole), index, axis=step.axis)
+        before, inside = Builder.before(analysis, loop_node), Builder.after(analysis, gather)
+        source, index = step.source, gather.inputs[1]
+        lowest, trips = step.lowest_index, analysis.loops[loop_node].trips
+        if lowest != 0 or trips != analysis.shape(source)[step.axis]:
+            source = before.slice(source, step.axis, lowest, lowest + trips)
+        if lowest != 0 and index is not None:
+            index = inside.op("Sub", inside.cast(index, ir.DataType.INT64), before.scalar(lowest))
+        taken = inside.op("Gather", multiply(source), index, axis=step.axis)
     if step.squeeze is None:
         return taken
     build = Builder.after(analysis, step.squeeze)
     return build.op("Squeeze", taken, *step.squeeze.inputs[1:], **step.squeeze.attributes)
 
 
-def _set_scanned(ports: ops.Ports, rows: list[tuple[ir.Value, ir.Value, int, int]]) -> None:
-    """Each row is an input, its slice, its axis and its direction."""
-    node, (scanned, slices, axes, directions) = ports.node, zip(*rows, strict=True)
-    inputs, ports.body.inputs[:] = [*ports.initials, *scanned], [*ports.currents, *slices]
+def _scan_over_product(
+    analysis: Analysis, ports: ops.Ports, step: _StepInput, products: ir.Value
+) -> ir.Value:
+    """Have a Scan read `products` the way it reads the step's input. Returns the new body input."""
+    scanned, body_input = _scan_inputs(ports), new_value()
+    original = scanned[ports.slices.index(step.value)]
+    added = _ScanInput(products, body_input, original.axis, original.direction)
+    _set_scan_inputs(ports, [*scanned, added])
+    shape = (*analysis.shape(step.value)[:-1], analysis.shape(products)[-1])
+    analysis.facts[body_input] = Fact(ir.DataType.FLOAT, shape)
+    return loop.declare(body_input, analysis[body_input])
+
+
+def _scan_inputs(ports: ops.Ports) -> list[_ScanInput]:
+    layout = ops.ScanLayout.of(ports.node)
+    rows = zip(ports.scanned, ports.slices, layout.input_axes, layout.input_directions, strict=True)
+    return [_ScanInput(*row) for row in rows]
+
+
+def _set_scan_inputs(ports: ops.Ports, scanned: list[_ScanInput]) -> None:
+    """Replace a Scan's scanned inputs, in the node, its body and its attributes."""
+    node = ports.node
+    inputs = [*ports.initials, *(x.source for x in scanned)]
+    ports.body.inputs[:] = [*ports.currents, *(x.body_input for x in scanned)]
     node.resize_inputs(len(inputs))
     for index, value in enumerate(inputs):
         node.replace_input_with(index, value)
-    node.attributes.add(ir.AttrInt64("num_scan_inputs", len(rows)))
-    node.attributes.add(ir.AttrInt64s("scan_input_axes", axes))
-    node.attributes.add(ir.AttrInt64s("scan_input_directions", directions))
+    node.attributes.add(ir.AttrInt64("num_scan_inputs", len(scanned)))
+    node.attributes.add(ir.AttrInt64s("scan_input_axes", [x.axis for x in scanned]))
+    node.attributes.add(ir.AttrInt64s("scan_input_directions", [x.direction for x in scanned]))
 
 
-def _scanned(ports: ops.Ports) -> list[tuple[ir.Value, ir.Value, int, int]]:
-    layout = ops.ScanLayout.of(ports.node)
-    return [
-        *zip(ports.scanned, ports.slices, layout.input_axes, layout.input_directions, strict=True)
-    ]
+def drop_unread_inputs(loop_node: ir.Node) -> None:
+    """Stop a Scan from scanning the inputs that its body does not read, as ORT may transpose them.
 
-
-def drop_unread(node: ir.Node) -> None:
-    """Stop scanning the inputs that the body no longer reads, as each could be transposed."""
-    ports = ops.Ports(node)
-    if ports.is_scan and (rows := [row for row in _scanned(ports) if ops.is_used(row[1])]):
-        _set_scanned(ports, rows)
+    If the body reads none, all stay, since a Scan needs one to give its length.
+    """
+    ports = ops.Ports(loop_node)
+    if not ports.is_scan:
+        return
+    if still_read := [x for x in _scan_inputs(ports) if ops.is_used(x.body_input)]:
+        _set_scan_inputs(ports, still_read)

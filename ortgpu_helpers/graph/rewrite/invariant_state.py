@@ -1,4 +1,12 @@
-"""A state that passes through unchanged is read from outside the body."""
+"""The `invariant-state` rule has a body read a state that never changes from outside the loop.
+
+    w = w0
+    for i in range(n):              for i in range(n):
+        h = MatMul(h, w)      ->        h = MatMul(h, w0)
+        w = Identity(w)
+
+The state is then dead, and `hoist` can see that work on it is the same in every iteration.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +20,28 @@ from ..edit import loop
 from ..records import Rewrite, count, note
 
 
-def capture(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
-    unchanged = [state for state in ops.Ports(node).states if _can_go(analysis, state)]
-    unchanged = unchanged[: len(node.outputs) - 1]  # The loop itself stays.
-    for state in unchanged:
+def capture(analysis: Analysis, loop_node: ir.Node) -> Iterator[Rewrite]:
+    """Use the initial value of each unchanging state, both within the loop and after it."""
+    invariants = [state for state in ops.Ports(loop_node).states if _can_capture(analysis, state)]
+    invariants = invariants[: len(loop_node.outputs) - 1]  # One output stays, and so the loop does.
+    for state in invariants:
         loop.replace(analysis, state.current, state.initial)
         loop.replace(analysis, state.final, state.initial)
-    if unchanged:
-        detail = f"stopped carrying {count(len(unchanged), 'state')} that never changed"
-        yield note(node, "invariant-state", detail)
+    if invariants:
+        detail = f"stopped carrying {count(len(invariants), 'state')} that never changed"
+        yield note(loop_node, "invariant-state", detail)
 
 
-def _can_go(analysis: Analysis, state: ops.Carried) -> bool:
-    # Optionals are unwrapped on the way through a body, so the two ends may differ in type.
-    if ops.source(state.result) is not state.current or isinstance(
-        state.current.type, ir.OptionalType
-    ):
+def _can_capture(analysis: Analysis, state: ops.Carried) -> bool:
+    """Return whether a state never changes, and its initial value can stand for it everywhere."""
+    if ops.source(state.result) is not state.current:
         return False
-    if (
-        analysis.opsets[""] < 14
-        and analysis[state.initial].sequence
-        and state.final.is_graph_output()
-    ):
-        return False  # Identity takes no sequence, and `replace` would need one.
-    ends = [state.current, *([state.result, state.final] if state.final.uses() else [])]
-    return not any(loop.loses_rank(analysis, end, state.initial) for end in ends)
+    if isinstance(state.current.type, ir.OptionalType):
+        return False  # It is unwrapped on its way through the body, so its two ends differ in type.
+    is_output_list = analysis[state.initial].sequence and state.final.is_graph_output()
+    if is_output_list and analysis.opsets[""] < 14:
+        return False  # `loop.replace` would need an Identity, which takes no list before opset 14.
+    replaced = [state.current]
+    if state.final.uses():
+        replaced += [state.result, state.final]
+    return not any(loop.loses_rank(analysis, value, state.initial) for value in replaced)

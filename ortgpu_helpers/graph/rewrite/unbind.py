@@ -1,4 +1,11 @@
-"""Every reader of a split tensor, or of a list of like tensors, indexes one tensor."""
+"""The `unbind` rule indexes a tensor directly, where the model splits it into a list first.
+
+    parts = SplitToSequence(x, axis=1, keepdims=0)
+    for i in range(n):                                  for i in range(n):
+        v = SequenceAt(parts, i)                  ->        v = Gather(x, i, axis=1)
+
+A SequenceConstruct of tensors that have one shape is stacked into a tensor, and indexed likewise.
+"""
 
 from __future__ import annotations
 
@@ -11,38 +18,44 @@ from ..edit.build import Builder
 from ..facts import RAGGED
 
 
-def index(analysis: Analysis, node: ir.Node) -> bool:
+def to_gather(analysis: Analysis, node: ir.Node) -> bool:
+    """Replace a SequenceAt, and the other readers of its list. Returns whether it could."""
     if ops.op(node) != "SequenceAt" or node.inputs[0] is None:
         return False
-    pieces = ops.source(node.inputs[0])
-    maker, shape = pieces.producer(), analysis[pieces].shape
+    sequence = ops.source(node.inputs[0])
+    producer, shape = sequence.producer(), analysis[sequence].shape
     # ORT's Gather copies only the first string of each row.
-    if maker is None or analysis[pieces].dtype in (None, ir.DataType.STRING):
+    if producer is None or analysis[sequence].dtype in (None, ir.DataType.STRING):
         return False
-    parts = [value for value in maker.inputs if value is not None]
-    if ops.op(maker) == "SplitToSequence" and ops.splits_singly(maker, analysis.inputs(maker)):
-        whole, axis, keep = (
-            parts[0],
-            ops.attribute(maker, "axis", 0),
-            ops.attribute(maker, "keepdims", 1),
-        )
-    elif ops.op(maker) == "SequenceConstruct" and shape and RAGGED not in shape:
-        build = Builder.before(analysis, maker)
-        whole, axis, keep = build.concat([build.unsqueeze(part, 0) for part in parts], 0), 0, 0
+    operands = [value for value in producer.inputs if value is not None]
+    is_split = ops.op(producer) == "SplitToSequence"
+    if is_split and ops.splits_singly(producer, analysis.inputs(producer)):
+        tensor, axis = operands[0], ops.attribute(producer, "axis", 0)
+        keep_axis = bool(ops.attribute(producer, "keepdims", 1))
+    elif ops.op(producer) == "SequenceConstruct" and shape and RAGGED not in shape:
+        build = Builder.before(analysis, producer)
+        tensor = build.concat([build.unsqueeze(piece, 0) for piece in operands], 0)
+        axis, keep_axis = 0, False
     else:
         return False
-    for reader in dict.fromkeys([node, *pieces.consumers()]):
-        read(analysis, reader, whole, axis, keep=bool(keep))
+    for reader in dict.fromkeys([node, *sequence.consumers()]):
+        read_from_tensor(analysis, reader, tensor, axis, keep_axis=keep_axis)
     return True
 
 
-def read(analysis: Analysis, reader: ir.Node, whole: ir.Value, axis: int, *, keep: bool) -> None:
-    """Replace a SequenceAt or SequenceLength of the slices of `whole`. Gather checks the index."""
+def read_from_tensor(
+    analysis: Analysis, reader: ir.Node, tensor: ir.Value, axis: int, *, keep_axis: bool
+) -> None:
+    """Replace a SequenceAt or a SequenceLength whose list is the slices of `tensor` along `axis`.
+
+    Any other node is left alone. An index out of range still fails, as Gather checks it too.
+    """
     build = Builder.before(analysis, reader)
     if ops.op(reader) == "SequenceLength":
-        loop.replace(analysis, reader.outputs[0], build.scalar(build.length(whole, axis)))
+        loop.replace(analysis, reader.outputs[0], build.scalar(build.length(tensor, axis)))
     elif ops.op(reader) == "SequenceAt":
-        index, wanted = reader.inputs[1], (1,) * keep
-        if analysis[index].shape != wanted:
-            index = build.op("Reshape", index, build.constant(wanted))
-        loop.replace(analysis, reader.outputs[0], build.op("Gather", whole, index, axis=axis))
+        index = reader.inputs[1]
+        index_shape = (1,) if keep_axis else ()
+        if analysis[index].shape != index_shape:
+            index = build.op("Reshape", index, build.constant(index_shape))
+        loop.replace(analysis, reader.outputs[0], build.op("Gather", tensor, index, axis=axis))

@@ -1,4 +1,9 @@
-"""Where a ScatterND or a ScatterElements writes, found by evaluating its indices."""
+"""Takes a ScatterND or a ScatterElements, and gives the block of the buffer that it overwrites.
+
+Exporters spell `buffer[:, t] = piece` as a large table of indices, built from Range, Expand and
+Concat nodes. The analysis knows a formula for the table's elements. This module evaluates that
+formula at a symbolic position, and so recovers `[:, t]` whichever nodes built the table.
+"""
 
 from __future__ import annotations
 
@@ -7,112 +12,129 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from ... import symbolic as sym
-from ...symbolic import Int
+from ...symbolic import Int, Shape
 from .. import ops
 from ..analysis import Analysis
+from .counters import iteration_symbol
 
 SCATTERS = ("ScatterElements", "ScatterND")
 
 
 @dataclass(frozen=True)
 class Write:
+    """A block of a buffer. On each axis it has one index, or a *span* of indices from 0.
+
+    For example, `buffer[:b, t, :3]` is `Write((None, t, None), (0, 2), (b, 3))`.
+    """
+
     indices: tuple[Int | None, ...]
-    """For each axis of the buffer its one index, or `None` for a run that starts at 0."""
-    order: tuple[int, ...]
-    """The axes with such a run, as the piece's elements are ordered."""
-    sizes: tuple[Int, ...]
-    """The length of each run. It may be less than the buffer's."""
+    """For each axis of the buffer, its one index, or None where it has a span."""
+    span_axes: tuple[int, ...]
+    """The axes that have a span, in the order that the piece has them."""
+    span_sizes: tuple[Int, ...]
+    """The length of each span, which may be less than the buffer's size on that axis."""
     clipped: bool = False
-    """Whether nothing is written once the moving index has passed the end."""
+    """Whether an index past the end writes nothing, where it would otherwise be an error."""
 
-    def transposed(self, perm: list[int]) -> Write:
-        """The same, in terms of the buffer before a Transpose."""
+    def before_transpose(self, perm: list[int]) -> Write:
+        """Return the same block, in the axes that the buffer had before a Transpose by `perm`."""
         indices = tuple(self.indices[perm.index(k)] for k in range(len(perm)))
-        return replace(self, indices=indices, order=tuple(perm[k] for k in self.order))
+        return replace(self, indices=indices, span_axes=tuple(perm[k] for k in self.span_axes))
 
-    def is_apart_from(self, other: Write) -> bool:
-        """A negative index may be a second name of a positive one."""
+    def is_disjoint_from(self, other: Write) -> bool:
+        """Return whether the two blocks have different constant indices on some axis.
+
+        The two must have one sign, as a negative index may name the same place as a positive one.
+        """
         return any(
             isinstance(x, int) and isinstance(y, int) and x != y and (x < 0) == (y < 0)
             for x, y in zip(self.indices, other.indices, strict=True)
         )
 
 
-def locate(analysis: Analysis, node: ir.Node, single: int | None = None) -> Write | None:
-    """Evaluate the indices at a symbolic position, and see which axes that position runs along.
+def locate(analysis: Analysis, node: ir.Node, unit_axis: int | None = None) -> Write | None:
+    """Return the block that a scatter overwrites, or None if its indices are not proved a block.
 
-    On the axis `single` there is taken to be one index.
+    If `unit_axis` is given, the table of indices is taken to have size 1 on that axis.
     """
     shape, table = analysis[node.inputs[0]].shape, analysis[node.inputs[1]]
     if not shape or not table.shape or ops.attribute(node, "reduction", "none") != "none":
         return None
-    lead = table.shape[:-1] if node.op_type == "ScatterND" else table.shape
-    lead = tuple(1 if k == single else size for k, size in enumerate(lead))
-    place = [0 if size == 1 else sym.fresh(below=size) for size in lead]
+    # The table has an entry for each position of a grid. An entry of ScatterND is a row of indices.
+    grid = table.shape[:-1] if node.op_type == "ScatterND" else table.shape
+    grid = tuple(1 if k == unit_axis else size for k, size in enumerate(grid))
+    position = [0 if size == 1 else sym.fresh(below=size) for size in grid]
+
+    target: list[Int | None]  # The buffer's indices that the entry at `position` writes to.
     if node.op_type == "ScatterElements":
-        found: list[Int | None] = [*place]
-        found[ops.axis(ops.attribute(node, "axis", 0), len(place))] = table.at(place)
+        target = [*position]
+        target[ops.axis(ops.attribute(node, "axis", 0), len(position))] = table.at(position)
     elif isinstance(table.shape[-1], int):
-        found = [table.at([*place, k]) for k in range(table.shape[-1])]
+        target = [table.at([*position, k]) for k in range(table.shape[-1])]
     else:
         return None
-    if None in found or len(found) > len(shape):
+    if None in target or len(target) > len(shape):
         return None
-    runs: dict[int, Int] = {}
-    for position, size in zip(place, lead, strict=True):
-        if size != 1:
-            axes = [k for k, x in enumerate(found) if x and sym.symbols(position) & sym.symbols(x)]
-            if len(axes) != 1 or found[axes[0]] != position:
-                return None
-            runs[axes[0]] = size
-    runs |= {k: 1 for k, x in enumerate(found) if x == 0 and shape[k] == 1}
-    runs |= {k: shape[k] for k in range(len(found), len(shape))}
-    indices = tuple(None if k in runs else found[k] for k in range(len(shape)))
-    return Write(indices, tuple(runs), tuple(runs.values()))
+
+    spans = _spans_of_grid(grid, position, target)
+    if spans is None:
+        return None
+    for axis, index in enumerate(target):
+        if index == 0 and shape[axis] == 1:
+            spans[axis] = 1  # The only index of an axis is all of it.
+    for axis in range(len(target), len(shape)):
+        spans[axis] = shape[axis]  # ScatterND overwrites all of the axes that it has no index for.
+    indices = tuple(None if axis in spans else target[axis] for axis in range(len(shape)))
+    return Write(indices, tuple(spans), tuple(spans.values()))
+
+
+def _spans_of_grid(
+    grid: Shape, position: list[Int], target: list[Int | None]
+) -> dict[int, Int] | None:
+    """Return the length of the span that each axis of the grid gives, by the buffer's axis.
+
+    Returns None unless each coordinate of `position` is one index of `target`, and in no other.
+    """
+    spans: dict[int, Int] = {}
+    for coordinate, size in zip(position, grid, strict=True):
+        if size == 1:
+            continue
+        symbols = sym.symbols(coordinate)
+        axes = [k for k, x in enumerate(target) if x is not None and symbols & sym.symbols(x)]
+        if len(axes) != 1 or target[axes[0]] != coordinate:
+            return None
+        spans[axes[0]] = size
+    return spans
 
 
 def locate_clipped(analysis: Analysis, node: ir.Node) -> tuple[Write, ir.Value] | None:
-    """A write to `[i : min(i + 1, n)]`, as Paddle exports it, and its piece where `i < n`."""
-    owner, updates = analysis.loop_round(node.graph), ops.is_made_of(node.inputs[2], "Expand")
-    shape, table = analysis[node.inputs[0]].shape, analysis[node.inputs[1]].shape
-    if not (ops.op(node) == "ScatterElements" and owner and updates and shape and table):
+    """Return the block and the piece of a write to `[i : min(i + 1, n)]`, or None for any other.
+
+    Paddle exports `buffer[:, i] = piece` so. An Expand gives the piece size 1 on that axis while
+    `i < n`, and size 0 after. The piece that is returned is the Expand's input.
+    """
+    loop_node, expand = analysis.loop_round(node.graph), ops.is_made_of(node.inputs[2], "Expand")
+    shape, table_shape = analysis[node.inputs[0]].shape, analysis[node.inputs[1]].shape
+    if not (ops.op(node) == "ScatterElements" and loop_node and expand and shape and table_shape):
         return None
-    axis, (counter,) = (
-        ops.axis(ops.attribute(node, "axis", 0), len(table)),
-        sym.symbols(analysis.loops[owner].counter),
-    )
-    write = locate(analysis, node, axis) if counter in sym.symbols(table[axis]) else None
-    index, piece = write and write.indices[axis], updates.inputs[0]
-    if (
-        write is None
-        or piece is None
-        or not isinstance(index, sym.Polynomial)
-        or not sym.le(0, index)
-    ):
+    axis = ops.axis(ops.attribute(node, "axis", 0), len(table_shape))
+    iteration = iteration_symbol(analysis, loop_node)
+    if iteration not in sym.symbols(table_shape[axis]):
         return None
-    room = shape[axis] - (index - sym.of(counter))
-    within, past = {counter: sym.fresh(below=room)}, {counter: room + sym.fresh()}
-    sizes = tuple(1 if k == axis else size for k, size in enumerate(table))
-    if (
-        analysis.varies(room, ops.body(owner))
-        or [sym.substitute(table[axis], case) for case in (within, past)] != [1, 0]
-        or analysis[piece].shape != sizes
-    ):
+    write, piece = locate(analysis, node, unit_axis=axis), expand.inputs[0]
+    if write is None or piece is None:
+        return None
+    index = write.indices[axis]
+    if not isinstance(index, sym.Polynomial) or not sym.le(0, index):
+        return None
+
+    # Prove that the first `capacity` iterations write one index each, and that the rest write none.
+    capacity = shape[axis] - (index - sym.of(iteration))
+    if analysis.varies(capacity, ops.body(loop_node)):
+        return None
+    size_within = sym.substitute(table_shape[axis], {iteration: sym.fresh(below=capacity)})
+    size_past = sym.substitute(table_shape[axis], {iteration: capacity + sym.fresh()})
+    piece_shape = tuple(1 if k == axis else size for k, size in enumerate(table_shape))
+    if size_within != 1 or size_past != 0 or analysis[piece].shape != piece_shape:
         return None
     return replace(write, clipped=True), piece
-
-
-def unshaped(analysis: Analysis, value: ir.Value) -> ir.Value:
-    """The same elements before any reshaping, which is done once, after the loop."""
-    while (
-        (node := value.producer()) and ops.op(node) in ("Reshape", "Unsqueeze") and node.inputs[0]
-    ):
-        before, after = analysis[node.inputs[0]].shape, analysis[value].shape
-        if (
-            before is None
-            or after is None
-            or [n for n in before if n != 1] != [n for n in after if n != 1]
-        ):
-            break
-        value = node.inputs[0]
-    return value

@@ -1,6 +1,13 @@
-"""Changes that make ORT's own Loop and Scan kernels give the answers that ONNX specifies."""
+"""Repairs that take a model from `io.load` and change it in place, so that ORT runs it rightly.
+
+Each one works round a case in which ORT's own kernels crash, or give an answer that ONNX does not
+specify. Each has a module that shows the graph before and after. The terms *state*, *scan output*
+and *piece* mean what they do in `rewrite`.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -12,45 +19,70 @@ from . import aliases, bernoulli, empty_expand, empty_scan, packing, stale_shape
 
 
 def repair(model: ir.Model) -> list[Rewrite]:
-    """Repair a model from `io.load` in place, fused or not. Repeating it adds nothing."""
+    """Repair a model in place, fused or not, and return the records. A second call adds nothing."""
     nodes = ops.nodes(model.graph)
-    found = [node for node in nodes if ops.is_loop(node) and "body" in node.attributes]
-    records = _repair_loops(model, nodes, found) if found else []
+    loops = [node for node in nodes if ops.is_loop(node) and "body" in node.attributes]
+    records = _repair_loops(model, nodes, loops) if loops else []
     records += bernoulli.expand(model, ops.nodes(model.graph))
-    records += aliases.join_defaults(model)  # last, as other repairs add readers
-    if found or records:
+    records += aliases.join_defaults(model)  # This goes last, as the other repairs add readers.
+    if loops or records:
         names.make_unique(model)
     return records
 
 
-def _repair_loops(model: ir.Model, nodes: list[ir.Node], found: list[ir.Node]) -> list[Rewrite]:
-    records = []
-    for node in [*found, *(node for node in nodes if ops.op(node) == "If")]:
-        unnamed = loop.complete(node)
-        copied = aliases.separate_outputs(node, model.opset_imports[""])
-        if unnamed and ops.is_loop(node):
-            records.append(note(node, "unnamed-output", f"named {count(unnamed, 'output')}"))
-        if copied and ops.is_loop(node):
-            detail = f"copied {count(copied, 'body output')} that shared another value's memory"
-            records.append(note(node, "aliased-output", detail))
+def _repair_loops(model: ir.Model, nodes: list[ir.Node], loops: list[ir.Node]) -> list[Rewrite]:
+    """Make the repairs that only a model with loops gets. Both lists have outer nodes first."""
+    records: list[Rewrite] = []
+    for node in [*loops, *(node for node in nodes if ops.op(node) == "If")]:
+        records += _repair_outputs(node, model.opset_imports[""])
+
     analysis = Analysis.of(model)
     for node in nodes:
-        if ops.op(node) == "SplitToSequence" and ops.splits_singly(node, analysis.inputs(node)):
-            # Given a split of 1, ORT honours `keepdims` but infers shapes as if it did not.
-            node.resize_inputs(1)
-            node.outputs[0].shape = None
+        if ops.op(node) == "SplitToSequence":
+            _drop_split_of_one(analysis, node)
         elif ops.op(node) == "Expand":
-            records += empty_expand.cut(analysis, node)
-    declared = {value: value.shape for node in found for value in ops.body(node).outputs}
-    records += stale_shape.correct(analysis, model, found)
-    # A guard may copy its Scan, so the Loops within come first, and then Scans from the outside in.
-    for node in found:
+            records += empty_expand.slice_first(analysis, node)
+
+    # The declared shapes are about to be corrected, but remain the best guess for an empty result.
+    declared = {value: value.shape for node in loops for value in ops.body(node).outputs}
+    records += stale_shape.correct(analysis, model, loops)
+
+    # A guard may copy its Scan. So the Loops within go first, and then Scans from the outside in.
+    for node in loops:
         if node.op_type == "Loop" and ops.has_plain_body(node):
             records += aliases.separate_controls(analysis, node)
-            records += strings.carry(analysis, node)
-            records += zero_trip.restore(analysis, node, declared)
-    for node in found:
-        if node.op_type == "Scan" and (done := empty_scan.guard(analysis, node, declared)):
-            records.append(note(node, "empty-scan", done))
+            records += strings.carry_as_state(analysis, node)
+            records += zero_trip.restore_shapes(analysis, node, declared)
+    for node in loops:
+        if node.op_type == "Scan" and (detail := empty_scan.guard(analysis, node, declared)):
+            records.append(note(node, "empty-scan", detail))
     packing.bring_weights_near(analysis, nodes)
     return records
+
+
+def _repair_outputs(node: ir.Node, opset: int) -> Iterator[Rewrite]:
+    """Make the `unnamed-output` and `aliased-output` repairs. An If gets them without a record.
+
+    ORT crashes on a loop's output that has no name:
+
+        "", y = Loop(...)    ->    unused, y = Loop(...)
+    """
+    named = loop.complete(node)
+    copied = aliases.separate_outputs(node, opset)
+    if named and ops.is_loop(node):
+        yield note(node, "unnamed-output", f"named {count(named, 'output')}")
+    if copied and ops.is_loop(node):
+        detail = f"copied {count(copied, 'body output')} that shared another value's memory"
+        yield note(node, "aliased-output", detail)
+
+
+def _drop_split_of_one(analysis: Analysis, node: ir.Node) -> None:
+    """Remove a SplitToSequence's split of 1, which is the default.
+
+    Given that split, ORT's kernel honours `keepdims`, but its shape inference does not.
+
+        SplitToSequence(x, 1, keepdims=0)    ->    SplitToSequence(x, keepdims=0)
+    """
+    if ops.splits_singly(node, analysis.inputs(node)):
+        node.resize_inputs(1)
+        node.outputs[0].shape = None

@@ -1,4 +1,10 @@
-"""ORT's optimiser takes an Expand from 1 to a constant 0 for one that changes nothing."""
+"""The `empty-expand` repair empties an axis before an Expand takes it from size 1 to size 0.
+
+ORT's optimiser takes such an Expand for one that changes nothing, and removes it. Folding sizes can
+make a constant 0 where the original model had none. With `x` of shape [1, 3]:
+
+    y = Expand(x, [0, 3])    ->    y = Expand(x[0:0], [0, 3])
+"""
 
 from __future__ import annotations
 
@@ -11,16 +17,18 @@ from ..edit.build import Builder
 from ..records import Rewrite, note
 
 
-def cut(analysis: Analysis, node: ir.Node) -> Iterator[Rewrite]:
-    """Empty those axes first. Folding sizes makes such a constant where there was none."""
-    value, shape = node.inputs[0], analysis[node.inputs[0]].shape
-    target = analysis[node.inputs[1]].values
+def slice_first(analysis: Analysis, expand: ir.Node) -> Iterator[Rewrite]:
+    """Put an empty Slice before an Expand, on each axis whose target size is a constant 0."""
+    value, shape = expand.inputs[0], analysis[expand.inputs[0]].shape
+    target = analysis[expand.inputs[1]].values
     if value is None or not shape or not target or len(target) > len(shape):
         return
-    axes = [k for k, n in enumerate(target, len(shape) - len(target)) if n == 0 and shape[k] != 0]
+    first_axis = len(shape) - len(target)  # The target lines up with the last axes.
+    axes = [k for k, size in enumerate(target, first_axis) if size == 0 and shape[k] != 0]
+    if not axes:
+        return
     for axis in axes:
-        value = Builder.before(analysis, node).slice(value, axis, 0, 0)
-    node.replace_input_with(0, value)
-    if axes:
-        owner = analysis.loop_round(node.graph) or node
-        yield note(owner, "empty-expand", "a Slice empties an axis before an Expand to 0")
+        value = Builder.before(analysis, expand).slice(value, axis, 0, 0)
+    expand.replace_input_with(0, value)
+    owner = analysis.loop_round(expand.graph) or expand
+    yield note(owner, "empty-expand", "a Slice empties an axis before an Expand to 0")

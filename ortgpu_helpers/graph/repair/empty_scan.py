@@ -1,11 +1,27 @@
-"""Keeping empty tensors away from ORT's Scan kernel.
+"""The `empty-scan` repair keeps empty tensors away from ORT's Scan kernel.
 
-It fails on a length of zero, and divides by zero when it transposes an empty input or output.
+That kernel fails on a length of zero. It also divides by zero when it transposes an empty input or
+output, which it does for each one whose scan axis is not 0. So the Scan moves into an If, called
+its *guard*. The guard's other branch gives the results with no Scan, if it can:
+
+    f, y = Scan(s, x)    ->    if length != 0 and batch != 0:
+                                   f, y = Scan(s, x)
+                               else:
+                                   f, y = s, empty tensor of y's shape
+
+It cannot if an empty batch leaves some result with elements, such as a state that counts the steps.
+That branch then runs a *spare* copy of the Scan, with Transpose nodes in place of scan axes:
+
+                               elif length != 0:
+                                   f, t = Scan(s, Transpose(x))
+                                   y = Transpose(t)
+
+`emptiness` works out which sizes the guard has to test.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -17,311 +33,319 @@ from ..analysis import Analysis
 from ..edit import loop
 from ..edit.build import END, Builder, Size, new_value
 from ..facts import Fact
-from . import pieces
+from . import emptiness, pieces
 from .pieces import Declared
 
-_COPIED_BYTES = 2**10  # A larger weight never stands twice in a model.
+# Bytes of a weight in a body that is copied. A larger one moves out, to stand once in the model.
+_MAX_COPIED_BYTES = 2**10
 
-SPARE = " (empty)"
-"""Ends the name of a Scan's copy, which runs only for empty tensors."""
-
-
-def _factors(analysis: Analysis, size: Int, body: ir.Graph) -> list[Int]:
-    """Expressions of which one is zero if `size` is, also through the Ifs in a body."""
-    found: dict[Int, bool] = {}
-    work = sym.broadcast_parts(size)
-    for part in work:
-        if part not in found and not sym.le(1, part):
-            either = analysis.choices.get(part, ()) if analysis.varies(part, body) else ()
-            found[part] = not either
-            work += [x for each in either for x in sym.broadcast_parts(each)]
-    return [part for part, last in found.items() if last]
+_SPARE_SUFFIX = " (empty)"
+"""Ends the names of a spare Scan and of the loops in it, to tell them apart in reports."""
 
 
-def _namesakes(analysis: Analysis, node: ir.Node) -> dict[Int, Int]:
-    """For each named size of the model's inputs, the first size that has its name."""
-    first: dict[str, Int] = {}
-    main = [*analysis.enclosing(node.graph)][-1]
-    sizes = (size for value in main.inputs for size in analysis[value].shape or ())
-    return {
-        size: first.setdefault(label, size) for size in sizes if (label := analysis.label(size))
-    }
+def guard(analysis: Analysis, scan: ir.Node, declared: Declared) -> str | None:
+    """Put a Scan in an If that takes the empty cases, and return a sentence that says what it did.
 
-
-def _all_vanish(results: list[Fact], risks: Iterable[Int], same: dict[Int, Int]) -> bool:
-    """Whether every result is empty when any of `risks` is zero."""
-    zeros = [
-        {same.get(x, x) for size in fact.shape or () for x in sym.broadcast_parts(size)}
-        for fact in results
-    ]
-    return all(0 in found or same.get(risk, risk) in found for found in zeros for risk in risks)
-
-
-def _has_valid_axes(analysis: Analysis, node: ir.Node) -> bool:
-    ports, layout = ops.Ports(node), ops.ScanLayout.of(node)
-    ends = zip(
-        [*ports.scanned, *ports.stacks], [*layout.input_axes, *layout.output_axes], strict=True
-    )
-    return all((rank := analysis[x].rank) is None or -rank <= axis < rank for x, axis in ends)
-
-
-def guard(analysis: Analysis, node: ir.Node, declared: Declared) -> str | None:
-    """Put a Scan in an If that takes the empty cases, unless there are none, or ORT refuses it."""
-    if ops.home(node).name == ops.GUARDED:
+    Returns None if no empty case can arise, the Scan has a guard, or ORT will refuse it anyway.
+    """
+    if _is_guarded(scan):
         return None
     if analysis.opsets[""] < 9:
-        return _guard_batched(analysis, node)
-    if not (ops.has_plain_body(node) and _has_valid_axes(analysis, node)):
-        return None
-    ports, layout = ops.Ports(node), ops.ScanLayout.of(node)
-    build = Builder.before(analysis, node)
-    moved = [x for x, axis in zip(ports.slices, layout.input_axes, strict=True) if axis]
-    moved += [x for x, axis in zip(ports.pieces, layout.output_axes, strict=True) if axis]
-    risks, vague, chosen = _risks(build, node, moved)
-    unfolded = _unfold(analysis, node, chosen)
-    lengths = [
-        (analysis[x].shape or ())[axis:][:1]
-        for x, axis in zip(ports.scanned, layout.input_axes, strict=True)
-    ]
-    if not risks and not vague and all(found and sym.le(1, found[0]) for found in lengths):
-        return (
-            "a Transpose node stands for an axis of pieces that may be empty" if unfolded else None
-        )
-
-    results = [analysis[x] for x in ports.pieces]
-    results += [analysis[s.initial] for s in ports.states if ops.source(s.result) is not s.current]
-    same = {} if _all_vanish(results, risks, {}) else _namesakes(analysis, node)
-    sizes = [size for result in results for size in result.shape or ()]
-    known = not vague and not any(analysis.varies(size, ports.body) for size in sizes)
-    if not (risks or vague) or (known and _all_vanish(results, risks, same)):
-        involved = [*(x for size in sizes for x in _factors(analysis, size, ports.body)), *risks]
-        equal = [(x, same[x]) for x in dict.fromkeys(involved) if same.get(x, x) != x]
-        _skip_if_empty(analysis, node, declared, list(risks.values()), equal)
+        _guard_opset_8(analysis, scan)
         return "an If gives the results for an empty axis or batch"
-    flags = list(risks.values())
-    if vague:  # Only an empty tensor is taken to give an empty one.
-        flags += [
-            build.op("Size", x)
-            for x in dict.fromkeys(ops.reads(node))
-            if _may_be_empty(analysis, x)
-        ]
-    _add_spare(analysis, node, declared, flags)
+    if not (ops.has_plain_body(scan) and _has_valid_axes(analysis, scan)):
+        return None
+
+    build = Builder.before(analysis, scan)
+    risks = emptiness.find_risks(build, scan)
+    # No test before the Scan can tell whether these pieces will be empty.
+    added_transposes = _replace_axes_by_transposes(analysis, scan, risks.data_dependent)
+    if not risks.sizes and not risks.incomplete and _lengths_are_positive(analysis, scan):
+        if added_transposes:
+            return "a Transpose node stands for an axis of pieces that may be empty"
+        return None
+
+    tested_sizes = list(risks.sizes.values())
+    assumed_equal = emptiness.prove_skippable(analysis, scan, risks)
+    if assumed_equal is not None:
+        _skip_if_empty(analysis, scan, declared, tested_sizes, assumed_equal)
+        return "an If gives the results for an empty axis or batch"
+    if risks.incomplete:
+        # An operator with no shape rule is taken to give an empty tensor only if it is given one.
+        for value in dict.fromkeys(ops.reads(scan)):
+            if emptiness.may_be_empty(analysis, value):
+                tested_sizes.append(build.op("Size", value))
+    _add_spare(analysis, scan, declared, tested_sizes)
     return "an If gives the results for an empty axis, and runs a copy for an empty batch"
 
 
-def _risks(
-    build: Builder, node: ir.Node, values: list[ir.Value]
-) -> tuple[dict[Int, ir.Value], bool, set[ir.Value]]:
-    """For the pieces that a Scan transposes: the sizes of which one is 0 if a piece is empty,
-    whether others are unknown for want of a rule, and the pieces whose sizes the data choose."""
-    analysis, body = build.analysis, ops.body(node)
-    risks, vague, chosen = {}, False, set()
-    counters = dict.fromkeys(sym.symbols(analysis.loops[node].counter), 0)
-    for value in values:
+def _is_guarded(scan: ir.Node) -> bool:
+    return ops.home(scan).name == ops.GUARDED
+
+
+def _has_valid_axes(analysis: Analysis, scan: ir.Node) -> bool:
+    """Return False if one of a Scan's axes is known to be out of range."""
+    ports, layout = ops.Ports(scan), ops.ScanLayout.of(scan)
+    values, axes = [*ports.scanned, *ports.stacks], [*layout.input_axes, *layout.output_axes]
+    for value, axis in zip(values, axes, strict=True):
+        rank = analysis[value].rank
+        if rank is not None and not -rank <= axis < rank:
+            return False
+    return True
+
+
+def _lengths_are_positive(analysis: Analysis, scan: ir.Node) -> bool:
+    """Return whether each scanned input is proved to have at least one step."""
+    for value, axis in _scanned_axes(scan):
         shape = analysis[value].shape
-        vague |= shape is None
-        # All pieces have the first one's shape.
-        for zero in (
-            x
-            for size in shape or ()
-            for x in _factors(analysis, sym.substitute(size, counters), body)
-        ):
-            moving = {x for x in sym.symbols(zero) if analysis.varies(sym.of(x), body)}
-            if not moving <= analysis.opaque:
-                chosen.add(value)
-            try:
-                if not moving:
-                    risks[zero] = build.size(zero)
-            except ops.Unknown:
-                vague = True
-            vague |= bool(moving) and value not in chosen
-    return risks, vague, chosen
+        if not shape or not sym.le(1, shape[axis]):
+            return False
+    return True
 
 
-def _may_be_empty(analysis: Analysis, value: ir.Value) -> bool:
-    fact = analysis[value]
-    if fact.sequence or ops.is_constant(value) or not isinstance(value.type, ir.TensorType | None):
-        return False
-    return fact.shape is None or not all(sym.le(1, size) for size in fact.shape)
+def _scanned_axes(scan: ir.Node) -> list[tuple[ir.Value, int]]:
+    """Return each scanned input with its axis, leaving out repeats."""
+    pairs = zip(ops.Ports(scan).scanned, ops.ScanLayout.of(scan).input_axes, strict=True)
+    return list(dict.fromkeys(pairs))
 
 
-def _add_spare(
-    analysis: Analysis, node: ir.Node, declared: Declared, sizes: list[ir.Value]
-) -> None:
-    """Where the steps must still run, a copy with Transpose nodes of its own takes those cases."""
-    _share_weights(node)
-    build, body = Builder.before(analysis, node), ops.body(node)
-    other = _branch(node, build, [build.fold("Add", _lengths(build, node)), *sizes])
-    graph = body.clone(allow_outer_scope_values=True)
-    attributes = {**node.attributes, "body": ir.AttrGraph("body", graph)}
-    outputs = [new_value() for _ in node.outputs]
-    spare = ir.node("Scan", node.inputs, attributes, outputs=outputs, name=f"{node.name}{SPARE}")
-    other.append(spare)
-    _finish(node, other, outputs)
-    analysis.visit(spare)
-    twins = zip(ops.values(graph), ops.values(body), strict=True)
-    declared = {copy: declared[value] for copy, value in twins if value in declared}
-    for inner in [*loop.loops(graph), spare]:
-        inner.name = inner.name if inner is spare else f"{inner.name}{SPARE}"
-        if (
-            inner.op_type == "Scan"
-            and ops.home(inner).name != ops.GUARDED
-            and _has_valid_axes(analysis, inner)
-        ):
-            ports = ops.Ports(inner)
-            _unfold(analysis, inner, {*ports.slices, *ports.pieces})
-            _skip_if_empty(analysis, inner, declared)
+def _lengths(build: Builder, scan: ir.Node) -> list[ir.Value]:
+    """Return the length of each scanned input, measured as the model runs."""
+    return [build.length(value, axis) for value, axis in _scanned_axes(scan)]
 
 
-def _share_weights(node: ir.Node) -> None:
-    """Move large weights out of a body that is about to be copied."""
-    body = ops.body(node)
-    for graph in (body, *body.subgraphs()):
-        for value in [*graph.initializers.values(), *(n.outputs[0] for n in graph if n.outputs)]:
-            tensor = ops.fixed_tensor(value)
-            if (
-                tensor is not None
-                and tensor.dtype != ir.DataType.STRING
-                and tensor.nbytes > _COPIED_BYTES
-            ):
-                loop.move_out(value, node)
+# Building the guard.
 
 
-def _unfold(analysis: Analysis, node: ir.Node, which: set[ir.Value]) -> bool:
-    """Transpose these slices and pieces with Transpose nodes, which take empty tensors."""
-    ports, layout, build = ops.Ports(node), ops.ScanLayout.of(node), Builder.before(analysis, node)
-    sides = {
-        "input": (ports.slices, ports.scanned, layout.input_axes),
-        "output": (ports.pieces, ports.stacks, layout.output_axes),
-    }
-    for side, (parts, wholes, axes) in sides.items():
-        left = list(axes)
-        for k, (part, whole, axis) in enumerate(zip(parts, wholes, axes, strict=True)):
-            rank = analysis[part].rank if part.shape is None else len(part.shape)
-            if part not in which or rank is None or not -rank - 1 <= axis <= rank or axis == 0:
-                continue
-            left[k], perm = 0, list(range(rank + 1))
-            if side == "input":
-                perm.insert(0, perm.pop(axis))
-                node.replace_input_with(layout.states + k, build.transpose(whole, perm))
-            elif axis % len(perm):
-                perm.insert(axis % len(perm), perm.pop(0))
-                readers, fact = whole.uses(), analysis[whole]
-                analysis.facts[whole] = Fact(fact.dtype)
-                moved = Builder.after(analysis, node).transpose(whole, perm)
-                moved.type, moved.shape, analysis.facts[moved] = whole.type, whole.shape, fact
-                loop.wrap(analysis, whole, readers, moved)
-                whole.shape = None
-        if left != list(axes):
-            node.attributes.add(ir.AttrInt64s(f"scan_{side}_axes", left))
-    return ops.ScanLayout.of(node) != layout
+def _move_into_if(build: Builder, scan: ir.Node, sizes: Sequence[ir.Value]) -> ir.Graph:
+    """Move a Scan into an If that runs it when none of `sizes` is 0.
 
-
-def _lengths(build: Builder, node: ir.Node) -> list[ir.Value]:
-    scanned = zip(ops.Ports(node).scanned, ops.ScanLayout.of(node).input_axes, strict=True)
-    return [build.length(value, axis) for value, axis in dict.fromkeys(scanned)]
-
-
-def _branch(node: ir.Node, build: Builder, sizes: Sequence[ir.Value]) -> ir.Graph:
-    """Move the node into an If that runs it when no size is zero. Returns the blank branch."""
+    Returns the other branch, which the caller must fill and pass to `_set_outputs`.
+    """
     condition = build.fold("And", [build.cast(size, ir.DataType.BOOL) for size in sizes])
-    choice, usual, other = loop.choose(build, condition, ops.GUARDED, ops.EMPTY)
-    choice.resize_outputs(len(node.outputs))
-    for inner, outer in zip(node.outputs, choice.outputs, strict=True):
+    if_node, scan_branch, empty_branch = loop.choose(build, condition, ops.GUARDED, ops.EMPTY)
+    if_node.resize_outputs(len(scan.outputs))
+    for inner, outer in zip(scan.outputs, if_node.outputs, strict=True):
         build.analysis.facts[outer] = build.analysis[inner]
         ops.take_over(inner, outer)
         inner.name = new_value().name
-    build.graph.remove(node)
-    usual.append(node)
-    usual.outputs.extend(node.outputs)
-    return other
+    build.graph.remove(scan)
+    scan_branch.append(scan)
+    scan_branch.outputs.extend(scan.outputs)
+    return empty_branch
 
 
-def _finish(node: ir.Node, graph: ir.Graph, values: Sequence[ir.Value]) -> None:
-    for value, usual in zip(values, node.outputs, strict=True):
-        value.type, value.shape = usual.type, None
-        usual.shape = None
-        graph.outputs.append(value)
-
-
-def _empty(build: Builder, like: ir.Value, sizes: list[Size]) -> ir.Value:
-    dtype = build.analysis[like].dtype or ir.DataType.FLOAT
-    blank = ir.tensor(np.zeros([0] * len(sizes), np.float32))
-    if dtype == ir.DataType.STRING:
-        blank = ir.StringTensor([], shape=ir.Shape([0] * len(sizes)))
-    nothing = build.cast(build.op("Constant", value=blank), dtype)
-    # ORT folds constants even in a branch that is never taken, where no size need be 0.
-    shape = build.sizes(sizes)
-    build.analysis.facts[shape] = Fact(ir.DataType.INT64, (len(sizes),))  # Spares it the product.
-    target = build.op("Mul", shape, build.is_zero(build.op("ReduceProd", shape)))
-    return build.op("Reshape", nothing, target)  # A 0 keeps the old size, which is 0.
-
-
-def _no_pieces(
-    build: Builder, node: ir.Node, piece: ir.Value, declared: Declared, length: ir.Value, axis: int
-) -> ir.Value:
-    """A scan output with no elements. A size that only a run could tell is 0."""
-    analysis, found = build.analysis, pieces.sizes(build, node, piece, declared)
-    sizes = [size or 0 for size in found or ()]
-    may_be_0 = not sym.le(1, analysis.loops[node].trips) and analysis[piece].dtype is not None
-    if (
-        may_be_0
-        and (found is None or None in found)
-        and (trial := pieces.Trial.of(analysis, node, piece))
-    ):
-        shape, at = (
-            trial.shape(build, length, build.sizes(sizes)),
-            END if axis == -1 else axis + (axis < 0),
-        )
-        parts = [build.slice(shape, 0, 0, at), length, build.slice(shape, 0, at, END)]
-        return build.filled(0, analysis[piece].dtype, build.concat(parts, 0))
-    sizes.insert(axis % (len(sizes) + 1), length)
-    return _empty(build, piece, sizes)
+def _set_outputs(empty_branch: ir.Graph, scan: ir.Node, values: Sequence[ir.Value]) -> None:
+    """Give a guard's other branch its outputs. Both branches declare types, and no shapes."""
+    for value, scan_output in zip(values, scan.outputs, strict=True):
+        value.type = scan_output.type
+        value.shape = scan_output.shape = None
+        empty_branch.outputs.append(value)
 
 
 def _skip_if_empty(
     analysis: Analysis,
-    node: ir.Node,
+    scan: ir.Node,
     declared: Declared,
     sizes: Sequence[ir.Value] = (),
-    equal: Sequence[tuple[Int, Int]] = (),
+    assumed_equal: Sequence[tuple[Int, Int]] = (),
 ) -> None:
-    """Skip the Scan if its length or one of `sizes` is 0. Each pair in `equal` must then agree."""
-    ports, layout, build = ops.Ports(node), ops.ScanLayout.of(node), Builder.before(analysis, node)
-    lengths = _lengths(build, node)
-    if len(lengths) > 1 and sizes:  # Unequal lengths go on to the Scan, which refuses them.
-        same = build.fold("And", [build.op("Equal", lengths[0], other) for other in lengths[1:]])
-        sizes = [build.op("Add", size, build.is_zero(same)) for size in sizes]
-    other = _branch(node, build, [build.fold("Add", lengths), *sizes])
-    inside, length = Builder(analysis, other, None, node), lengths[0]
-    for a, b in equal:
-        gap = inside.op("Mul", inside.op("Abs", inside.size(a - b)), length)
-        table = inside.constant([0])
-        length = inside.op("Add", length, inside.op("Gather", table, gap))
-        for check in table.consumers():
-            check.name = "Input sizes of one name must be equal where one is 0"
-    values = [inside.op("Identity", value) for value in ports.initials]
+    """Guard a Scan so that it is skipped if its length or one of `sizes` is 0.
+
+    If it is skipped though it has steps, the model fails unless each pair in `assumed_equal` is.
+    """
+    ports, layout, build = ops.Ports(scan), ops.ScanLayout.of(scan), Builder.before(analysis, scan)
+    lengths = _lengths(build, scan)
+    # Unequal lengths must go on to the Scan, which refuses them. So the guard tests their sum, and
+    # adds 1 to each other size if they differ.
+    if len(lengths) > 1 and sizes:
+        agree = build.fold("And", [build.op("Equal", lengths[0], other) for other in lengths[1:]])
+        sizes = [build.op("Add", size, build.is_zero(agree)) for size in sizes]
+    empty_branch = _move_into_if(build, scan, [build.fold("Add", lengths), *sizes])
+
+    inside, length = Builder(analysis, empty_branch, None, scan), lengths[0]
+    for a, b in assumed_equal:
+        length = _checked_length(inside, length, a - b)
+    values = [inside.op("Identity", initial) for initial in ports.initials]
     for piece, axis in zip(ports.pieces, layout.output_axes, strict=True):
-        values.append(_no_pieces(inside, node, piece, declared, length, axis))
-    _finish(node, other, values)
+        values.append(_empty_scan_output(inside, scan, piece, declared, length, axis))
+    _set_outputs(empty_branch, scan, values)
 
 
-def _guard_batched(analysis: Analysis, node: ir.Node) -> str:
-    """Opset 8's Scan has a batch axis, then the time axis. It leaves the state unset."""
-    body, build = ops.body(node), Builder.before(analysis, node)
-    given = [value for value in node.inputs[1:] if value is not None]
-    count = len(given) - ops.attribute(node, "num_scan_inputs")
-    slices = [
-        Fact(analysis[v].dtype, (shape := analysis[v].shape) and shape[1 if k < count else 2 :])
-        for k, v in enumerate(given)
-    ]
-    analysis.run(body, slices)
-    lead: list[Size] = [build.length(given[-1], axis) for axis in (0, 1)]
-    other = _branch(node, build, [*map(build.size, lead)])
-    inside = Builder(analysis, other, None, node)
-    values = [inside.op("Identity", value) for value in given[:count]]
-    for piece in body.outputs[count:]:
-        sizes = [size or 0 for size in pieces.sizes(inside, node, piece, {}) or ()]
-        values.append(_empty(inside, piece, [*lead, *sizes]))
-    _finish(node, other, values)
-    return "an If gives the results for an empty axis or batch"
+def _checked_length(build: Builder, length: ir.Value, difference: Int) -> ir.Value:
+    """Return `length`, by way of a node that fails unless `length` or `difference` is 0.
+
+    ONNX has no assertion. So a Gather indexes a table of one zero, and its name is the message.
+    """
+    index = build.op("Mul", build.op("Abs", build.size(difference)), length)
+    zero = build.op("Gather", build.constant([0]), index)
+    gather = zero.producer()
+    assert gather is not None
+    gather.name = "Input sizes of one name must be equal where one is 0"
+    return build.op("Add", length, zero)
+
+
+def _empty_scan_output(
+    build: Builder, scan: ir.Node, piece: ir.Value, declared: Declared, length: ir.Value, axis: int
+) -> ir.Value:
+    """Return a scan output with no elements. A size that only a real step could tell is 0."""
+    analysis = build.analysis
+    piece_sizes = pieces.sizes(build, scan, piece, declared)
+    sizes = [size or 0 for size in piece_sizes or ()]
+    has_unknown_sizes = piece_sizes is None or None in piece_sizes
+    may_have_no_steps = not sym.le(1, analysis.loops[scan].trips)
+    trial = None
+    if has_unknown_sizes and may_have_no_steps and analysis[piece].dtype is not None:
+        trial = pieces.Trial.of(analysis, scan, piece)
+    if trial is None:
+        sizes.insert(axis % (len(sizes) + 1), length)
+        return _empty_tensor(build, piece, sizes)
+
+    # The piece's rank is not known here, so a negative axis has to stay counted from the end.
+    shape = trial.shape(build, length, build.sizes(sizes))
+    if axis == -1:
+        split = END
+    elif axis < 0:
+        split = axis + 1
+    else:
+        split = axis
+    parts = [build.slice(shape, 0, 0, split), length, build.slice(shape, 0, split, END)]
+    return build.filled(0, analysis[piece].dtype, build.concat(parts, 0))
+
+
+def _empty_tensor(build: Builder, template: ir.Value, sizes: list[Size]) -> ir.Value:
+    """Return a tensor of the type of `template` with these sizes, one of which is 0."""
+    dtype = build.analysis[template].dtype or ir.DataType.FLOAT
+    all_zero = [0] * len(sizes)
+    tensor = ir.tensor(np.zeros(all_zero, np.float32))
+    if dtype == ir.DataType.STRING:
+        tensor = ir.StringTensor([], shape=ir.Shape(all_zero))
+    empty = build.cast(build.op("Constant", value=tensor), dtype)
+    shape = build.sizes(sizes)
+    # The analysis is told only the shape's length, which spares it from multiplying the sizes out.
+    build.analysis.facts[shape] = Fact(ir.DataType.INT64, (len(sizes),))
+    # ORT folds constants even in a branch that is never taken, where no size need be 0. The target
+    # is then all zeros, so that the Reshape cannot fail.
+    target = build.op("Mul", shape, build.is_zero(build.op("ReduceProd", shape)))
+    return build.op("Reshape", empty, target)  # A 0 keeps the old size, which is 0.
+
+
+def _guard_opset_8(analysis: Analysis, scan: ir.Node) -> None:
+    """Guard a Scan of opset 8, which leaves its states unset if it has no steps.
+
+    Its first input gives optional lengths. Each other input and output has a leading batch axis,
+    and the scanned ones have the time axis after that.
+    """
+    body, build = ops.body(scan), Builder.before(analysis, scan)
+    operands = [value for value in scan.inputs[1:] if value is not None]
+    state_count = len(operands) - ops.attribute(scan, "num_scan_inputs")
+    body_facts = []  # The analysis does not enter such a Scan by itself.
+    for k, operand in enumerate(operands):
+        fact, leading_axes = analysis[operand], 1 if k < state_count else 2
+        shape = None if fact.shape is None else fact.shape[leading_axes:]
+        body_facts.append(Fact(fact.dtype, shape))
+    analysis.run(body, body_facts)
+
+    batch, length = build.length(operands[-1], 0), build.length(operands[-1], 1)
+    empty_branch = _move_into_if(build, scan, [batch, length])
+    inside = Builder(analysis, empty_branch, None, scan)
+    values = [inside.op("Identity", initial) for initial in operands[:state_count]]
+    for piece in body.outputs[state_count:]:
+        sizes = [size or 0 for size in pieces.sizes(inside, scan, piece, {}) or ()]
+        values.append(_empty_tensor(inside, piece, [batch, length, *sizes]))
+    _set_outputs(empty_branch, scan, values)
+
+
+# Building the spare Scan.
+
+
+def _add_spare(
+    analysis: Analysis, scan: ir.Node, declared: Declared, sizes: list[ir.Value]
+) -> None:
+    """Guard a Scan so that a spare copy runs in its place if its length or one of `sizes` is 0."""
+    _move_large_weights_out(scan)
+    build, body = Builder.before(analysis, scan), ops.body(scan)
+    empty_branch = _move_into_if(build, scan, [build.fold("Add", _lengths(build, scan)), *sizes])
+    spare_body = body.clone(allow_outer_scope_values=True)
+    attributes = {**scan.attributes, "body": ir.AttrGraph("body", spare_body)}
+    outputs = [new_value() for _ in scan.outputs]
+    spare = ir.node("Scan", scan.inputs, attributes, outputs=outputs, name=scan.name)
+    empty_branch.append(spare)
+    _set_outputs(empty_branch, scan, outputs)
+    analysis.visit(spare)
+
+    copies = zip(ops.values(spare_body), ops.values(body), strict=True)
+    spare_declared = {copy: declared[value] for copy, value in copies if value in declared}
+    # The spare and the Scans in it transpose nothing themselves, so only a length of 0 is left.
+    for node in [*loop.loops(spare_body), spare]:
+        node.name = f"{node.name}{_SPARE_SUFFIX}"
+        if node.op_type == "Scan" and not _is_guarded(node) and _has_valid_axes(analysis, node):
+            ports = ops.Ports(node)
+            _replace_axes_by_transposes(analysis, node, {*ports.slices, *ports.pieces})
+            _skip_if_empty(analysis, node, spare_declared)
+
+
+def _move_large_weights_out(scan: ir.Node) -> None:
+    """Move the large weights out of a body that is about to be copied."""
+    body = ops.body(scan)
+    for graph in (body, *body.subgraphs()):
+        node_outputs = [node.outputs[0] for node in graph if node.outputs]
+        for value in [*graph.initializers.values(), *node_outputs]:
+            tensor = ops.fixed_tensor(value)
+            if tensor is None or tensor.dtype == ir.DataType.STRING:
+                continue
+            if tensor.nbytes > _MAX_COPIED_BYTES:
+                loop.move_out(value, scan)
+
+
+def _replace_axes_by_transposes(
+    analysis: Analysis, scan: ir.Node, body_values: Collection[ir.Value]
+) -> bool:
+    """Scan these body inputs and pieces along axis 0, and transpose with Transpose nodes instead.
+
+    Unlike the Scan kernel, those take empty tensors. Returns whether any axis changed.
+    """
+    ports, layout, before = ops.Ports(scan), ops.ScanLayout.of(scan), Builder.before(analysis, scan)
+
+    def rank_to_transpose(body_value: ir.Value, axis: int) -> int | None:
+        """Return the rank of the tensor outside the body, or None if its axis is to stay."""
+        rank = analysis[body_value].rank if body_value.shape is None else len(body_value.shape)
+        if body_value not in body_values or rank is None or axis == 0:
+            return None
+        return rank + 1 if -rank - 1 <= axis <= rank else None
+
+    input_axes = list(layout.input_axes)
+    for k, (body_input, scanned) in enumerate(zip(ports.slices, ports.scanned, strict=True)):
+        if rank := rank_to_transpose(body_input, input_axes[k]):
+            perm = list(range(rank))
+            perm.insert(0, perm.pop(input_axes[k]))
+            scan.replace_input_with(layout.states + k, before.transpose(scanned, perm))
+            input_axes[k] = 0
+    if tuple(input_axes) != layout.input_axes:
+        scan.attributes.add(ir.AttrInt64s("scan_input_axes", input_axes))
+
+    output_axes = list(layout.output_axes)
+    for k, (piece, output) in enumerate(zip(ports.pieces, ports.stacks, strict=True)):
+        if rank := rank_to_transpose(piece, output_axes[k]):
+            _transpose_output(analysis, scan, output, rank, output_axes[k] % rank)
+            output_axes[k] = 0
+    if tuple(output_axes) != layout.output_axes:
+        scan.attributes.add(ir.AttrInt64s("scan_output_axes", output_axes))
+    return ops.ScanLayout.of(scan) != layout
+
+
+def _transpose_output(
+    analysis: Analysis, scan: ir.Node, output: ir.Value, rank: int, axis: int
+) -> None:
+    """Have the readers of a scan output see it with its first axis moved to `axis`."""
+    if axis == 0:
+        return
+    perm = list(range(1, rank))
+    perm.insert(axis, 0)
+    uses, fact = output.uses(), analysis[output]
+    analysis.facts[output] = Fact(fact.dtype)
+    transposed = Builder.after(analysis, scan).transpose(output, perm)
+    transposed.type, transposed.shape = output.type, output.shape
+    analysis.facts[transposed] = fact
+    loop.wrap(analysis, output, uses, transposed)
+    output.shape = None

@@ -1,4 +1,12 @@
-"""After no iterations, ORT gives a Loop's scan output 0 for each size that is not declared."""
+"""The `zero-trip` repair gives a Loop's scan output its piece's shape after no iterations.
+
+ORT gives such an output 0 for each size that the piece does not declare. Pieces of shape [B, 3]
+then stack to [0, 0, 3], where they should give [0, B, 3].
+
+    y = Loop(...)    ->    y = Reshape(Loop(...), [0, B, 0])
+
+Reshape keeps a size that is given as 0, so this changes nothing if the loop did run.
+"""
 
 from __future__ import annotations
 
@@ -11,50 +19,70 @@ from ... import symbolic as sym
 from .. import ops
 from ..analysis import Analysis
 from ..edit import loop
-from ..edit.build import END, Builder
+from ..edit.build import END, Builder, Size
 from ..records import Rewrite, count, note
 from . import pieces
 
-_RESTORES = "The shape of a scan output after no iterations."
+_MARK = "The shape of a scan output after no iterations."
+"""The doc string of this repair's nodes. Saved models keep it, so it is never made twice."""
 
 
-def restore(analysis: Analysis, node: ir.Node, declared: pieces.Declared) -> Iterator[Rewrite]:
-    if sym.le(1, analysis.loops[node].trips):
+def restore_shapes(
+    analysis: Analysis, loop_node: ir.Node, declared: pieces.Declared
+) -> Iterator[Rewrite]:
+    """Repair each scan output of a Loop that is not proved to run at least once."""
+    if sym.le(1, analysis.loops[loop_node].trips):
         return
-    restored, before, ports = 0, Builder.before(analysis, node), ops.Ports(node)
+    before, ports = Builder.before(analysis, loop_node), ops.Ports(loop_node)
+    restored = 0
     for output, piece in zip(ports.stacks, ports.pieces, strict=True):
-        readers = output.uses()
-        if not ops.is_used(output) or any(use.node.doc_string == _RESTORES for use in readers):
+        old_uses = output.uses()
+        if not ops.is_used(output) or any(use.node.doc_string == _MARK for use in old_uses):
             continue
-        result = _restored(before, node, output, piece, declared)
-        if result is not output:
-            for reader in {*output.consumers()} - {use.node for use in readers}:
-                reader.doc_string = _RESTORES
-            analysis.facts[result] = analysis[output]
-            loop.wrap(analysis, output, readers, result)
-            output.shape = None
-            loop.declare(output, analysis[output])
-            restored += 1
+        result = _with_piece_shape(before, loop_node, output, piece, declared)
+        if result is output:
+            continue
+        for new_reader in set(output.consumers()) - {use.node for use in old_uses}:
+            new_reader.doc_string = _MARK
+        analysis.facts[result] = analysis[output]
+        loop.wrap(analysis, output, old_uses, result)
+        output.shape = None
+        loop.declare(output, analysis[output])
+        restored += 1
     if restored:
         detail = f"the piece's shape is restored to {count(restored, 'scan output')} if empty"
-        yield note(node, "zero-trip", detail)
+        yield note(loop_node, "zero-trip", detail)
 
 
-def _restored(
-    before: Builder, node: ir.Node, output: ir.Value, piece: ir.Value, declared: pieces.Declared
+def _with_piece_shape(
+    before: Builder,
+    loop_node: ir.Node,
+    output: ir.Value,
+    piece: ir.Value,
+    declared: pieces.Declared,
 ) -> ir.Value:
-    analysis, build = before.analysis, Builder.after(before.analysis, node)
-    found = pieces.sizes(before, node, piece, declared)
-    # Reshape keeps a size that is given as 0. ORT itself knows those that the piece declares.
-    pairs = itertools.zip_longest(found or (), piece.shape or ())
-    sizes = [0, *(0 if x is None or (isinstance(x, int) and x == y) else x for x, y in pairs)]
+    """Return a scan output reshaped to its piece's sizes, or `output` if ORT needs no help."""
+    analysis = before.analysis
+    after = Builder.after(analysis, loop_node)
+    piece_sizes = pieces.sizes(before, loop_node, piece, declared)
+
+    target: list[Size] = [0]  # A 0 keeps the size that ORT gives.
+    for size, declared_size in itertools.zip_longest(piece_sizes or (), piece.shape or ()):
+        ort_knows_it = isinstance(size, int) and size == declared_size
+        target.append(0 if size is None or ort_knows_it else size)
     result = output
-    if any(sizes):
-        target = before.target(sizes)
-        if any(isinstance(x, int) and x for x in sizes):  # That it was declared proves nothing.
-            target = build.op("Mul", target, build.is_zero(build.length(output, 0)))
-        result = build.op("Reshape", output, target)
-    if (found is None or None in found) and (trial := pieces.Trial.of(analysis, node, piece)):
-        length, rest = build.length(output, 0), build.slice(build.op("Shape", result), 0, 1, END)
-        result = build.reshape_as(result, [length, trial.shape(build, length, rest)])
-    return result
+    if any(target):
+        shape = before.target(target)
+        if any(isinstance(size, int) and size != 0 for size in target):
+            # Such a number may be only declared, and false. So it applies only to an empty output.
+            shape = after.op("Mul", shape, after.is_zero(after.length(output, 0)))
+        result = after.op("Reshape", output, shape)
+
+    if piece_sizes is not None and None not in piece_sizes:
+        return result
+    trial = pieces.Trial.of(analysis, loop_node, piece)
+    if trial is None:
+        return result
+    length = after.length(output, 0)
+    sizes_so_far = after.slice(after.op("Shape", result), 0, 1, END)
+    return after.reshape_as(result, [length, trial.shape(after, length, sizes_so_far)])

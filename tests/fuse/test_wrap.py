@@ -135,6 +135,16 @@ def test_the_stored_model_stands_alone_and_needs_no_value_on_the_host():
     assert_same(Fused(model, device.get("emulator"))(3, x, normal(5, 9)), expected)
 
 
+def test_a_loop_with_no_condition_input_absorbs_the_transpose_of_each_scan_output():
+    text = """g (int64 n, float[3] x) => (float[3, ?] y, float[3, ?] z) {
+      p, q = Loop(n) <body=b (int64 t, bool go) => (bool go, float[3] u, float[3] v) {
+        k = Cast <to=1> (t)  u = Add(x, k)  v = Mul(x, k) }>
+      y = Transpose(p)  z = Transpose(q) }"""
+    model, x, k = parse(text), normal(3), np.arange(4, dtype="f4")
+    assert "Transpose" not in {node.op_type for node in wrapped(model)[0].graph}
+    assert_same(Fused(model)(4, x), [np.add.outer(x, k), np.outer(x, k)])
+
+
 def test_declared_shapes_are_only_a_guess():
     text = """g (int64 n, float[B, 4] x) => (float[?, ?] y) <float[2, 7] z> {
       z = com.microsoft.QuickGelu(x)

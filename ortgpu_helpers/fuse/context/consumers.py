@@ -1,6 +1,12 @@
-"""Finds the nodes after a counted Loop that only rearrange a scan output.
+"""Finds the nodes after a counted Loop that only rearrange one of its scan outputs.
 
-The kernel can write each piece straight to its final place. A Scan has attributes for that.
+Those nodes can join the fused node, whose kernel then writes each piece straight to its final
+place.
+
+    Before:  stack = Loop(...);  y = Transpose(stack)
+    After:   y = EPContext(...)                         # holds both the Loop and the Transpose
+
+A Scan needs none of this, because its attributes can say where its pieces go.
 """
 
 import onnx_ir as ir
@@ -8,27 +14,37 @@ import onnx_ir as ir
 from ...graph import ops
 from ...graph.analysis import Analysis
 
-_MOVING = ("Slice", "Transpose")
+# These copy the data, so absorbing one saves a pass. A Slice must keep the shape, as a flip does.
+_COPYING = ("Slice", "Transpose")
+# These cost nothing by themselves, but may stand between the loop and a copy.
 _RESHAPING = ("Identity", "Squeeze", "Unsqueeze")
 
 
-def moving_in(loop: ir.Node, analysis: Analysis) -> dict[ir.Value, list[ir.Node]]:
-    """For each scan output that has any, the chain of those nodes."""
-    if loop.op_type != "Loop" or analysis[ops.body(loop).outputs[0]].scalar != 1:
-        return {}
-    chains = {value: _chain(value, analysis) for value in loop.outputs[len(loop.inputs) - 2 :]}
-    return {
-        value: chain for value, chain in chains.items() if any(n.op_type in _MOVING for n in chain)
-    }
+def to_absorb(loop: ir.Node, analysis: Analysis) -> dict[ir.Value, list[ir.Node]]:
+    """Return the chain of nodes to absorb, for each scan output of a well-formed loop with one."""
+    ports = ops.Ports(loop)
+    if ports.is_scan or analysis[ports.goes_on].scalar != 1:
+        return {}  # A loop that may stop early does not know where its pieces end up.
+    chains = {}
+    for stack in ports.stacks:
+        chain = _rearranging_chain(stack, analysis)
+        if any(node.op_type in _COPYING for node in chain):
+            chains[stack] = chain
+    return chains
 
 
-def _chain(value: ir.Value, analysis: Analysis) -> list[ir.Node]:
+def _rearranging_chain(value: ir.Value, analysis: Analysis) -> list[ir.Node]:
+    """Return the nodes that rearrange `value` in turn, each the only reader of the one before."""
     if value.is_graph_output() or len(value.uses()) != 1:
         return []
     (node,) = value.consumers()
-    if node.graph is not value.graph or ops.op(node) not in _MOVING + _RESHAPING:
+    if node.graph is not value.graph or ops.op(node) not in _COPYING + _RESHAPING:
+        return []
+    if not all(argument is None or ops.is_constant(argument) for argument in node.inputs[1:]):
         return []
     result, shape = node.outputs[0], analysis[value].shape
-    constant = all(given is None or ops.is_constant(given) for given in node.inputs[1:])
-    whole = shape is not None and (node.op_type != "Slice" or analysis[result].shape == shape)
-    return [node, *_chain(result, analysis)] if constant and whole and ops.is_used(result) else []
+    if shape is None or not ops.is_used(result):
+        return []
+    if node.op_type == "Slice" and analysis[result].shape != shape:
+        return []
+    return [node, *_rearranging_chain(result, analysis)]

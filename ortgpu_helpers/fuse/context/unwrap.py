@@ -1,4 +1,11 @@
-"""Puts stored loops back into a model as ordinary nodes, for sessions that do not fuse."""
+"""Puts stored loops back into a model as ordinary nodes, for sessions that do not fuse.
+
+    Before:  y = EPContext(n, x)
+    After:   y = Loop(n, "", x) { ... }
+
+The stored model suits our compiler, so it is adjusted on the way for ORT's own kernels: the
+Identity nodes at the end of each subgraph go, and constants move to the graphs that read them.
+"""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,111 +18,129 @@ from . import stored
 
 
 def unwrap(model: ir.Model, folder: Path | None) -> None:
-    nodes = [node for node in model.graph.all_nodes() if stored.is_ours(node)]
-    for node in nodes:
+    """Replace every fused node by the nodes that it stores. `folder` holds any side files."""
+    fused_nodes = [node for node in model.graph.all_nodes() if stored.is_ours(node)]
+    for node in fused_nodes:
         context = stored.read_node(node, folder)
         inline(model, node, ir.from_proto(stored.model_of(stored.name_of(node), context)))
-    if nodes:
+    if fused_nodes:
         names.make_unique(model)
 
 
-def inline(model: ir.Model, node: ir.Node, held: ir.Model) -> None:
-    """Put what a fused node holds in its place. Names may then repeat."""
-    sides = (node.inputs, held.graph.inputs), (node.outputs, held.graph.outputs)
-    if any(len(a) != len(b) for a, b in sides) or None in node.inputs:
+def inline(model: ir.Model, node: ir.Node, loop_model: ir.Model) -> None:
+    """Replace one fused node by the nodes of its stored model. Names may repeat afterwards."""
+    inner = loop_model.graph
+    if (
+        len(node.inputs) != len(inner.inputs)
+        or len(node.outputs) != len(inner.outputs)
+        or None in node.inputs
+    ):
         name = stored.name_of(node)
         raise stored.ContextError(f"EPContext {name!r}: the node does not match its context")
-    for domain, version in held.opset_imports.items():
+    for domain, version in loop_model.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
-    for graph in list(held.graph.subgraphs()):
-        _skip_copies(graph)
-        _take_constants(graph, held.graph)
-    nodes, results = inlined(held.graph, [*filter(None, node.inputs)])
+    for subgraph in list(inner.subgraphs()):
+        _remove_output_copies(subgraph)
+        _localise_constants(subgraph, inner)
+    nodes, results = take_apart(inner, [*filter(None, node.inputs)])
     ir.convenience.replace_nodes_and_values(
         ops.home(node), node, [node], nodes, node.outputs, results
     )
-    localise_quantised_weights(inner for new in nodes for inner in ops.nodes_within(new))
+    localise_quantised_weights(nested for new in nodes for nested in ops.nodes_within(new))
+
+
+def take_apart(
+    graph: ir.Graph, arguments: Sequence[ir.Value]
+) -> tuple[list[ir.Node], list[ir.Value]]:
+    """Empty a graph, and return its nodes, reading `arguments` for its inputs, and its outputs."""
+    inputs, outputs, nodes = list(graph.inputs), list(graph.outputs), list(graph)
+    initializers = list(graph.initializers.values())
+    graph.inputs.clear()
+    graph.outputs.clear()
+    graph.initializers.clear()
+    graph.remove(nodes)
+
+    # Each result must be a node's output of its own, so that it can take a name.
+    results = []
+    for index, value in enumerate(outputs):
+        if value.producer() is None or value in outputs[:index]:
+            nodes.append(ir.node("Identity", [value]))
+            results.append(nodes[-1].outputs[0])
+        else:
+            results.append(value)
+    constants = [ir.node("Constant", [], {"value": value.const_value}) for value in initializers]
+    for value, constant in zip(initializers, constants, strict=True):
+        value.replace_all_uses_with(constant.outputs[0], replace_graph_outputs=True)
+    for formal, actual in zip(inputs, arguments, strict=True):
+        formal.replace_all_uses_with(actual, replace_graph_outputs=True)
+    return [*constants, *nodes], results
 
 
 def localise_quantised_weights(nodes: Iterable[ir.Node]) -> None:
-    """Gives each DequantizeLinear among these nodes its constants in its own graph.
+    """Copy the constants of each DequantizeLinear among these nodes into that node's own graph.
 
-    ORT merges one with the product that reads it, and fails if they are in an outer graph.
+    ORT merges such a node with the product that reads it, and fails if they are in an outer graph.
     """
     copies: dict[tuple[ir.Value, ir.Graph], ir.Value] = {}
     for node in [node for node in nodes if node.op_type == "DequantizeLinear"]:
         graph, readers = ops.home(node), node.outputs[0].consumers()
         if not any(reader.graph is graph and reader.op_type != "Gather" for reader in readers):
             continue
-        for k, value in enumerate(node.inputs):
-            if value is None or value.graph is graph or (tensor := ops.fixed_tensor(value)) is None:
+        for index, value in enumerate(node.inputs):
+            if value is None or value.graph is graph:
+                continue
+            tensor = ops.fixed_tensor(value)
+            if tensor is None:
                 continue
             if (value, graph) not in copies:
-                graph.insert_before(graph[0], copy := ir.node("Constant", [], {"value": tensor}))
-                copies[value, graph] = copy.outputs[0]
-            node.replace_input_with(k, copies[value, graph])
-            _drop_if_unread(value)
+                constant = ir.node("Constant", [], {"value": tensor})
+                graph.insert_before(graph[0], constant)
+                copies[value, graph] = constant.outputs[0]
+            node.replace_input_with(index, copies[value, graph])
+            _drop_if_unused(value)
 
 
-def _drop_if_unread(constant: ir.Value) -> None:
-    """ORT would log a warning."""
-    if constant.uses() or constant.is_graph_output():
+def _drop_if_unused(constant: ir.Value) -> None:
+    """Remove a constant that nothing reads, about which ORT would log a warning."""
+    if ops.is_used(constant):
         return
-    if (producer := constant.producer()) is not None:
+    producer = constant.producer()
+    if producer is not None:
         ops.discard(producer)
     elif constant.graph is not None:
         del constant.graph.initializers[constant.name or ""]
 
 
-def inlined(inner: ir.Graph, arguments: Sequence[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
-    """Takes a graph apart, and gives its nodes and its results for these arguments."""
-    inputs, outputs, nodes = list(inner.inputs), list(inner.outputs), list(inner)
-    constants = list(inner.initializers.values())
-    inner.inputs.clear()
-    inner.outputs.clear()
-    inner.initializers.clear()
-    inner.remove(nodes)
-    # An Identity lets an output be an input, a constant, or the same as another.
-    copies = {
-        k: ir.node("Identity", [value])
-        for k, value in enumerate(outputs)
-        if value.producer() is None or value in outputs[:k]
-    }
-    results = [copies[k].outputs[0] if k in copies else value for k, value in enumerate(outputs)]
-    head = [ir.node("Constant", [], {"value": value.const_value}) for value in constants]
-    for value, made in zip(constants, head, strict=True):
-        value.replace_all_uses_with(made.outputs[0], replace_graph_outputs=True)
-    for formal, actual in zip(inputs, arguments, strict=True):
-        formal.replace_all_uses_with(actual, replace_graph_outputs=True)
-    return [*head, *nodes, *copies.values()], results
-
-
-def _skip_copies(graph: ir.Graph) -> None:
-    """A stored graph ends in an Identity for each output, and on a GPU each would be a copy."""
-    for k, value in enumerate(graph.outputs):
-        copy = value.producer()
-        source = copy.inputs[0] if copy is not None and copy.op_type == "Identity" else None
-        if copy is None or source is None or value.uses() or graph.outputs.count(value) > 1:
+def _remove_output_copies(graph: ir.Graph) -> None:
+    """Remove the Identity before each output where ONNX allows. On a GPU each would be a copy."""
+    for index, output in enumerate(graph.outputs):
+        identity = output.producer()
+        if identity is None or identity.op_type != "Identity":
+            continue
+        source = identity.inputs[0]
+        if source is None or output.uses() or graph.outputs.count(output) > 1:
             continue
         if source.graph is graph and source.producer() is not None and not source.is_graph_output():
-            source.type, source.shape, graph.outputs[k] = value.type, value.shape, source
-            graph.remove(copy, safe=True)
+            source.type, source.shape = output.type, output.shape
+            graph.outputs[index] = source
+            graph.remove(identity, safe=True)
 
 
-def _take_constants(graph: ir.Graph, top: ir.Graph) -> None:
-    """ORT keeps an outer constant on one device, and copies it in each step that needs another."""
-    own: dict[ir.Value, ir.Node] = {}
-    for node in list(graph):
-        for k, value in enumerate(node.inputs):
-            source = value.producer() if value else None
-            if (
-                value
-                and source is not None
-                and source.graph is top
-                and source.op_type == "Constant"
-            ):
-                if value not in own:
-                    own[value] = ir.node("Constant", [], source.attributes)
-                    graph.insert_before(node, own[value])
-                node.replace_input_with(k, own[value].outputs[0])
-                _drop_if_unread(value)
+def _localise_constants(subgraph: ir.Graph, main: ir.Graph) -> None:
+    """Give a subgraph its own copy of each Constant of `main` that it reads.
+
+    ORT keeps an outer constant on one device, and copies it in every step that needs it on another.
+    """
+    copies: dict[ir.Value, ir.Node] = {}
+    for node in list(subgraph):
+        for index, value in enumerate(node.inputs):
+            if value is None:
+                continue
+            producer = value.producer()
+            if producer is None or producer.graph is not main or producer.op_type != "Constant":
+                continue
+            if value not in copies:
+                copies[value] = ir.node("Constant", [], producer.attributes)
+                subgraph.insert_before(node, copies[value])
+            node.replace_input_with(index, copies[value].outputs[0])
+            _drop_if_unused(value)

@@ -1,5 +1,7 @@
 """What a GPU would do with loops of real sizes. Nothing here runs a kernel."""
 
+import io
+import pickle
 import re
 import sys
 from dataclasses import replace
@@ -13,9 +15,12 @@ from bench.fused import models as bench
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse import loop
 from ortgpu_helpers.fuse.aot import limits_of
-from ortgpu_helpers.fuse.backend import Slower, choose
+from ortgpu_helpers.fuse.backend import Slower, choose, offers
 from ortgpu_helpers.fuse.context.sizing import input_shapes
+from ortgpu_helpers.fuse.cuda import schedule
+from ortgpu_helpers.fuse.cuda.schedules import SCHEDULES
 from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.ir.program import NotFusable
 from tests.fuse.decoders import Decoder
 from tests.fuse.models import resized, stack
 from tests.fuse.support import parse, planned, wrapped
@@ -59,6 +64,43 @@ def test_source_is_the_same_for_all_cards_of_an_architecture():
     offered = (CudaBackend(x).candidates(lowered, {}, set()).values() for x in (card, other))
     a, b = ([k.text for x in each if not isinstance(x, str) for k in x.kernels] for each in offered)
     assert a and a == b
+
+
+class DataOnly(pickle.Unpickler):
+    """Fails on any class that is part of a schedule or of a program's code."""
+
+    def find_class(self, module, name):
+        is_formula = module in ("ortgpu_helpers.symbolic", "ortgpu_helpers.fuse.cuda.geometry")
+        is_record = name in ("KernelSource", "Parameter", "Role", "Buffer", "DataType", "Growing")
+        assert is_formula or is_record, (module, name)
+        return super().find_class(module, name)
+
+
+def test_launches_can_be_planned_from_pickled_kernels(monkeypatch):
+    monkeypatch.setattr(schedule, "MOST_PARAMETERS", 9)  # This adds kernels that fill a table.
+    backend, seen = CudaBackend(limits_of("sm_90")), set()
+    for case in bench.mamba(3, 5, 36), large.in_half(recurrent(bench.lstm, 64)):
+        lowered = loop.parse(wrapped(case.model)[2][0]).declared
+        for name, candidate in backend.candidates(lowered, {}, set()).items():
+            if isinstance(candidate, str):
+                continue
+            seen.add(name)
+            copies = DataOnly(io.BytesIO(pickle.dumps(candidate.kernels))).load()
+            for size in 3, 2000:
+                values = lowered.for_estimates(lowered.usual(size))
+                for kernel, copy in zip(candidate.kernels, copies, strict=True):
+                    assert copy.geometry(values, 264) == kernel.geometry(values, 264)
+    assert seen == SCHEDULES.keys()
+
+
+def test_a_kernel_s_size_checks_travel_with_its_geometry():
+    lowered = loop.parse(wrapped(large.in_half(recurrent(bench.lstm, 64)).model)[2][0]).declared
+    offered = offers(CudaBackend(limits_of("sm_90")), lowered, lowered.usual(8))
+    (candidate,) = (x.candidate for x in offered if x.name == "block of 8 rows")
+    geometry = pickle.loads(pickle.dumps(candidate.kernels[-1].geometry))
+    geometry.check(lowered.usual(8))
+    with pytest.raises(NotFusable, match="fewer than 8 rows"):
+        geometry.check(lowered.usual(7))
 
 
 def test_halves_take_tensor_cores_from_8_rows_and_from_sm_80():

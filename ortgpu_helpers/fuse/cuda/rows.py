@@ -1,18 +1,18 @@
 """What the schedules share in which independent rows each run all their steps."""
 
 from collections.abc import Iterator
-from functools import cached_property
 
 from ... import symbolic as sym
 from ..ir import program
 from ..ir.expr import TRUE, Expr
-from ..ir.program import Axes, Axis, Block, Loop, NotFusable, Program
-from ..ir.shapes import FIRST, LAST, Values, value
+from ..ir.program import Axes, Axis, Block, Loop, Program
+from ..ir.shapes import FIRST, LAST, Values
 from ..ir.verify import verify_fragment
 from . import barriers
 from .barriers import Barrier
 from .code import Code
 from .cost import Cost
+from .geometry import SizeCheck
 from .group import ThreadGroup
 from .hoisting import LoadHoister
 from .schedule import Schedule
@@ -88,22 +88,25 @@ class RowSchedule(Schedule):
         values = {**values, **{axis.symbol.name: 0 for axis in self.units}}
         return barriers.total_cost(self.before * self.steps_are_rows + self.body, values)
 
-    def check(self, values: Values) -> None:
-        if not self.row_count(values) and self._has_common_results:
-            raise NotFusable("it has no row to work out what all rows have in common")
+    def size_checks(self) -> tuple[SizeCheck, ...]:
+        if not self._has_common_results():
+            return ()
+        refusal = "it has no row to work out what all rows have in common"
+        return (SizeCheck(self.row_count, refusal, low=1),)
 
-    @cached_property
     def _has_common_results(self) -> bool:
         """Whether a run without rows has anything to tell."""
         assigns, loop = program.assignments(self.row.block), self.row.loop
         told = (a.target[a.at] for a in assigns if a.target.kind != "local")
         return loop.go != TRUE or any(not x.symbols >= {a.symbol for a in self.rows} for x in told)
 
-    def row_count(self, values: Values) -> int:
-        return value(sym.product(program.extents(self.rows)), values)
+    @property
+    def row_count(self) -> sym.Int:
+        return sym.product(program.extents(self.rows))
 
-    def unit_count(self, values: Values) -> int:
-        return value(sym.product(program.extents(self.units)), values)
+    @property
+    def unit_count(self) -> sym.Int:
+        return sym.product(program.extents(self.units))
 
     def keep(self, code: Code, by_row: bool) -> None:
         """Loads the weights that differ from row to row, or else those that do not."""

@@ -12,11 +12,12 @@ from ..cxx import TYPES
 from ..cxx.prelude import prelude
 from ..ir import program
 from ..ir.expr import TRUE, Buffer
-from ..ir.program import STEP, NotFusable, Program
-from ..ir.shapes import Values, value
-from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
+from ..ir.program import NotFusable, Program
+from ..ir.shapes import Values
+from ..kernel import ENTRY, KernelSource, Parameter, Role
 from . import cost
 from .code import Code, preamble
+from .geometry import GeometryFormula, TableGeometry, first_step
 
 # A multiply and an add of different nodes must round as they do in ORT.
 OPTIONS = ("--fmad=false", "--ftz=false")
@@ -66,17 +67,15 @@ def mean_step(loop_program: Program, values: Values, seconds: Callable[[Values],
     usual = seconds(values)
     if not loop_program.loop.growing:
         return usual
-    return usual + (seconds(first_step(loop_program, values)) - usual) / max(values["last"], 1)
-
-
-def first_step(loop_program: Program, values: Values) -> Values:
-    sizes = {g.symbol.name: value(g.at(values["first"]), values) for g in loop_program.loop.growing}
-    return {**values, **sizes, STEP: values["first"]}
+    return usual + (seconds(first_step(loop_program.loop.growing, values)) - usual) / max(
+        values["last"], 1
+    )
 
 
 class Schedule(Candidate):
     """One kernel. The constructor raises `NotFusable` if the schedule does not apply."""
 
+    geometry: GeometryFormula
     threads: int
     shared_bytes = 0
     min_resident = 1
@@ -92,17 +91,11 @@ class Schedule(Candidate):
         """Of a step, if memory were no limit."""
 
     @abstractmethod
-    def geometry(self, values: Values, resident: int) -> Geometry: ...
-
-    @abstractmethod
     def write(self) -> tuple[Code, list[Parameter]]:
         """The kernel's body, and the parameters that are the schedule's own."""
 
     @abstractmethod
     def describe(self) -> Iterator[str]: ...
-
-    def check(self, values: Values) -> None:
-        """Raises `NotFusable` for sizes that it cannot take."""
 
     def functions(self) -> list[str]:
         return []
@@ -116,7 +109,7 @@ class Schedule(Candidate):
         return "\n".join(self.describe())
 
     def seconds(self, values: Values) -> float:
-        self.check(values)
+        self.geometry.check(values)
         loop_program, card = self.schedule_input.program, self.card
 
         def one(at: Values) -> float:
@@ -168,11 +161,7 @@ class Schedule(Candidate):
         stores = "".join(f"  to[{start + k}] = a{k};\n" for k in range(len(some)))
         text = "using Word = unsigned long long;\n"
         text += f'extern "C" __global__ void {ENTRY}(Word* to{names}) {{\n{stores}}}\n'
-
-        def geometry(values: Values, resident: int) -> Geometry:
-            return Geometry(1, False, self.geometry(values, resident).values)
-
-        return KernelSource(text, OPTIONS, (table, *some), self.scope, geometry)
+        return KernelSource(text, OPTIONS, (table, *some), self.scope, TableGeometry(self.geometry))
 
 
 def _table(buffer: Buffer) -> str:

@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 from .... import symbolic as sym
-from ... import launch
 from ...analysis.dependence import defined_once, split_invariant
 from ...cxx import integer, strip_parens
 from ...ir import program
 from ...ir.program import Axes, NotFusable, Program
 from ...ir.shapes import Values, typical, value
-from ...kernel import Geometry, Parameter, Role
+from ...kernel import Parameter, Role
 from ...passes import rows
 from ...passes.simplify import inline_slices
 from ...passes.tiling import group_rows
 from .. import barriers, cards, cost
 from ..code import Code, ceil_power_of_two, static_bound
+from ..geometry import BlockGeometry, SizeCheck
 from ..group import BLOCK_BARRIER, RESERVED_BYTES, ThreadGroup
 from ..reduction import ROWS, suits_tensor_cores
 from ..rows import MANY_STEPS, RowSchedule
@@ -50,6 +50,12 @@ class BlockSchedule(RowSchedule):
         self.arrange(typical(sum(a.work for a in body)) // self.threads + 64, 8)
         self.shared_bytes = self.group.shared_bytes + self.hoister.used_bytes
         self._registers = _KEPT_REGISTERS - self.hoister.registers + 64
+        self.geometry = BlockGeometry(
+            self.unit_count,
+            self.group.scratch_bytes,
+            schedule_input.multiprocessors,
+            checks=self.size_checks(),
+        )
 
     def split(self) -> tuple[Axes, Program]:
         return rows.split(inline_slices(self.schedule_input.program), leading_only=True)
@@ -61,20 +67,15 @@ class BlockSchedule(RowSchedule):
     def cycles(self, values: Values) -> float:
         steps = MANY_STEPS if self.steps_are_rows else 1
         at_once = cards.resident_blocks(self.card, self.threads, self.shared_bytes, self._registers)
-        tasks, task_cost = self.row_count(values) * steps, self.step_cost(values)
+        tasks, task_cost = value(self.row_count, values) * steps, self.step_cost(values)
         return cost.cycles(task_cost, self.threads, tasks, at_once, self.card) / steps
 
-    def check(self, values: Values) -> None:
-        super().check(values)
-        if self._on_tensor_cores and self.rows and value(self.rows[-1].extent, values) >= ROWS:
-            raise NotFusable(f"tensor cores take its products {ROWS} rows at a time")
-
-    def geometry(self, values: Values, resident: int) -> Geometry:
-        affordable = 16 * launch.ROOM // (value(self.group.scratch_bytes, values) + 1)
-        blocks = min(
-            self.unit_count(values), resident, max(affordable, self.schedule_input.multiprocessors)
-        )
-        return Geometry(blocks, False, {"blocks": blocks})
+    def size_checks(self) -> tuple[SizeCheck, ...]:
+        checks = super().size_checks()
+        if self._on_tensor_cores and self.rows:
+            refusal = f"tensor cores take its products {ROWS} rows at a time"
+            checks += (SizeCheck(self.rows[-1].extent, refusal, high=ROWS - 1),)
+        return checks
 
     def write(self) -> tuple[Code, list[Parameter]]:
         code, own, wait = new_code(self.row, "block_must_stop(stop)"), [], (BLOCK_BARRIER,)
@@ -119,9 +120,8 @@ class EightRowSchedule(BlockSchedule):
     def row_symbols(self) -> set[sym.Symbol]:
         return super().row_symbols | self._some.symbols
 
-    def check(self, values: Values) -> None:
-        if value(self._all, values) < ROWS:
-            raise NotFusable(f"it has fewer than {ROWS} rows")
+    def size_checks(self) -> tuple[SizeCheck, ...]:
+        return (SizeCheck(self._all, f"it has fewer than {ROWS} rows", low=ROWS),)
 
     def step_cost(self, values: Values) -> cost.Cost:
         return super().step_cost({**values, "last_row": ROWS - 1})

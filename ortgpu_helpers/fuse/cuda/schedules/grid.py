@@ -5,14 +5,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from .... import symbolic as sym
-from ... import launch
 from ...analysis.dependence import Invariance, defined_once
 from ...analysis.work import has_metered_loop
 from ...cxx import TYPES
 from ...ir import program
 from ...ir.program import Assign, Axes, Program
-from ...ir.shapes import Values, room, value
-from ...kernel import Geometry, Parameter, Role
+from ...ir.shapes import Values, room
+from ...kernel import Parameter, Role
 from ...passes.double_buffer import double_buffer
 from .. import barriers, preparation
 from ..barriers import Action, Actions, Barrier
@@ -20,9 +19,10 @@ from ..cards import architecture
 from ..code import Code, ceil_power_of_two
 from ..cost import PRICES
 from ..division import Divider
+from ..geometry import GridGeometry
 from ..group import RESERVED_BYTES
 from ..routine import THREADS, Routine, StageCall, StageOptions, stage_signature
-from ..schedule import Schedule, ScheduleInput, first_step
+from ..schedule import Schedule, ScheduleInput
 from ..scratch import plan_scratch
 from ..stages import StagePlanner
 from ..steps import StepLoop, new_code
@@ -48,6 +48,8 @@ class GridSchedule(Schedule):
             self._plan(loop_program, slices, keeps_weights)
         if not keeps_weights or self.shared_bytes > limit:
             self._plan(preparation.with_aligned_weights(loop_program), most, keeps_weights=False)
+        self.geometry = self._geometry_on(schedule_input.multiprocessors)
+        self._card_geometry = self._geometry_on(self.card.multiprocessors)
 
     def _plan(self, loop_program: Program, slices: int, keeps_weights: bool) -> None:
         loop_program, swaps = double_buffer(loop_program)
@@ -125,19 +127,19 @@ class GridSchedule(Schedule):
         alone = values["blocks"] == 1
         return PRICES.block_barrier if alone else PRICES.grid_barrier * self.card.hertz
 
-    def _blocks(self, values: Values, multiprocessors: int) -> int:
-        """Inner loops make a step longer, but no wider."""
-        routines, work, tasks = Counter(call.routine for call in self._hot), 0, 1
-        starts = dict.fromkeys((call.start, call.routine.tasks) for call in self._hot)
-        for at in (defaultdict(int, x) for x in (values, first_step(self._program, values))):
-            work = max(work, sum(n * value(routine.work, at) for routine, n in routines.items()))
-            tasks = max([tasks, *(start + value(count, at) for start, count in starts)])
-        wanted = work // launch.BLOCK_WORK
-        least = max((routine.slices for routine in routines if routine.hoister.kept), default=1)
-        return min(max(wanted * (wanted > 8), least), tasks, self.min_resident * multiprocessors)
+    def _geometry_on(self, multiprocessors: int) -> GridGeometry:
+        calls = Counter(call.routine for call in self._hot)
+        return GridGeometry(
+            work=tuple((count, routine.work) for routine, count in calls.items()),
+            tasks=tuple(dict.fromkeys((call.start, call.routine.tasks) for call in self._hot)),
+            growing=self._program.loop.growing,
+            min_blocks=max((x.slices for x in calls if x.hoister.kept), default=1),
+            max_blocks=self.min_resident * multiprocessors,
+            has_barriers=self._waits,
+        )
 
     def _cycles(self, actions: Actions, values: Values) -> float:
-        blocks = self._blocks(values, self.card.multiprocessors)
+        blocks = self._card_geometry.useful_blocks(values)
         return barriers.total_cost(actions, {**values, "blocks": blocks}).waits
 
     def cycles(self, values: Values) -> float:
@@ -145,10 +147,6 @@ class GridSchedule(Schedule):
 
     def cycles_before(self, values: Values) -> float:
         return self._cycles(self._before, values)
-
-    def geometry(self, values: Values, resident: int) -> Geometry:
-        blocks = min(self._blocks(values, self.schedule_input.multiprocessors), resident)
-        return Geometry(blocks, blocks > 1 and self._waits, {"blocks": blocks})
 
     @property
     def uses_tensor_cores(self) -> bool:

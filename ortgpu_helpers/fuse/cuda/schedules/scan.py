@@ -9,24 +9,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .... import symbolic as sym
-from ... import cxx, launch
+from ... import cxx
 from ...cxx import TYPES
 from ...ir import expr, program
 from ...ir.expr import BOOL, FALSE, TRUE, Buffer
 from ...ir.program import Assign, Block, NotFusable, Statement
 from ...ir.shapes import Values, typical
-from ...kernel import Geometry, Parameter, Role, numbers
+from ...kernel import Parameter, Role, numbers
 from ...passes.linear import with_slopes
 from ...passes.simplify import prune
 from .. import barriers
 from ..code import Code
+from ..geometry import SCAN_THREADS, ScanGeometry
 from ..schedule import Schedule, ScheduleInput
 from ..steps import StepLoop, new_code
 from .thread import ThreadSchedule
 from .warp import WarpSchedule
 
 _MAX_STATE = 16  # values of a thread
-_THREADS = 512  # that fill a multiprocessor
 _MIN_CHUNKS = 8
 _CHUNKS, _ACROSS = sym.symbol("chunks"), sym.symbol("across")
 _DOUBT = Buffer("doubt", "local", BOOL, ())
@@ -58,6 +58,7 @@ class _Untiled(ThreadSchedule):
 
 
 class ScanSchedule(Schedule):
+    geometry: ScanGeometry
     threads = ThreadSchedule.threads
 
     def __init__(self, schedule_input: ScheduleInput) -> None:
@@ -90,36 +91,24 @@ class ScanSchedule(Schedule):
         self._real = plain.running(
             replace(watched, loop=replace(row.loop, body=_watched(row.loop.body)))
         )
-
-    def check(self, values: Values) -> None:
-        self._plain.check(values)
-
-    def _across(self, values: Values) -> int:
-        """The threads of one chunk. Lanes that shuffle must be in the same one."""
-        count, lanes = self._plain.row_count(values), self._plain.lanes
-        return count if lanes == 1 else -(-count * lanes // 32) * 32
+        self.geometry = ScanGeometry(
+            plain.row_count,
+            plain.lanes,
+            self.threads,
+            schedule_input.multiprocessors,
+            checks=plain.geometry.checks,
+        )
 
     def cycles(self, values: Values) -> float:
         """For a long run, so that no length calls for another kernel."""
-        across = max(self._across(values), 1)
-        chunks = self.card.multiprocessors * _THREADS // across
+        across = max(self.geometry.threads_per_chunk(values), 1)
+        chunks = self.card.multiprocessors * SCAN_THREADS // across
         if chunks < _MIN_CHUNKS:
             raise NotFusable("its rows alone fill the GPU")
         passes = (
             variant.cycles_of(chunks * across, values) for variant in (self._summary, self._real)
         )
         return sum(passes) / chunks
-
-    def geometry(self, values: Values, resident: int) -> Geometry:
-        across, steps = self._across(values), values["last"] - values["first"]
-        room = min(resident * self.threads, self.schedule_input.multiprocessors * _THREADS)
-        chunks = min(room // max(across, 1), steps // max(launch.BLOCK_WORK // 128, 1))
-        if chunks < 2 or steps < launch.BLOCK_WORK // 8:
-            chunks = 1
-        span = max(-(-steps // chunks), 1)
-        chunks = max(-(-steps // span), 1)
-        sizes = {"chunks": chunks, "span": span, "across": across}
-        return Geometry(-(-chunks * across // self.threads), chunks > 1, sizes)
 
     def functions(self) -> list[str]:
         return [*self._plain.functions(), cxx.header("scan.cuh", str(__package__))]

@@ -9,11 +9,12 @@ from ...cxx import integer
 from ...ir import program
 from ...ir.expr import Buffer
 from ...ir.program import Axes, NotFusable, Program
-from ...ir.shapes import Values, typical
-from ...kernel import Geometry, Parameter, numbers
+from ...ir.shapes import Values, typical, value
+from ...kernel import Parameter, numbers
 from ...passes import rows
 from .. import cards, cost
 from ..code import Code
+from ..geometry import ThreadGeometry
 from ..group import ThreadGroup
 from ..rows import MANY_STEPS, RowSchedule
 from ..schedule import ScheduleInput
@@ -22,7 +23,6 @@ from ..time_tiles import TimeTiles
 
 # What one thread may take on, unrolled: the work of a statement, of a step, and values of state.
 STATEMENT, _STEP, STATE = 64, 1024, 48
-_MAX_ROWS = 64  # of one thread
 
 
 def unrolled_work(row: Program) -> int:
@@ -49,6 +49,9 @@ class ThreadSchedule(RowSchedule):
         self.tiles = TimeTiles(self.rows, self.row, self.threads, wanted=self.takes_tiles)
         self._work, self.shared_bytes = unrolled_work(self.row), self.tiles.shared_bytes
         self._plan(self.tiles.row)
+        self.geometry = ThreadGeometry(
+            self.unit_count, self.lanes, self.threads, checks=self.size_checks()
+        )
 
     def _plan(self, row: Program) -> None:
         self.row, self.group = row, ThreadGroup(self.card, 1, row.block, given=self.tiles.buffers)
@@ -71,7 +74,7 @@ class ThreadSchedule(RowSchedule):
 
     def cycles(self, values: Values) -> float:
         steps = MANY_STEPS if self.steps_are_rows else 1
-        return self.cycles_of(self.row_count(values) * self.lanes * steps, values) / steps
+        return self.cycles_of(value(self.row_count, values) * self.lanes * steps, values) / steps
 
     def cycles_of(self, threads: int, values: Values) -> float:
         """For so many threads to take a step."""
@@ -79,12 +82,6 @@ class ThreadSchedule(RowSchedule):
         at_once = cards.resident_blocks(self.card, self.threads, self.shared_bytes, 128)
         task_cost = replace(task_cost, waits=task_cost.waits / self.depth, nbytes=0)
         return cost.cycles(task_cost, self.threads, -(-threads // self.threads), at_once, self.card)
-
-    def geometry(self, values: Values, resident: int) -> Geometry:
-        """Many short waves leave fewer multiprocessors idle at the end."""
-        count = self.unit_count(values) * self.lanes
-        each = self.threads * min(count // (self.threads * 16 * resident) + 1, _MAX_ROWS)
-        return Geometry(-(-count // each), False, {"each": each})
 
     def write(self) -> tuple[Code, list[Parameter]]:
         together = 32 if self.tiles.moves else self.lanes

@@ -51,6 +51,10 @@ def chain(op, length):
             ),
             "depends on the data: pad",
         ),
+        (
+            step('s = Constant <value=string[1] {"2"}> ()  k = Cast <to=1> (s)  w = Mul(v, k)'),
+            "tensors of type STRING are not fused",
+        ),
         (step("w = Add(v, t)"), "Add 'w': input 1 cannot be of type INT64"),
         (step("w = Transpose <perm=[0, 0]> (v)"), "Transpose 'w'"),
         (step("w = Neg(v)", opset=8), "its opset is 8"),

@@ -176,6 +176,8 @@ class _Extractor:
 
     def _embed(self, tensor: ir.TensorProtocol) -> ir.Value:
         """Return an inner constant with these contents. Equal constants share one node."""
+        if tensor.dtype == ir.DataType.STRING:  # It has no raw bytes. Lowering will refuse it.
+            return self._inner.constant(tensor)
         array = tensor.numpy()
         key = tensor.dtype, tensor.shape.numpy(), array.tobytes()
         if key not in self._constants:

@@ -142,6 +142,18 @@ def test_no_index_is_read_for_a_padded_row(engine, rest):
         assert_same(fused(2, [4, 0, 2]), stock(model, 2, [4, 0, 2]), atol=1e-4)
 
 
+@DEVICES
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("result", ["Neg(part)", "ReduceSum(part, axis)"])
+def test_an_axis_of_at_most_one_may_be_empty(name, axis, result):
+    nodes = f"v = Gather(x, t)  part = Slice(v, zero, one, axis)  w = {result}"
+    model = counted("float[T, A, B, C] x", "float[T, ?, ?, ?]", nodes, axis=[axis])
+    for length in 0, 2:
+        shape = [3, 5, 5, 4]
+        shape[1 + axis] = length
+        agrees_on_every_candidate(name, model, np.array(3), normal(*shape))
+
+
 def test_a_trip_count_of_the_largest_int32_is_no_other():
     model = parse("""g (int64 n, int64 x) => (int64 y) {
       y = Loop(n, "", x) <body=b (int64 t, bool go, int64 s) => (bool on, int64 r) {

@@ -119,7 +119,7 @@ class Routine:
         self._variables = {*self._numbers.values(), *options.uniform & {*self._inputs.values()}}
         self._lasts: dict[str, Int] = {}
         tiles = [self._tile(k) for k in range(len(stage.tile_sizes))]
-        counts = {k: stage.count(k) for k in range(len(tiles)) if stage.task(k) != 0}
+        counts = {k: stage.count(k) for k in range(len(tiles)) if stage.count(k) != 1}
         fixed = [k for k, n in counts.items() if isinstance(n, int) and k >= stage.has_rows]
         self._slices = tuple(Axis.named(f"r{k}", counts[k]) for k in fixed)
         self._rows = tuple(Axis.named(f"r{k}", n) for k, n in counts.items() if k not in fixed)

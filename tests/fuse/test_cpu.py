@@ -1,6 +1,7 @@
 """The CPU back end, on every vector width that this machine has."""
 
 import math
+import pickle
 
 import numpy as np
 import onnxruntime
@@ -11,11 +12,16 @@ from bench.fused import cpu as benchmark
 from bench.fused.__main__ import main
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse import launch, preview
+from ortgpu_helpers.fuse.backend import choose
 from ortgpu_helpers.fuse.backends import backend_for
-from ortgpu_helpers.fuse.cpu import processor, products
+from ortgpu_helpers.fuse.cpu import packing, processor
+from ortgpu_helpers.fuse.cpu.backend import CpuBackend
+from ortgpu_helpers.fuse.cpu.config import TileConfig
+from ortgpu_helpers.fuse.loop import parse as parse_loop
 from ortgpu_helpers.fuse.runtime import NotFusable
 from tests import support
 from tests.fuse import models
+from tests.fuse import support as fuse_support
 from tests.fuse.bodies import random_loop
 from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
 
@@ -133,11 +139,51 @@ def test_only_constant_weights_that_are_few_are_packed(monkeypatch):
 
     def kinds(constants):
         schedule = str(preview.candidates(loop, backend_for(device.get("cpu")), constants)[-1])
-        return [line.split()[-1] for line in schedule.splitlines() if "product" in line]
+        return [line.split()[-1] for line in schedule.splitlines() if "a product" in line]
 
     assert kinds(set(range(9))) == ["packed", "packed"] and "packed" not in kinds(set())
-    monkeypatch.setattr(products, "_MOST_PACKED", 100)
+    monkeypatch.setattr(packing, "_MAX_PACKED_BYTES", 100)
     assert "packed" not in kinds(set(range(9)))
+
+
+def lstm_candidate(backend, size):
+    """Return the choice for an LSTM whose open sizes are all `size`, and the values of its run."""
+    lowered = parse_loop(wrapped(models.lstm()[0])[2][0]).declared
+    sizes = lowered.usual(size)
+    return choose(backend, lowered, sizes, set(range(9)), force=True), lowered.for_estimates(sizes)
+
+
+@pytest.mark.parametrize(("size", "tasks"), [(1, 1), (300, 3)])
+def test_a_pickled_kernel_plans_its_launch_without_its_schedule(size, tasks):
+    candidate, values = lstm_candidate(CpuBackend(processor.best(), 3), size)
+    for kernel in candidate.kernels:
+        pickled = pickle.dumps(kernel.geometry)
+        assert len(pickled) < 4000 and b"fuse.ir" not in pickled and b"schedule" not in pickled
+        planned = pickle.loads(pickle.dumps(kernel)).geometry(values, 1)
+        assert planned == kernel.geometry(values, 1)
+        assert (planned.values["tasks"], planned.values["packs"]) == (tasks, kernel.once)
+
+
+def test_another_config_gives_other_code_and_tiles_but_the_same_results(monkeypatch):
+    config = TileConfig(l1_bytes=1024, product_rows=5, max_uncut_extent=1, max_panel_vectors=1)
+    backend = CpuBackend(processor.best(), 1, config)
+    small, values = lstm_candidate(backend, 64)
+    usual, _ = lstm_candidate(CpuBackend(processor.best(), 1), 64)
+    assert small.config == config and "product_rows=5," in str(small)
+    assert small.kernels[-1].text != usual.kernels[-1].text
+    rows = [x.kernels[-1].geometry(values, 1).values["tile0"] for x in (small, usual)]
+    assert rows[0] < rows[1]
+
+    monkeypatch.setattr(fuse_support, "backend_for", lambda _: backend)
+    model, feeds = models.lstm()
+    inputs = feeds(53, 7)
+    assert_same(Fused(model, device.get("cpu"))(*inputs), stock(model, *inputs))
+
+
+@pytest.mark.parametrize("sizes", [{"product_rows": 0}, {"max_panel_vectors": 3}])
+def test_a_config_names_the_size_that_it_cannot_take(sizes):
+    with pytest.raises(ValueError, match=f"{next(iter(sizes))} must be"):
+        TileConfig(**sizes)
 
 
 def test_layers_that_are_alike_share_their_code():

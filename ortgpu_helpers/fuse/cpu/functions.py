@@ -13,8 +13,9 @@ from ..ir import expr, program
 from ..ir.expr import BOOL, INT64, TRUE, Expr
 from ..ir.program import ARG_OPS, STEP, Assign, Axes, Axis, stride
 from ..kernel import free_symbols
-from .nests import LoopNest, statements, transposed_axes
+from .nests import transposed_axes
 from .products import MatmulCall
+from .stages import LoopNest, flat_statements
 from .vectors import VectorWriter
 
 
@@ -27,9 +28,9 @@ def load_text(x: Expr, name: str, load: Callable[[Expr], str]) -> str:
 
 def _streams(nest: LoopNest, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
     """What a later step will touch, where a tile has only a short run of each step's elements."""
-    for assign in nest.assigns if nest.along else ():
+    for assign in nest.assigns if nest.vector_axis else ():
         for x in (*assign.value.nodes(), assign.target[assign.at]):
-            assert nest.along is not None
+            assert nest.vector_axis is not None
             if (
                 x.buffer
                 and x.buffer.kind in ("input", "output")
@@ -37,7 +38,7 @@ def _streams(nest: LoopNest, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
             ):
                 step = [symbol for symbol in x.symbols if symbol.name == STEP]
                 is_tiled = not tile_starts.isdisjoint(x.symbols)
-                if step and is_tiled and stride(x, nest.along.symbol) == 1:
+                if step and is_tiled and stride(x, nest.vector_axis.symbol) == 1:
                     yield expr.substitute(x, {step[0]: sym.of(step[0]) + 2})
 
 
@@ -57,7 +58,7 @@ class Function(Writer):
         `tile_starts` are the symbols that say where the current tile of rows begins.
         """
         super().__init__()
-        block, self.shared = statements(stage), shared
+        block, self.shared = flat_statements([stage]), shared
         values = stage.in_registers if isinstance(stage, LoopNest) else set()
         used = program.buffers(block)
         self.buffers = [buffer for buffer in used if buffer not in values]
@@ -92,7 +93,11 @@ class Function(Writer):
         """A function that shares the range among threads, given the name of this one."""
         axis = self.shared
         assert axis is not None
-        sizes = integer(axis.extent), "16" if axis == nest.along else "1", integer(nest.cycles)
+        sizes = (
+            integer(axis.extent),
+            "16" if axis == nest.vector_axis else "1",
+            integer(nest.cycles),
+        )
         passed = ", ".join(self._parameters)
         part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({passed}, low, high); }}"
         return f"({self._formals}) {{\n  threads.share({', '.join(sizes)}, {part});\n}}"
@@ -106,7 +111,7 @@ class Function(Writer):
 
     def _loops(self, stack: ExitStack, axes: Axes, nest: LoopNest | None = None) -> None:
         """The axis of a loop nest's vectors is innermost."""
-        along = nest.along if nest else None
+        along = nest.vector_axis if nest else None
         for axis in sorted(axes, key=lambda axis: axis == along):
             name, ranged = axis.symbol, axis == self.shared
             low, high = ("low", "high") if ranged else ("0", integer(axis.extent))
@@ -117,7 +122,7 @@ class Function(Writer):
 
     def _nest(self, nest: LoopNest) -> None:
         lanes = None
-        if along := nest.along:
+        if along := nest.vector_axis:
             fills_vectors = sym.mod(along.extent, nest.lanes) == 0
             left = None if fills_vectors else f"{integer(along.extent)} - {along.symbol}"
             lanes = VectorWriter(along.symbol, nest.lanes, left, self._load, self._values)
@@ -147,7 +152,7 @@ class Function(Writer):
 
     def _reduce(self, nest: LoopNest, lanes: VectorWriter | None) -> None:
         inner = nest.assigns[0].reduce_axes
-        across = lanes if nest.along in inner else None
+        across = lanes if nest.vector_axis in inner else None
         for k, assign in enumerate(nest.assigns):
             dtype = assign.value.dtype
             nothing = expr.identity(assign.reduce_op, dtype)
@@ -259,13 +264,13 @@ class Function(Writer):
         sizes = integer(product.rows), integer(n.extent), length
         lanes = self._vector_bytes // int(product.c.dtype.itemsize)
         cycles = f"(p.m + {16 if self._far else 4}) * p.n * p.k / {2 * lanes}"
-        flags = f"{int(product.rows == 1)}, {int(product.fetches)}"
-        call = f"product::{product.kind}<{product.vectors}, {flags}>"
+        flags = f"{int(product.rows == 1)}, {int(product.prefetches)}"
+        call = f"product::{product.kernel}<{product.panel_vectors}, {flags}>"
         with ExitStack() as stack:
             self._loops(stack, product.outer)
             fields = ", ".join((*parts, *sizes, *map(operand, product.coding)))
             self.line(f"const product::Operands<{', '.join(kinds)}> p{{{fields}}};")
             self.line(
-                f"threads.share(p.n, {product.vectors * lanes}, {cycles}, "
+                f"threads.share(p.n, {product.panel_vectors * lanes}, {cycles}, "
                 f"[&](i64 from, i64 to) {{ {call}(p, from, to, threads.backwards); }});"
             )

@@ -1,87 +1,28 @@
 """Groups statements into loop nests, and chooses the axis along which the vectors of each run."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx_ir import DataType
 
 from ... import symbolic as sym
-from ...symbolic import Int
-from ..analysis import dependence, work
+from ..analysis import dependence
 from ..analysis.dependence import Access
 from ..cpu_cost import read_cycles
 from ..ir import program
 from ..ir.expr import BOOL, TRUE, Buffer, Expr
-from ..ir.program import ARG_OPS, Assign, Axes, Axis, Block, If, Loop, Statement, stride
+from ..ir.program import ARG_OPS, Assign, Axis, Block, If, Loop, stride
 from ..ir.shapes import Values, value
 from . import products
-from .products import MatmulCall, Packer
+from .config import TileConfig
+from .packing import Packer
+from .products import MatmulCall
+from .stages import ControlFlow, LoopNest, Stage, flat_statements, leaves
 from .vectors import cost_of, lane_test
 
 _LOOK_BACK = 6  # nests that a statement may pass, to join an earlier one
 _NEST, _ACROSS = 6, 12  # half cycles, to enter a loop and to fold a vector's lanes
-
-
-@dataclass(eq=False)
-class LoopNest:
-    """One loop nest. Its statements have the same axes, and meet only at their own index."""
-
-    assigns: list[Assign]
-    along: Axis | None = None
-    """The axis, or the reduced axis, along which vectors run."""
-    lanes: int = 1
-    cycles: Int = 0
-    in_registers: set[Buffer] = field(default_factory=set)
-    """Buffers that nothing outside reads, and that so need no memory."""
-
-    @property
-    def axes(self) -> Axes:
-        return self.assigns[0].axes
-
-
-@dataclass(frozen=True)
-class ControlFlow:
-    """An If with its two branches, or an inner loop with its body."""
-
-    statement: If | Loop
-    parts: tuple[list["Stage"], ...]
-
-
-Stage = LoopNest | MatmulCall | ControlFlow
-
-
-def leaves(stages: Sequence[Stage], times: Int = 1) -> Iterator[tuple[LoopNest | MatmulCall, Int]]:
-    """Each with how often it runs."""
-    for stage in stages:
-        if isinstance(stage, ControlFlow):
-            more = work.trip_count(stage.statement) if isinstance(stage.statement, Loop) else 1
-            for part in stage.parts:
-                yield from leaves(part, times * more)
-        else:
-            yield stage, times
-
-
-def statements(stage: Stage) -> Block:
-    if isinstance(stage, MatmulCall):
-        return (replace(stage.assign, value=stage.term),)
-    if isinstance(stage, LoopNest):
-        return tuple(stage.assigns)
-    inner = (s for part in stage.parts for found in part for s in statements(found))
-    return (program.with_blocks(stage.statement, lambda _: ()), *inner)
-
-
-def as_block(stages: Sequence[Stage]) -> Block:
-    """Return the statements that these stages run, nested as they are."""
-    block: list[Statement] = []
-    for stage in stages:
-        if not isinstance(stage, ControlFlow):
-            block += statements(stage)
-        elif isinstance(stage.statement, If):
-            block.append(If(stage.statement.condition, *map(as_block, stage.parts)))
-        else:
-            block.append(replace(stage.statement, body=as_block(stage.parts[0])))
-    return tuple(block)
 
 
 def _widest(x: Expr, along: sym.Symbol) -> int:
@@ -111,10 +52,12 @@ def transposed_axes(assign: Assign) -> tuple[Axis, Axis] | None:
 
 
 class NestBuilder:
-    def __init__(self, vector_bytes: int, values: Values, packer: Packer) -> None:
+    def __init__(
+        self, vector_bytes: int, config: TileConfig, values: Values, packer: Packer
+    ) -> None:
         """`values` are those of a usual run."""
         self._bytes, self._values, self._packer = vector_bytes, values, packer
-        self._copies = 0
+        self._config, self._copies = config, 0
 
     def build(self, block: Block) -> list[Stage]:
         stages: list[Stage] = []
@@ -127,17 +70,19 @@ class NestBuilder:
             elif product := self.as_product(statement):
                 for copy in product.copies:
                     self._place(copy, stages)
-                stages.append(self._packer.packed(product))
+                stages.append(self._packer.pack(product))
             else:
                 self._place(statement, stages)
         return stages
 
     def as_product(self, assign: Assign) -> MatmulCall | None:
         self._copies += 1
-        found = products.match(assign, self._bytes, f"factor{self._copies}", self._values)
+        found = products.match(
+            assign, self._bytes, self._config, f"factor{self._copies}", self._values
+        )
         if found is None:
             return None
-        likely = replace(found, kind="packed") if self._packer.may_pack(found) else found
+        likely = replace(found, kernel="packed") if self._packer.may_pack(found) else found
         cycles = likely.cycles(self._bytes, self._values)
         cycles += sum(self._vectorised([copy]).cycles for copy in found.copies)
         plain = self._vectorised([assign]).cycles
@@ -149,7 +94,9 @@ class NestBuilder:
             earlier = stages[at]
             if isinstance(earlier, ControlFlow):
                 break
-            conflicts = dependence.conflicts(program.assignments(statements(earlier)), assign)
+            conflicts = dependence.conflicts(
+                program.assignments(flat_statements([earlier])), assign
+            )
             if isinstance(earlier, LoopNest) and _can_join(earlier, assign, conflicts):
                 joined = self._vectorised([*earlier.assigns, assign])
                 apart = value(earlier.cycles + alone.cycles, self._values)
@@ -220,11 +167,10 @@ def _can_join(nest: LoopNest, assign: Assign, conflicts: list[tuple[Access, Acce
     )
 
 
-def mark_register_buffers(parts: Sequence[Sequence[Stage]], single: set[Buffer]) -> None:
+def mark_register_buffers(stages: Sequence[Stage], single: set[Buffer]) -> None:
     """Fills in each nest's `in_registers`. `single` has the buffers that one assignment fills."""
-    everything = [s for stages in parts for stage in stages for s in statements(stage)]
-    reads = Counter(program.reads(everything))
-    for nest, _ in (found for stages in parts for found in leaves(stages)):
+    reads = Counter(program.reads(flat_statements(stages)))
+    for nest in leaves(stages):
         if isinstance(nest, LoopNest) and not nest.assigns[0].reduce_op:
             inside = Counter(program.reads(nest.assigns))
             indices = (

@@ -5,7 +5,7 @@ layout of the right operand. The left operand is first copied, unless it is a pl
 """
 
 from collections.abc import Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -15,16 +15,15 @@ from ... import symbolic as sym
 from ...symbolic import Int
 from ..analysis import matmul
 from ..analysis.matmul import Encoding, Granularity, Matmul
-from ..cpu_cost import L2_BYTES, read_cycles
+from ..cpu_cost import read_cycles
 from ..ir import expr, program
 from ..ir.expr import DOUBLE, FLOAT, HALVES, TRUE, Buffer, Expr
 from ..ir.program import Assign, Axes, Axis, stride
 from ..ir.shapes import Values, value
+from .config import TileConfig
 
-_MOST_PACKED = 32 << 20  # bytes. ORT keeps the originals, so larger weights are used as they lie.
-_STREAMING_ROWS = 16  # Up to so many rows, a product is as fast as its weights can be read.
+MAX_STREAMING_ROWS = 16  # Up to so many rows, a product is as fast as its weights can be read.
 _TRANSPOSING_ROWS = 32  # From so many rows on, it pays to transpose `a` and `c` for a `b` along K.
-_MAX_PANEL_VECTORS = 4  # With more, a tile's sums would not fit in the registers.
 
 KernelName: TypeAlias = Literal["packed", "in_place", "dots", "turned"]
 """The name of a function in `product.h`."""
@@ -78,14 +77,14 @@ class MatmulCall:
     b: Expr
     """Plain loads, which are valid if `valid` holds. Else the result is 0."""
     valid: Expr
-    kind: KernelName
-    vectors: int
+    kernel: KernelName
+    panel_vectors: int
     """How many a panel is wide."""
     copies: tuple[Assign, ...] = ()
     """They make `a`, if the product's own factor is no plain load, and fill the `coding`."""
     coding: tuple[Expr, ...] = ()
     """Loads of a zero point and a scale, if `b` stands for `(b - zero) * scale`."""
-    fetches: bool = False
+    prefetches: bool = False
     """It has many rows, during which it fetches the next panel of `b`."""
 
     @property
@@ -110,19 +109,19 @@ class MatmulCall:
         lanes = vector_bytes // int(self.c.dtype.itemsize)
         n, k, rows = self.n.extent, self.k.extent, self.rows
         nbytes = n * k * int(self.b.dtype.itemsize)
-        if self.kind == "dots":
+        if self.kernel == "dots":
             work = rows * n * (sym.ceildiv(k, lanes) * 3 + 16) // 4
         else:  # With few sums under way, each waits 4 cycles for the last.
             work = (
                 k
-                * sym.ceildiv(n, self.vectors * lanes)
-                * sym.maximum(rows * self.vectors * 9 // 16, 4)
+                * sym.ceildiv(n, self.panel_vectors * lanes)
+                * sym.maximum(rows * self.panel_vectors * 9 // 16, 4)
             )
-        if self.kind == "turned":
+        if self.kernel == "turned":
             work += rows * (n + k)
-        elif self.kind == "in_place" and stride(self.b, self.n.symbol) != 1:
+        elif self.kernel == "in_place" and stride(self.b, self.n.symbol) != 1:
             work += 2 * n * k
-        elif self.kind == "in_place" and self.fetches:
+        elif self.kernel == "in_place" and self.prefetches:
             work += nbytes // 16
         work *= 1 if self.c.dtype.is_floating_point() else 4
         return sym.product(program.extents(self.outer)) * (work + 40)
@@ -159,7 +158,9 @@ def _run_of(axes: Axes, *loads: Expr) -> Axes:
     return ()
 
 
-def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> MatmulCall | None:
+def match(
+    assign: Assign, vector_bytes: int, config: TileConfig, name: str, usual: Values
+) -> MatmulCall | None:
     """Return the assignment as a call of a micro-kernel, or None if no kernel takes it.
 
     Any buffers that the call needs are named after `name`. `usual` are the sizes to tune for.
@@ -188,11 +189,11 @@ def match(assign: Assign, vector_bytes: int, name: str, usual: Values) -> Matmul
         copies.append(copy)
         coding.append(column)
 
-    vectors = _panel_vectors(n, vector_bytes // int(product.accumulator.itemsize))
-    fetches = not kernel.along_k and rows > _STREAMING_ROWS
+    vectors = _panel_vectors(n, vector_bytes // int(product.accumulator.itemsize), config)
+    prefetches = not kernel.along_k and rows > MAX_STREAMING_ROWS
     return MatmulCall(
         assign, outer, m, n, k, a, right.stored, right.valid, kernel.name, vectors,
-        tuple(copies), tuple(coding), fetches,
+        tuple(copies), tuple(coding), prefetches,
     )  # fmt: skip
 
 
@@ -240,53 +241,8 @@ def _coding(product: Matmul) -> dict[str, Expr]:
     }
 
 
-def _panel_vectors(n: Axis, lanes: int) -> int:
+def _panel_vectors(n: Axis, lanes: int, config: TileConfig) -> int:
     """Return how many vectors wide a panel of `b` is: 1, 2 or 4."""
     if isinstance(n.extent, int) and n.extent <= 2 * lanes:
-        return -(-n.extent // lanes)
-    return _MAX_PANEL_VECTORS
-
-
-class Packer:
-    """Lays constant weights out as panels, once, if they are few enough to hold twice."""
-
-    def __init__(self, constants: Set[Buffer], vector_bytes: int, usual: Values) -> None:
-        self._vector_bytes, self._usual, self._left = vector_bytes, usual, _MOST_PACKED
-        self._total = sum(n for buffer in constants if isinstance(n := buffer.nbytes, int))
-        self._constants = constants if self._total <= _MOST_PACKED else frozenset()
-        self.packings: dict[object, Assign] = {}
-
-    def may_pack(self, product: MatmulCall) -> bool:
-        b, n, k = product.b, product.n, product.k
-        if self._total > 4 * L2_BYTES and self._has_few_rows(product):
-            return False  # Several runs side by side come faster from memory than one.
-        invariant = b.buffer in self._constants or (
-            b.buffer is not None and b.buffer.kind == "table"
-        )
-        alone = b.symbols <= {n.symbol, k.symbol} and all(i.symbolic is not None for i in b.args)
-        return (
-            invariant and alone and product.valid == TRUE and isinstance(n.extent * k.extent, int)
-        )
-
-    def _has_few_rows(self, product: MatmulCall) -> bool:
-        return value(product.rows, self._usual) <= _STREAMING_ROWS
-
-    def packed(self, product: MatmulCall) -> MatmulCall:
-        if not self.may_pack(product):
-            return product
-        b, n, k = product.b, product.n, product.k
-        width = product.vectors * self._vector_bytes // int(product.c.dtype.itemsize)
-        shape = sym.ceildiv(n.extent, width), k.extent, width
-        panel, row, lane = axes = tuple(Axis.named(f"i{j}", size) for j, size in enumerate(shape))
-        column = panel.value * width + lane.value
-        source = expr.substitute(b, {n.symbol: column, k.symbol: row.value})
-        source = expr.guard(expr.index(column) < expr.index(n.extent), source)
-        if (source, shape) not in self.packings:
-            target = Buffer(f"packed{len(self.packings)}", "packed", b.dtype, shape)
-            if not sym.le(target.nbytes, self._left):
-                return product
-            self._left -= value(target.nbytes, {})
-            self.packings[source, shape] = Assign(axes, target, program.indices(axes), source)
-        panels = self.packings[source, shape].target[(expr.ZERO,) * 3]
-        fetches = self._total > L2_BYTES and not self._has_few_rows(product)
-        return replace(product, b=panels, kind="packed", fetches=fetches)
+        return min(-(-n.extent // lanes), config.max_panel_vectors)
+    return config.max_panel_vectors

@@ -13,13 +13,14 @@ from ..ir import program
 from ..ir.expr import TRUE, Buffer, Expr
 from ..ir.program import Axis, If, Program
 from ..ir.shapes import Values, typical, value
-from ..kernel import ENTRY, Geometry, KernelSource, Parameter, Role
+from ..kernel import ENTRY, KernelSource, Parameter, Role
 from . import nests
 from .functions import Function, load_text
-from .nests import ControlFlow, LoopNest, Stage
+from .geometry import CpuGeometry
 from .products import MatmulCall
 from .schedule import TileSchedule
-from .tiles import AHEAD, FROM, STEPS
+from .stages import ControlFlow, LoopNest, Stage, leaves
+from .tiles import BLOCK_CAPACITY, BLOCK_START, BLOCK_STEPS
 
 # No fast-math: these only say that nothing reads errno or the exception flags.
 OPTIONS = (
@@ -41,10 +42,7 @@ def render(loop_program: Program, schedule: TileSchedule, threads: int) -> list[
     text, flags = writer.source(), (*OPTIONS, *schedule.processor.flags)
 
     def launch(packs: bool) -> KernelSource:
-        def geometry(values: Values, resident: int) -> Geometry:
-            found = schedule.geometry(threads, values, resident)
-            return found._replace(values={**found.values, "packs": packs})
-
+        geometry = CpuGeometry(schedule.sizer, threads, packs)
         # Packing has no outputs and no scratch yet.
         needed = (Role.INPUT, Role.PACKED, Role.NUMBER)
         parameters = (
@@ -60,8 +58,8 @@ class _Steps(Writer):
     def __init__(self, schedule: TileSchedule, loop_program: Program) -> None:
         super().__init__()
         self._schedule, self._loop = schedule, schedule.program.loop
-        packing = tuple(schedule.packer.packings.values())
-        self._block = (*packing, *schedule.block)
+        packing = schedule.packer.statements
+        self._block = (*packing, *schedule.statements)
         self._used = program.buffers(self._block)
         self._faults = {flag: k for k, flag in enumerate(loop_program.faults, 1)}
         self._control = StepControl(self, self._loop, self._text)
@@ -71,14 +69,14 @@ class _Steps(Writer):
             "packs",
             "tasks",
             "helpers",
-            str(AHEAD),
+            str(BLOCK_CAPACITY),
             *(str(c.capacity) for c in schedule.dynamic_axes),
         ]
         self.parameters = [
             *kernel.number_parameters(loop_program, self._block),
             *kernel.numbers(names),
-            Parameter("pitch", Role.NUMBER, schedule.scratch_bytes),
-            Parameter("scratch", Role.WORK, schedule.scratch_bytes * sym.symbol("tasks")),
+            Parameter("pitch", Role.NUMBER, schedule.scratch.total_bytes()),
+            Parameter("scratch", Role.WORK, schedule.scratch.total_bytes() * sym.symbol("tasks")),
         ]
         if self._faults or self._metered or self._loop.go != TRUE:
             self.parameters.append(Parameter("status", Role.STATUS))
@@ -90,12 +88,8 @@ class _Steps(Writer):
         processor = self._schedule.processor
         headers = [cxx.header(name, str(__package__)) for name in ("vector.h", "math.h", "host.h")]
         headers.insert(0, f"constexpr int VECTOR_BYTES = {processor.vector_bytes};")
-        products = any(
-            isinstance(s, MatmulCall)
-            for part in self._schedule.parts
-            for s, _ in nests.leaves(part)
-        )
-        inlined = sum(1 for _ in nests.leaves(self._schedule.body)) <= _MAX_INLINED
+        products = any(isinstance(s, MatmulCall) for s in leaves(self._schedule.stages))
+        inlined = sum(1 for _ in leaves(self._schedule.body)) <= _MAX_INLINED
         kind = "static FUNCTION" if inlined else "static OUT_OF_LINE"
         count = len(self.parameters)
         lines = [
@@ -114,7 +108,7 @@ class _Steps(Writer):
         return "\n".join(lines) + "\n"
 
     def _pointer(self, buffer: Buffer) -> str:
-        kind, slots = TYPES[buffer.dtype], self._schedule.slots[0]
+        kind, slots = TYPES[buffer.dtype], self._schedule.scratch.slot_of
         if buffer.kind == "fault":
             return f"status, {self._faults[buffer]}"
         if buffer.kind == "table":
@@ -131,7 +125,8 @@ class _Steps(Writer):
         return cxx.expression(x, self._load)
 
     def everything(self) -> None:
-        schedule, (slots, sizes) = self._schedule, self._schedule.slots
+        schedule = self._schedule
+        slots, sizes = schedule.scratch.slot_of, schedule.scratch.slot_bytes
         with self.braces(
             "static void run(const u64* __restrict words, const Host* host, i64 task)"
         ):
@@ -169,15 +164,15 @@ class _Steps(Writer):
         control.declare_growing_sizes()
         self._stages(schedule.before)
         with self.braces(f"while ({control.condition('t < last')})"):
-            steps = f"least({AHEAD}, last - t)" if schedule.early or schedule.late else "last - t"
-            self.line(f"const i64 {FROM} = t, {STEPS} = {steps};")
-            self._stages(schedule.early)
-            with self.braces(f"while ({control.condition(f't < {FROM} + {STEPS}')})"):
+            steps = f"least({BLOCK_CAPACITY}, last - t)" if schedule.hoisted else "last - t"
+            self.line(f"const i64 {BLOCK_START} = t, {BLOCK_STEPS} = {steps};")
+            self._stages(schedule.block_prologue)
+            with self.braces(f"while ({control.condition(f't < {BLOCK_START} + {BLOCK_STEPS}')})"):
                 if schedule.products:
                     self.line("threads.backwards = t & 1;")
                 self._stages(schedule.body)
                 control.advance()
-            self._stages(schedule.late)
+            self._stages(schedule.block_epilogue)
         if control.is_fuelled:
             self.line("if (left < 0) status->starved = 1;")
         if updates := control.status_updates():
@@ -192,8 +187,8 @@ class _Steps(Writer):
                 self.lines[-1] += "();"
             return
         for stage in stages:
-            if pair := self._schedule.swappable_copy(stage):
-                a, b = (f"slot[{self._schedule.slots[0][buffer]}]" for buffer in pair)
+            if pair := self._schedule.scratch.swappable_copy(stage):
+                a, b = (f"slot[{self._schedule.scratch.slot_of[buffer]}]" for buffer in pair)
                 self.line(f"next = {a}, {a} = {b}, {b} = next;")
             elif not isinstance(stage, ControlFlow):
                 self._call(stage)
@@ -209,12 +204,12 @@ class _Steps(Writer):
     def _call(self, stage: LoopNest | MatmulCall) -> None:
         schedule, shared = self._schedule, None
         if isinstance(stage, LoopNest) and not schedule.tiled_axes:
-            shared = _axis_to_share(stage, schedule.usual)
+            shared = _axis_to_share(stage, schedule.tuning_sizes)
         function = Function(
             stage,
             schedule.processor.vector_bytes,
             shared,
-            schedule.far_weights,
+            schedule.weights_exceed_l2,
             schedule.tile_starts,
         )
         name = self._named_function(function.text)

@@ -1,6 +1,21 @@
-"""A loop on the CPU: its tiles of rows, the stages of each step, and how many threads take part."""
+"""Turns a loop's program into the stages that one tile of rows runs on the CPU.
 
-import math
+A *tile* is a group of independent rows, which goes through all of its steps before the next tile
+starts, so that its state stays in the cache. A *block* is a run of consecutive steps. Work that
+needs no state is hoisted out of the step, and done for a whole block at once:
+
+    for each tile:
+        before                  sets up the state
+        for each block:
+            block_prologue      products of inputs with weights, and transposes of inputs
+            for each step:
+                body
+            block_epilogue      transposes of outputs
+        after                   writes the final state
+
+Each of the five parts is a list of stages (see `stages.py`). `render.py` writes them as C++.
+"""
+
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
@@ -8,279 +23,207 @@ from functools import cached_property
 from ... import symbolic as sym
 from ...symbolic import Int
 from ..analysis.dependence import defined_once
-from ..analysis.liveness import LiveRange, copy_source, live_ranges, reuse_buffers
 from ..cpu_cost import L2_BYTES
 from ..ir import program
 from ..ir.expr import Buffer
-from ..ir.program import Assign, NotFusable, Program, stride
-from ..ir.shapes import Values, upper, value
+from ..ir.program import Assign, Program, stride
+from ..ir.shapes import Values, value
 from ..ir.verify import after_every_pass, verify, verify_fragment
-from ..kernel import Geometry
 from ..passes.hoist_matmuls import hoist_in_blocks
 from ..passes.tiling import TiledAxis
-from . import nests, tiles
-from .nests import LoopNest, NestBuilder, Stage
+from . import tiles
+from .config import TileConfig
+from .geometry import CutAxis, TileSizer, tile_values
+from .nests import NestBuilder, mark_register_buffers, transposed_axes
+from .packing import Packer
 from .processor import Processor
-from .products import MatmulCall, Packer
-from .tiles import AHEAD, FROM, STEPS
+from .products import MatmulCall
+from .scratch import ScratchLayout
+from .stages import (
+    Leaf,
+    LoopNest,
+    Stage,
+    counted_leaves,
+    flat_statements,
+    leaves,
+    nested_statements,
+)
+from .tiles import BLOCK_CAPACITY, BLOCK_START, BLOCK_STEPS
 
-_L1_BYTES = 24 << 10  # that a tile may count on
-_PRODUCT_ROWS = 96  # From this many on, a product gains no more from reusing its weights.
-_STRIDED_ROWS = 8  # Each takes a line of the cache, perhaps all in one set.
-_TRANSPOSED_ROWS, _TRANSPOSED_STEPS = 32, 128
-_WORTH_THREADS = 250_000  # cycles of a whole launch
+# A tile's real size depends on its stages, so the stages are chosen for a middling tile.
+_TUNING_TILE_ROWS = 64  # at most, along each axis
+_TUNING_BLOCK_STEPS = 16
 
 
 class TileSchedule:
+    """The stages of one tile, with their scratch and their estimated cycles."""
+
     def __init__(
         self,
         loop_program: Program,
         tiled_axes: Sequence[TiledAxis],
-        inner: TiledAxis | None,
+        vector_axis: TiledAxis | None,
         processor: Processor,
-        constants: Set[Buffer],
-        usual: Values,
+        config: TileConfig,
+        weights: Set[Buffer],
+        tuning_sizes: Values,
     ) -> None:
-        """`loop_program` is the program of one row along the `tiled_axes`.
+        """Schedule `loop_program`, which is the program of one row along the `tiled_axes`.
 
-        `usual` are the sizes to tune for.
+        Rows lie side by side along `vector_axis`, if there is one. `weights` are the constant
+        factors of products. Every choice is made for a run with the `tuning_sizes`.
         """
-        self.tiled_axes, self.inner, self.processor = tiled_axes, inner, processor
-        loop_program = (
-            tiles.tile_program(loop_program, tiled_axes, inner) if tiled_axes else loop_program
-        )
-        extents = {tiled: value(tiled.axis.extent, usual) for tiled in self.dynamic_axes}
-        usual = {**usual, **self._tile_values({c: min(n, 64) for c, n in extents.items()}, 16)}
-        self.packer = Packer(constants, processor.vector_bytes, usual)
-        nest_builder = NestBuilder(processor.vector_bytes, usual, self.packer)
+        self.tiled_axes = tiled_axes
+        self.vector_axis = vector_axis
+        self.processor = processor
+        self.config = config
+        self.dynamic_axes = [tiled for tiled in tiled_axes if tiled.start != 0]
+        """The row axes whose tiles are sized anew for each run."""
+        self.tile_starts = {s for tiled in self.dynamic_axes for s in sym.symbols(tiled.start)}
+        """The symbols that say where a tile begins along each of those axes."""
+        self._cut_axes = tuple(map(self._cut_axis, self.dynamic_axes))
+        tile = [min(value(a.extent, tuning_sizes), _TUNING_TILE_ROWS) for a in self._cut_axes]
+        self.tuning_sizes = {
+            **tuning_sizes,
+            **tile_values(self._cut_axes, tile, _TUNING_BLOCK_STEPS),
+        }
 
-        def is_early(assign: Assign) -> bool:
+        if tiled_axes:
+            loop_program = tiles.tile_program(loop_program, tiled_axes, vector_axis)
+        self.packer = Packer(weights, processor.vector_bytes, self.tuning_sizes)
+        self._build_stages(loop_program)
+        self.statements = flat_statements(self.stages)
+        if after_every_pass():
+            self._verify()
+        read_by_condition = {buffer for buffer, _ in self.program.loop.go.loads()}
+        mark_register_buffers(self.stages, defined_once(self.statements) - read_by_condition)
+
+        repeated = leaves(self.block_prologue + self.body)
+        self.products = [leaf for leaf in repeated if isinstance(leaf, MatmulCall)]
+        self._weight_bytes = _weight_bytes(self.products)
+        self.weights_exceed_l2 = value(self._weight_bytes, self.tuning_sizes) > L2_BYTES
+
+    def _cut_axis(self, tiled: TiledAxis) -> CutAxis:
+        names = str(tiled.start), str(tiled.count), str(tiled.capacity)
+        return CutAxis(tiled.axis.extent, *names, is_vectorised=tiled is self.vector_axis)
+
+    def _new_builder(self) -> NestBuilder:
+        vector_bytes = self.processor.vector_bytes
+        return NestBuilder(vector_bytes, self.config, self.tuning_sizes, self.packer)
+
+    def _build_stages(self, tile_program: Program) -> None:
+        """Hoist work out of the step, and group the statements of each part into stages."""
+        builder, loop = self._new_builder(), tile_program.loop
+
+        def is_worth_hoisting(assign: Assign) -> bool:
             """Return whether it is a product with fixed weights, or stages an input."""
-            call = nest_builder.as_product(assign) if assign.is_product else None
-            if call is not None and call.b.symbols.isdisjoint(loop_program.loop.varying):
+            call = builder.as_product(assign) if assign.is_product else None
+            if call is not None and call.b.symbols.isdisjoint(loop.varying):
                 return True
             return tiles.stages_input(assign)
 
-        steps = TiledAxis(loop_program.loop.counter, FROM, STEPS, AHEAD)
-        early, self.program, late = hoist_in_blocks(
-            loop_program, steps, is_early, tiles.delivers_output
+        block = TiledAxis(loop.counter, BLOCK_START, BLOCK_STEPS, BLOCK_CAPACITY)
+        prologue, self.program, epilogue = hoist_in_blocks(
+            tile_program, block, is_worth_hoisting, tiles.delivers_output
         )
-        blocks = self.program.before, early, self.program.loop.body, late, self.program.after
-        self.parts = [*map(nest_builder.build, blocks)]
-        self.before, self.early, self.body, self.late, self.after = self.parts
-        self.packing = NestBuilder(processor.vector_bytes, usual, self.packer).build(
-            tuple(self.packer.packings.values())
-        )
-        self.block = tuple(
-            s for part in self.parts for stage in part for s in nests.statements(stage)
-        )
-        if after_every_pass():
-            self._verify()
-        held = {b for b, _ in self.program.loop.go.loads()}
-        nests.mark_register_buffers(self.parts, defined_once(self.block) - held)
-        self._cycles = [
-            self._total(stages, usual) for stages in (self.early + self.late, self.body)
-        ]
-        self.products = [
-            s for s, _ in nests.leaves(self.early + self.body) if isinstance(s, MatmulCall)
-        ]
-        self.usual, self.far_weights = usual, value(self._weight_bytes, usual) > L2_BYTES
-
-    def _verify(self) -> None:
-        """Check the stages as a program, in which a block of steps is the whole loop."""
-        before, early, body, late, after = (nests.as_block(p) for p in self.parts)
-        loop = replace(self.program.loop, body=body)
-        verify(replace(self.program, before=before + early, loop=loop, after=late + after))
-        verify_fragment(early + late + nests.as_block(self.packing), ())
+        self.before = builder.build(self.program.before)
+        self.block_prologue = builder.build(prologue)
+        self.body = builder.build(self.program.loop.body)
+        self.block_epilogue = builder.build(epilogue)
+        self.after = builder.build(self.program.after)
+        self.packing = self._new_builder().build(self.packer.statements)
+        """The stages that pack the weights. They run once, in a launch of their own."""
 
     @property
-    def dynamic_axes(self) -> list[TiledAxis]:
-        """Those whose tiles are sized for each run."""
-        return [tiled for tiled in self.tiled_axes if tiled.start != 0]
+    def stages(self) -> list[Stage]:
+        """The stages of all five parts, in their order."""
+        return self.before + self.block_prologue + self.body + self.block_epilogue + self.after
+
+    @property
+    def hoisted(self) -> list[Stage]:
+        """The stages that run once for each block of steps."""
+        return self.block_prologue + self.block_epilogue
+
+    def _verify(self) -> None:
+        """Check the stages as a program, in which one block of steps is the whole loop."""
+        before = nested_statements(self.before + self.block_prologue)
+        loop = replace(self.program.loop, body=nested_statements(self.body))
+        after = nested_statements(self.block_epilogue + self.after)
+        verify(replace(self.program, before=before, loop=loop, after=after))
+        verify_fragment(nested_statements(self.hoisted + self.packing), ())
 
     @cached_property
-    def tile_starts(self) -> set[sym.Symbol]:
-        """The symbols that say where a tile begins along each row axis."""
-        return {symbol for tiled in self.dynamic_axes for symbol in sym.symbols(tiled.start)}
+    def scratch(self) -> ScratchLayout:
+        limits: dict[Int, Int] = {tiled.count: tiled.capacity for tiled in self.dynamic_axes}
+        limits[BLOCK_STEPS] = BLOCK_CAPACITY
+        outside = self.before + self.hoisted + self.after
+        return ScratchLayout(self.body, outside, self.program.loop.go, limits)
 
-    def _tile_values(self, sizes: dict[TiledAxis, int], steps: int) -> dict[str, int]:
-        found = {str(FROM): 0, str(STEPS): steps, str(AHEAD): steps}
-        for tiled, size in sizes.items():
-            found |= {str(tiled.start): 0, str(tiled.count): size, str(tiled.capacity): size}
-        return found
-
-    def _total(self, stages: Sequence[Stage], usual: Values) -> Int:
-        return sum(
-            times
-            * (
-                s.cycles
-                if isinstance(s, LoopNest)
-                else s.cycles(self.processor.vector_bytes, usual)
-            )
-            for s, times in nests.leaves(stages)
+    @cached_property
+    def sizer(self) -> TileSizer:
+        """The formulas from which each run's tile size and estimated time follow."""
+        return TileSizer(
+            config=self.config,
+            cut_axes=self._cut_axes,
+            row_extents=tuple(tiled.axis.extent for tiled in self.tiled_axes),
+            scratch_bytes=sum(self.scratch.slot_bytes),
+            weight_bytes=self._weight_bytes,
+            has_products=bool(self.products),
+            all_weights_packed=all(call.kernel == "packed" for call in self.products),
+            strided_tile_rows=self._strided_tile_rows(),
+            block_cycles=self._total_cycles(self.hoisted),
+            step_cycles=self._total_cycles(self.body),
         )
 
-    def capacity_bytes(self, buffer: Buffer) -> Int:
-        """The most bytes that it needs in any tile and step."""
-        most = {sym.as_atom(c.count): c.capacity for c in self.dynamic_axes} | {
-            sym.as_atom(STEPS): AHEAD
-        }
-        sizes = (upper(sym.substitute(size, most)) for size in buffer.shape)  # type: ignore[arg-type]
-        return sym.product(sizes) * int(buffer.dtype.itemsize)
-
-    @cached_property
-    def _live_ranges(self) -> dict[Buffer, LiveRange]:
-        """The first and the last stage of a step that touch each buffer."""
-        return live_ranges(
-            (position, buffer)
-            for position, stage in enumerate(self.body)
-            for buffer in program.buffers(nests.statements(stage))
-        )
-
-    @cached_property
-    def _lasting(self) -> dict[Buffer, None]:
-        """The buffers that are used outside a step."""
-        stages = self.before + self.early + self.late + self.after
-        block = tuple(statement for stage in stages for statement in nests.statements(stage))
-        return dict.fromkeys([*program.buffers(block), *dict(self.program.loop.go.loads())])
-
-    @cached_property
-    def slots(self) -> tuple[dict[Buffer, int], list[Int]]:
-        """Each local buffer's slot of scratch, and each slot's bytes.
-
-        Buffers that live only within a step share a slot where they can.
-        """
-        in_registers = {
-            buffer
-            for part in self.parts
-            for stage, _ in nests.leaves(part)
-            if isinstance(stage, LoopNest)
-            for buffer in stage.in_registers
-        }
-        in_memory = [
-            buffer
-            for buffer in {**self._lasting, **self._live_ranges}
-            if buffer.kind == "local" and buffer not in in_registers
-        ]
-        temporaries = (b for b in in_memory if b.shape and b not in self._lasting)
-        owners = reuse_buffers({b: self._live_ranges[b] for b in temporaries}, self.capacity_bytes)
-        slots: dict[Buffer, int] = {}
-        sizes: list[Int] = []
-        for buffer in in_memory:
-            owner = owners.get(buffer, buffer)
-            if owner is buffer:
-                slots[buffer] = len(sizes)
-                sizes.append(self.capacity_bytes(buffer))
+    def _total_cycles(self, stages: Sequence[Stage]) -> Int:
+        total: Int = 0
+        for leaf, times in counted_leaves(stages):
+            if isinstance(leaf, LoopNest):
+                total += times * leaf.cycles
             else:
-                slots[buffer] = slots[owner]
-        return slots, sizes
+                total += times * leaf.cycles(self.processor.vector_bytes, self.tuning_sizes)
+        return total
 
-    def swappable_copy(self, stage: Stage) -> tuple[Buffer, Buffer] | None:
-        """To and from, if it only copies a buffer of the step that is then done with."""
-        if not isinstance(stage, LoopNest) or len(stage.assigns) > 1 or not stage.axes:
-            return None
-        source = copy_source(assign := stage.assigns[0])
-        done = (
-            source
-            and source not in self._lasting
-            and self.body[self._live_ranges[source].last] is stage
-        )
-        return (assign.target, source) if source and done else None
-
-    @cached_property
-    def scratch_bytes(self) -> Int:
-        """For one thread."""
-        return sum(sym.ceildiv(nbytes, 64) * 64 for nbytes in self.slots[1])
-
-    @cached_property
-    def _weight_bytes(self) -> Int:
-        shared = {p.b.buffer: p for p in self.products if p.b.buffer and p.b.buffer.kind != "local"}
-        return sum(p.n.extent * p.k.extent * int(p.b.dtype.itemsize) for p in shared.values())
-
-    @cached_property
-    def _rows_along_time(self) -> int:
-        """The rows of a tile, if each has its steps side by side in memory. Else 0."""
-        counter = self.program.loop.counter.symbol
+    def _strided_tile_rows(self) -> int:
+        """Return a tile's rows if each row has its steps side by side in memory, or else 0."""
+        step = self.program.loop.counter.symbol
         for assign in program.assignments(self.program.loop.body):
-            for x in (*assign.value.nodes(), assign.target[assign.at]):
-                if (
-                    x.buffer
-                    and x.buffer.kind != "local"
-                    and x.symbols & self.tile_starts
-                    and stride(x, counter) in (1, -1)
-                ):
-                    return _STRIDED_ROWS
-        transposes = self.inner and (self.early or self.late) and not self.products
-        return _TRANSPOSED_ROWS if transposes else 0
-
-    def _tiling(self, values: Values, threads: int) -> tuple[dict[str, int], int]:
-        """The values of a full tile's symbols, and how many tiles there are."""
-        extents = {tiled: value(tiled.axis.extent, values) for tiled in self.dynamic_axes}
-        if any(value(tiled.axis.extent, values) == 0 for tiled in self.tiled_axes):
-            raise NotFusable("it has no rows")
-        one = {**values, **self._tile_values(dict.fromkeys(extents, 1), 1)}
-        weights = value(self._weight_bytes, one)
-        rows = max(_L1_BYTES // max(value(sum(self.slots[1]), one), 1), 1)
-        if weights > _L1_BYTES:
-            near = weights <= L2_BYTES and all(p.kind == "packed" for p in self.products)
-            rows = max(rows, _PRODUCT_ROWS * (1 if near else 4))
-        elif self._rows_along_time:
-            rows = self._rows_along_time
-        sizes: dict[TiledAxis, int] = {}
-        for tiled in reversed(sorted(self.dynamic_axes, key=lambda tiled: tiled is self.inner)):  # noqa: C413
-            sizes[tiled] = self._piece(tiled, extents[tiled], -(-extents[tiled] // rows))
-            rows = max(rows // sizes[tiled], 1)
-        # Large weights are better shared out by columns, so that each thread reads only its own.
-        if weights <= L2_BYTES or math.prod(extents.values()) >= _PRODUCT_ROWS * threads:
-            for tiled in self.dynamic_axes:
-                others = math.prod(-(-extents[c] // sizes[c]) for c in sizes if c is not tiled)
-                pieces = -(-extents[tiled] // sizes[tiled])
-                if others * pieces % threads and others * pieces < 8 * threads:
-                    more = threads // math.gcd(others, threads)
-                    sizes[tiled] = self._piece(tiled, extents[tiled], -(-pieces // more) * more)
-        wanted = _PRODUCT_ROWS * (1 if weights <= L2_BYTES else 4)
-        wanted = wanted if self.products else _TRANSPOSED_ROWS * _TRANSPOSED_STEPS
-        steps = min(
-            -(-wanted // math.prod(sizes.values())), max(values["last"] - values["first"], 1)
-        )
-        count = math.prod(-(-extents[tiled] // size) for tiled, size in sizes.items())
-        return self._tile_values(sizes, steps), count
-
-    def _piece(self, tiled: TiledAxis, extent: int, pieces: int) -> int:
-        """The size of so many pieces. Those along vectors are whole lines of the cache."""
-        size = -(-extent // pieces)
-        unit = 1 if tiled is not self.inner else min(self._rows_along_time or 16, 16)
-        return min(-(-size // unit) * unit, extent)
-
-    def cycles(self, values: Values) -> float:
-        """Of one step, on one thread."""
-        tile, count = self._tiling(values, 1)
-        early, body = (value(cycles, {**values, **tile}) for cycles in self._cycles)
-        return count * (early / tile[str(STEPS)] + body + 4)
-
-    def geometry(self, threads: int, values: Values, _resident: int) -> Geometry:
-        worth = self.cycles(values) * (values["last"] - values["first"]) >= _WORTH_THREADS
-        tile, count = self._tiling(values, threads if worth else 1)
-        tasks = min(count, threads) if worth else 1
-        return Geometry(1, values={**tile, "tasks": tasks, "helpers": threads if tasks == 1 else 1})
+            for access in (*assign.value.nodes(), assign.target[assign.at]):
+                if access.buffer is None or access.buffer.kind == "local":
+                    continue
+                if access.symbols & self.tile_starts and stride(access, step) in (1, -1):
+                    return self.config.strided_rows
+        if self.vector_axis and self.hoisted and not self.products:
+            return self.config.transposed_rows  # With no products, only transposes are hoisted.
+        return 0
 
     def __str__(self) -> str:
-        return "\n".join(self._describe())
+        return "\n".join(self._description())
 
-    def _describe(self) -> Iterator[str]:
-        rows = " x ".join(str(tiled.axis.extent) for tiled in self.tiled_axes)
-        yield f"{self.processor.name}; " + (f"tiles of {rows} rows" if rows else "no rows apart")
-        for when, stages in ("for several steps", self.early + self.late), ("in a step", self.body):
-            for stage, _ in nests.leaves(stages):
-                if isinstance(stage, MatmulCall):
-                    size = f"{stage.rows} x {stage.k.extent} x {stage.n.extent}"
-                    yield f"{when}: {stage.assign.target.name} is a product of {size}, {stage.kind}"
-                else:
-                    names, along = ", ".join(a.target.name for a in stage.assigns), stage.along
-                    how = f"{stage.lanes} lanes along {along.extent}" if along else "no vectors"
-                    how = (
-                        "a transposing copy"
-                        if nests.transposed_axes(stage.assigns[0]) and not along
-                        else how
-                    )
-                    yield f"{when}: {names}, with {how}"
+    def _description(self) -> Iterator[str]:
+        extents = " x ".join(str(tiled.axis.extent) for tiled in self.tiled_axes)
+        tiling = f"tiles of {extents} rows" if extents else "no independent rows"
+        yield f"{self.processor.name}; {tiling}"
+        yield str(self.config)
+        for when, stages in ("for several steps", self.hoisted), ("in a step", self.body):
+            for leaf in leaves(stages):
+                yield f"{when}: {_describe(leaf)}"
+
+
+def _weight_bytes(products: Sequence[MatmulCall]) -> Int:
+    """Return the bytes of the right operands that are not a tile's own, counting each once."""
+    by_buffer = {p.b.buffer: p for p in products if p.b.buffer and p.b.buffer.kind != "local"}
+    return sum(p.n.extent * p.k.extent * int(p.b.dtype.itemsize) for p in by_buffer.values())
+
+
+def _describe(leaf: Leaf) -> str:
+    """Return what a stage computes and how, in words."""
+    if isinstance(leaf, MatmulCall):
+        size = f"{leaf.rows} x {leaf.k.extent} x {leaf.n.extent}"
+        return f"{leaf.assign.target.name} is a product of {size}, {leaf.kernel}"
+    names = ", ".join(assign.target.name for assign in leaf.assigns)
+    if leaf.vector_axis:
+        return f"{names}, with {leaf.lanes} lanes along {leaf.vector_axis.extent}"
+    if transposed_axes(leaf.assigns[0]):
+        return f"{names}, with a transposing copy"
+    return f"{names}, with no vectors"

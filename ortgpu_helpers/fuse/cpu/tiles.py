@@ -15,18 +15,17 @@ from ..ir.program import Assign, Axes, Axis, Program, Statement, stride
 from ..ir.shapes import varies
 from ..ir.verify import checked
 from ..passes.tiling import TiledAxis, Widener
+from .config import TileConfig
 
-_WHOLE_AXIS = 64  # An inner row axis up to this size is never cut.
-
-FROM, STEPS, AHEAD = (sym.symbol(name) for name in ("from", "steps", "ahead"))
+BLOCK_START, BLOCK_STEPS, BLOCK_CAPACITY = (sym.symbol(name) for name in ("from", "steps", "ahead"))
 """The first of the steps that are taken at once, how many they are, and how many they can be."""
 
 
-def tile_rows(rows: Axes) -> list[TiledAxis]:
+def tile_rows(rows: Axes, config: TileConfig) -> list[TiledAxis]:
     """Return how each row axis is tiled. The size of a tile is a symbol, which each run sets."""
     tiled_axes = []
     for k, axis in enumerate(rows):
-        if k > 0 and sym.le(axis.extent, _WHOLE_AXIS):
+        if k > 0 and sym.le(axis.extent, config.max_uncut_extent):
             tiled_axes.append(TiledAxis(axis, 0, axis.extent, axis.extent))
         else:
             start, count, capacity = (sym.symbol(f"{x}{k}") for x in ("start", "rows", "tile"))

@@ -1,4 +1,7 @@
-"""The kernels that a loop's runs are expected to use, and their launches, found with no device."""
+"""Predicts which kernels a stored loop's runs will use, and how they are launched, with no device.
+
+Compiling ahead of time uses the kernels, and `explain` prints the launches.
+"""
 
 from collections.abc import Iterator, Set
 from contextlib import suppress
@@ -18,38 +21,52 @@ from .kernel import KernelSource
 from .runtime.job import Job, first_pace
 from .runtime.loaded import LoadedCandidate
 
-_MOST_VARIED = 4  # sizes
+_MAX_VARIED_SIZES = 4  # Each adds about 20 samples, and every sample estimates all candidates.
+_HUGE_SIZE = 1 << 20  # Elements. An axis this long fills any GPU by itself.
 
 
-def _samples(lowered: Lowered) -> Iterator[Values]:
-    """Runs in which all sizes are alike, and then ones in which one size is unlike the rest."""
-    yield from (alike := lowered.samples())
-    lengths = {symbol.name for symbol in sym.symbols(lowered.program.loop.counter.extent)}
-    for name in [name for name in lowered.signature.symbols if name not in lengths][:_MOST_VARIED]:
-        yield {**alike[-1], name: 1 << 20}
-        for sizes in alike:
-            yield from ({**alike[-1], name: sizes[name]}, {**sizes, name: 1})
+def _sample_sizes(lowered: Lowered) -> Iterator[Values]:
+    """Yield the sizes of runs in which all are alike, and then of runs in which one stands out."""
+    uniform = lowered.samples()
+    yield from uniform
+    smallest = uniform[-1]
+    step_counts = {symbol.name for symbol in sym.symbols(lowered.program.loop.counter.extent)}
+    widths = [name for name in lowered.signature.symbols if name not in step_counts]
+    for name in widths[:_MAX_VARIED_SIZES]:
+        yield {**smallest, name: _HUGE_SIZE}
+        for sizes in uniform:
+            yield {**smallest, name: sizes[name]}
+            yield {**sizes, name: 1}
 
 
 def candidates(data: bytes, backend: Backend, constants: Set[int] = frozenset()) -> list[Candidate]:
-    """For the declared shapes, the one for large batches first.
+    """Return each candidate that wins for some sizes of the declared shapes.
 
-    There are none if a rank is undeclared, or if only a run can tell whether the loop fits.
+    The one for large batches comes first. There are none if a rank is undeclared, or if only a run
+    can tell whether the loop fuses. `constants` has the positions of the inputs that are weights.
     """
     lowered = loop.parse(data).declared
     if not isinstance(lowered, Lowered):
         return []
-    found = []
-    for sizes in {tuple(sizes.values()): sizes for sizes in _samples(lowered)}.values():
+    distinct_samples = {tuple(sizes.values()): sizes for sizes in _sample_sizes(lowered)}
+    winners = []
+    for sizes in distinct_samples.values():
         with suppress(NotFusable):
-            found.append(choose(backend, lowered, sizes, constants, force=True))
-    return list(dict.fromkeys(found))
+            winners.append(choose(backend, lowered, sizes, constants, force=True))
+    return list(dict.fromkeys(winners))
 
 
 def kernels(data: bytes, backend: Backend, constants: Set[int] = frozenset()) -> list[KernelSource]:
-    """Each candidate's last kernel, which runs the steps, comes before its others."""
-    every = (k for found in candidates(data, backend, constants) for k in reversed(found.kernels))
-    return list({kernel.text: kernel for kernel in every}.values())
+    """Return the distinct kernels of all `candidates`.
+
+    A candidate's last kernel, which runs the steps, is listed before its others.
+    """
+    by_text = {
+        kernel.text: kernel
+        for candidate in candidates(data, backend, constants)
+        for kernel in reversed(candidate.kernels)
+    }
+    return list(by_text.values())
 
 
 class LaunchShape(NamedTuple):
@@ -61,13 +78,20 @@ class LaunchShape(NamedTuple):
 def launches(
     backend: Backend, limits: Limits, lowered: Lowered, chosen: Candidate, sizes: Values
 ) -> list[LaunchShape]:
-    """Those of a run's first span, on a GPU. Its driver may find room for fewer blocks at once."""
+    """Return the launches that a run starts with, on a GPU that has these limits.
+
+    The number of blocks that fit the GPU at once is estimated. A real driver may allow fewer.
+    """
 
     def load(text: str, *_: object) -> SimpleNamespace:
-        number = [kernel.text for kernel in chosen.kernels].index(text)
-        return SimpleNamespace(handle=number, resident_blocks=partial(resident_blocks, limits))
+        """Compile nothing, and give the kernel's position in the candidate as its handle."""
+        position = [kernel.text for kernel in chosen.kernels].index(text)
+        return SimpleNamespace(handle=position, resident_blocks=partial(resident_blocks, limits))
 
-    absent: Any = SimpleNamespace(load=load, is_emulated=False)
-    loaded = LoadedCandidate(absent, lowered, chosen, chosen.kernels, backend.alignment)
-    planned = Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan.launches
-    return [LaunchShape(chosen.kernels[x.kernel].scope, x.blocks, x.threads) for x in planned]
+    stand_in_device: Any = SimpleNamespace(load=load, is_emulated=False)
+    loaded = LoadedCandidate(stand_in_device, lowered, chosen, chosen.kernels, backend.alignment)
+    plan = Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan
+    return [
+        LaunchShape(chosen.kernels[launch.kernel].scope, launch.blocks, launch.threads)
+        for launch in plan.launches
+    ]

@@ -124,7 +124,7 @@ def placeholders(
     stand_ins = []
     for fact in output_facts:
         dtype, shape = fact.dtype, fact.shape
-        if dtype not in DTYPES or shape is None or not all(map(builder.sizes.bounded, shape)):
+        if dtype not in DTYPES or shape is None or not all(map(builder.sizes.is_computable, shape)):
             break
         stand_ins.append(LazyTensor.of(builder.local(supported(dtype), shape), shape))
     return stand_ins

@@ -1,8 +1,12 @@
-"""One operator's node: what its lowering is given, and what is done before and after that."""
+"""Lowers one node that is not control flow: it takes the lowered inputs, and gives the results.
+
+`lower_operator` checks the inputs' types, asks the symbolic evaluator of `graph.analysis` for the
+outputs' shapes, and calls the operator's function with a `LowerContext`. It then attaches to each
+result what the evaluator knows of its elements.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,41 +23,49 @@ from ...symbolic import Shape
 from ..ir.expr import INT64, index
 from ..ir.program import Fault
 from ..refusal import Kind, Name, Refusal, data_dependent_shape, invalid
-from .builder import LazyTensor, ProgramBuilder, facts_of
+from .builder import MAX_INLINE_INTEGERS, LazyTensor, ProgramBuilder, facts_of
 from .sizes import Sizes
 
-# These cannot fail once the evaluator knows every element of the result.
-_ON_SIZES = frozenset(["Gather", "Shape", "Unsqueeze"])
-_SHAPING = frozenset(["ConstantOfShape", "Expand", "Range", "Reshape"])
-# ORT's optimiser writes these into any opset.
-_EARLY = {
+# These cannot fail once the evaluator knows every element of the result, so they need no lowering.
+_FOLDED_BY_EVALUATOR = frozenset(["Gather", "Shape", "Unsqueeze"])
+# These make a shape of the elements of an input.
+_TAKING_A_SHAPE = frozenset(["ConstantOfShape", "Expand", "Range", "Reshape"])
+# ORT's optimiser writes these into any opset. Each has the types of this operator in the newest.
+_IN_ANY_OPSET = {
     "LayerNormalization": "LayerNormalization",
     "SimplifiedLayerNormalization": "RMSNormalization",
 }
-_NEWEST = onnx.defs.onnx_opset_version()
+_NEWEST_OPSET = onnx.defs.onnx_opset_version()
+_MAX_FLOAT_SIZES = 4  # Elements. The evaluator follows no longer float tensor into a shape.
+_MAX_APPLIED_RESULTS = 3  # As many as any operator has that another one is lowered by.
 
 
 @dataclass(frozen=True)
 class LowerContext:
-    """One node with its lowered inputs: what an operator is given."""
+    """One node with its lowered inputs, as an operator's function is given it.
+
+    `call[k]` is input k, which must be present.
+    """
 
     builder: ProgramBuilder
     node: ir.Node
     inputs: Sequence[LazyTensor | None]
     inferred: Sequence[Fact]
+    """What the evaluator knows of each output."""
     operators: Mapping[str, Operator]
 
     def __getitem__(self, k: int) -> LazyTensor:
-        found = self.optional(k)
-        if found is None:
+        x = self.optional(k)
+        if x is None:
             raise invalid(f"input {k} is missing")
-        return found
+        return x
 
     def optional(self, k: int) -> LazyTensor | None:
         return self.inputs[k] if k < len(self.inputs) else None
 
     @property
     def operands(self) -> list[LazyTensor]:
+        """All the inputs, none of which may be left out."""
         return [self[k] for k in range(len(self.inputs))]
 
     @property
@@ -68,34 +80,44 @@ class LowerContext:
         return ops.attribute(self.node, name, default)
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """Those of these that the node has."""
+        """Return the values of those of these attributes that the node has."""
         return {name: self.attribute(name) for name in names if name in self.node.attributes}
 
     def axis(self, default: int = 0) -> int:
+        """Return the `axis` attribute, counted from the front of input 0."""
         return ops.axis(self.attribute("axis", default), self[0].rank)
 
     def shape(self, k: int = 0) -> Shape:
-        """The evaluator's shape for an output."""
-        shape = self.inferred[k].shape
-        if shape is None or not all(map(self.sizes.bounded, shape)):
+        """Return the evaluator's shape for output k."""
+        return self.checked_shape(self.inferred[k].shape)
+
+    def checked_shape(self, shape: Shape | None) -> Shape:
+        """Return a shape, after refusing one that depends on the data or has a negative size."""
+        if shape is None or not all(map(self.sizes.is_computable, shape)):
             raise data_dependent_shape()
         for size in shape:
-            self.sizes.require(size, 0, 2**63, "a size is negative")
+            self.sizes.require_at_least(size, 0, "a size is negative")
         return shape
 
     def fault(self, error: type[Exception], message: str, limit: sym.Int = 0) -> Fault:
-        place = str(Name.of(self.builder.caller or self.node)).replace("{", "{{").replace("}", "}}")
-        if not self.sizes.fixed(limit):  # The host does not learn in which step it was.
-            message, limit = re.sub(r"size (of )?\{limit\}", "changing size", message), 0
-        return Fault(error, f"{place}: {message}", limit)
+        """Return a run-time error that names this node, for `ProgramBuilder.check`.
+
+        The message may hold `{value}`, and also `{limit}` if the limit is invariant. The host does
+        not learn in which step a fault happened, so it cannot work out any other limit.
+        """
+        node = str(Name.of(self.builder.caller or self.node))
+        escaped = node.replace("{", "{{").replace("}", "}}")
+        return Fault(error, f"{escaped}: {message}", limit if self.sizes.is_invariant(limit) else 0)
 
     def apply(self, op: str, *inputs: LazyTensor | None, **attributes: Any) -> list[LazyTensor]:
-        """The first three results of one of ONNX's operators."""
-        node = ir.node(op, [ir.Value() if x else None for x in inputs], attributes, num_outputs=3)
-        with self.builder.defining(self.node, _NEWEST):
+        """Lower one of ONNX's operators, in its newest form, as a part of this node."""
+        values = [ir.Value() if x else None for x in inputs]
+        node = ir.node(op, values, attributes, num_outputs=_MAX_APPLIED_RESULTS)
+        with self.builder.defining(self.node, _NEWEST_OPSET):
             return _lower(self.builder, node, inputs, self.operators)
 
     def op(self, op: str, *inputs: LazyTensor | None, **attributes: Any) -> LazyTensor:
+        """Return the first result of `apply`."""
         return self.apply(op, *inputs, **attributes)[0]
 
 
@@ -103,7 +125,7 @@ Operator = Callable[[LowerContext], LazyTensor | list[LazyTensor]]
 
 
 def operator_of(node: ir.Node) -> str:
-    """Its key in a table of operators."""
+    """Return a node's key in a table of operators."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -113,21 +135,23 @@ def lower_operator(
     inputs: Sequence[LazyTensor | None],
     operators: Mapping[str, Operator],
 ) -> list[LazyTensor]:
-    """A model's layers repeat their arithmetic on sizes, which is done once.
+    """Return a node's results, from an earlier node like it where that is possible.
 
-    So is everything else that they repeat, in a pass that only learns shapes.
+    The layers of a model repeat their arithmetic on sizes, which is lowered only once. A throwaway
+    pass needs nothing but shapes, so it reuses any node whose inputs had the same shapes.
     """
-    alike = builder.sizes.guessing or ops.op(node) == "Shape"
+    only_shapes_matter = builder.sizes.is_throwaway or ops.op(node) == "Shape"
     key = (
         operator_of(node),
         len(node.outputs),
-        *((name, _hashable(found.value)) for name, found in node.attributes.items()),
-        *(x and _identity(x, by_shape=alike) for x in inputs),
+        *((name, _hashable(attribute.value)) for name, attribute in node.attributes.items()),
+        *(x and _input_key(x, by_shape=only_shapes_matter) for x in inputs),
     )
-    if (results := builder.results.get(key)) is None:
+    results = builder.lowered_nodes.get(key)
+    if results is None:
         results = _lower(builder, node, inputs, operators)
-        if alike or all(x.inferred and _integers(x) is not None for x in results):
-            builder.results[key] = results
+        if only_shapes_matter or all(_integer_values(x) is not None for x in results):
+            builder.lowered_nodes[key] = results
     return results
 
 
@@ -135,16 +159,19 @@ def _hashable(value: Any) -> Hashable:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _integers(x: LazyTensor) -> Shape | None:
+def _integer_values(x: LazyTensor) -> Shape | None:
+    """Return a formula for each element, or None if the evaluator lacks one or they are floats."""
     return None if x.inferred is None or x.dtype.is_floating_point() else x.inferred.values
 
 
-def _identity(x: LazyTensor, *, by_shape: bool) -> Hashable:
-    """Shapes can depend on the elements of a tensor that has few."""
-    if (values := _integers(x)) is not None:
+def _input_key(x: LazyTensor, *, by_shape: bool) -> Hashable:
+    """Return a key that is equal for inputs that give the same results, or `by_shape` shapes."""
+    values = _integer_values(x)
+    if values is not None:
         return x.dtype, x.shape, values
-    few = facts.small_sizes(x.shape, 4 if x.dtype.is_floating_point() else facts.SMALL)
-    return (x.dtype, x.shape) if by_shape and few is None else (x.shape, x.at)
+    limit = _MAX_FLOAT_SIZES if x.dtype.is_floating_point() else facts.SMALL
+    may_hold_sizes = facts.small_sizes(x.shape, limit) is not None
+    return (x.dtype, x.shape) if by_shape and not may_hold_sizes else (x.shape, x.at)
 
 
 def _lower(
@@ -153,88 +180,107 @@ def _lower(
     inputs: Sequence[LazyTensor | None],
     operators: Mapping[str, Operator],
 ) -> list[LazyTensor]:
-    sizes, name = builder.sizes, ops.op(node)
-    if sizes.ones:
-        inputs = [x and _with_ones(sizes, x) for x in inputs]
-    if name in _SHAPING and sizes.aliases:
-        inputs = [x and _with_aliases(sizes, x) for x in inputs]
-    if name:
-        schema = (_EARLY[name], _NEWEST) if name in _EARLY else (name, builder.opset)
-        _check_types(*schema, *(x and x.dtype for x in inputs))
+    """Return a node's results, with no look at earlier nodes."""
+    sizes, op = builder.sizes, ops.op(node)
+    if sizes.unit_formulas:
+        inputs = [x and _with_plain_ones(sizes, x) for x in inputs]
+    if op in _TAKING_A_SHAPE and sizes.growing_symbols:
+        inputs = [x and _with_growing_symbols(sizes, x) for x in inputs]
+    dtypes = [x and x.dtype for x in inputs]
+    if op in _IN_ANY_OPSET:
+        _check_types(_IN_ANY_OPSET[op], _NEWEST_OPSET, *dtypes)
+    elif op:
+        _check_types(op, builder.opset, *dtypes)
     inferred = _infer(sizes, node, facts_of(inputs))
-    if name in _ON_SIZES and (known := _sizes_in(inferred[0], sizes)):
-        return [known]
-    made = operators[operator_of(node)](LowerContext(builder, node, inputs, inferred, operators))
-    results = [made] if isinstance(made, LazyTensor) else made
-    if not all(sizes.bounded(size) for x in results for size in x.shape):
+    if op in _FOLDED_BY_EVALUATOR and (folded := _as_list_of_sizes(inferred[0], sizes)):
+        return [folded]
+    returned = operators[operator_of(node)](
+        LowerContext(builder, node, inputs, inferred, operators)
+    )
+    results = [returned] if isinstance(returned, LazyTensor) else returned
+    if not all(sizes.is_computable(size) for x in results for size in x.shape):
         raise data_dependent_shape()
+    # An input that passes through stays the same object, which is how states are recognised.
     return [
-        x if any(x is given for given in inputs) else _settled(builder, x, fact)
-        for x, fact in zip(results, inferred, strict=False)
+        result if any(result is x for x in inputs) else _finish(builder, result, fact)
+        for result, fact in zip(results, inferred, strict=False)
     ]
 
 
-def _settled(builder: ProgramBuilder, x: LazyTensor, fact: Fact) -> LazyTensor:
+def _finish(builder: ProgramBuilder, x: LazyTensor, fact: Fact) -> LazyTensor:
+    """Return a result with all that either the evaluator or its lowering knows of its elements."""
     if x.dtype == INT64 and x.shape in ((), (1,)) and fact.values is None:
-        fact = (
-            facts.of_values(INT64, x.shape, [x.item.symbolic])
-            if x.item.symbolic is not None
-            else fact
-        )
-    if fact.shape == x.shape and (known := _sizes_in(fact, builder.sizes)):
-        return known
-    return builder.settle(x.knowing(fact))
+        formula = x.item.symbolic
+        if formula is not None:
+            fact = facts.of_values(INT64, x.shape, [formula])
+    if fact.shape == x.shape and (folded := _as_list_of_sizes(fact, builder.sizes)):
+        return folded
+    return builder.make_cheap(x.with_fact(fact))
 
 
-def _with_ones(sizes: Sizes, x: LazyTensor) -> LazyTensor:
-    shape = tuple(map(sizes.unit, x.shape))
+def _with_plain_ones(sizes: Sizes, x: LazyTensor) -> LazyTensor:
+    """Return `x` with a plain 1 for each size of its shape that is one of the unit formulas."""
+    shape = tuple(map(sizes.one_if_unit, x.shape))
     return x if shape == x.shape else x.view(shape, tuple)
 
 
-def _with_aliases(sizes: Sizes, x: LazyTensor) -> LazyTensor:
-    values = _integers(x) or ()
-    if (renamed := tuple(map(sizes.alias, values))) == values:
+def _with_growing_symbols(sizes: Sizes, x: LazyTensor) -> LazyTensor:
+    """Return a list of sizes with its elements in terms of growing sizes, where that is shorter."""
+    values = _integer_values(x) or ()
+    rewritten = tuple(map(sizes.in_growing_symbols, values))
+    if rewritten == values:
         return x
-    return replace(x, inferred=facts.of_values(x.dtype, x.shape, renamed))
+    return replace(x, inferred=facts.of_values(x.dtype, x.shape, rewritten))
 
 
-def _sizes_in(fact: Fact, sizes: Sizes) -> LazyTensor | None:
-    """A short list of sizes, straight from the evaluator. Exports are mostly such nodes."""
+def _as_list_of_sizes(fact: Fact, sizes: Sizes) -> LazyTensor | None:
+    """Return a size, or a short list of them, built from the evaluator's formulas alone.
+
+    Return None for any other tensor. Most nodes of an exported model give such lists.
+    """
     values = fact.values if fact.dtype == INT64 and fact.rank in (0, 1) else None
-    if not values or len(values) > 8 or not all(map(sizes.bounded, values)):
+    if not values or len(values) > MAX_INLINE_INTEGERS or not all(map(sizes.is_computable, values)):
         return None
     return LazyTensor.of_sizes(values) if fact.rank else LazyTensor.filled((), index(values[0]))
 
 
 @cache
 def _check_types(op_type: str, opset: int, *dtypes: ir.DataType | None) -> None:
-    """ORT never sees a fused body, so a node that it would refuse has to be left to it."""
+    """Refuse input types that the operator's schema forbids.
+
+    ORT never sees a fused body. So a loop with such a node is left to ORT, which reports it.
+    """
     try:
         schema = onnx.defs.get_schema(op_type, opset)
     except onnx.defs.SchemaError:
         raise invalid(f"opset {opset} has no such operator") from None
-    formals, chosen = schema.inputs, dict[str, ir.DataType]()
-    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    formals = schema.inputs
+    allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
+    bound: dict[str, ir.DataType] = {}  # Inputs that share a type parameter must agree.
     for k, dtype in enumerate(dtypes):
-        kind = formals[min(k, len(formals) - 1)].type_str
-        if dtype and (
-            f"tensor({dtype.name.lower()})" not in allowed.get(kind, [kind])
-            or chosen.setdefault(kind, dtype) != dtype
-        ):
+        parameter = formals[min(k, len(formals) - 1)].type_str  # The last may be variadic.
+        if not dtype:
+            continue
+        is_allowed = f"tensor({dtype.name.lower()})" in allowed.get(parameter, [parameter])
+        if not is_allowed or bound.setdefault(parameter, dtype) != dtype:
             raise invalid(f"input {k} cannot be of type {dtype}")
 
 
 def _infer(sizes: Sizes, node: ir.Node, inputs: Sequence[Fact | None]) -> list[Fact]:
-    """TensorFlow's exports pass sizes through int32. The program then depends on their fitting."""
+    """Return what the evaluator knows of a node's outputs.
+
+    TensorFlow's exports pass sizes through int32, where the evaluator loses them unless it can
+    prove that they fit. It is then allowed to assume so, and the program depends on that.
+    """
     proved = infer(node, inputs)
     first = proved[0]
     # A large tensor's formula runs later, when nothing would check what it assumes.
     if first.dtype != ir.DataType.INT32 or first.elements is None or first.values is not None:
         return proved
-    assumed: list[tuple[sym.Int, int, int]] = []
-    hoped = infer(node, inputs, assume=lambda *span: assumed.append(span))
-    if hoped[0].values is None or not all(sizes.bounded(x) for x, _, _ in assumed):
+    assumptions: list[tuple[sym.Int, int, int]] = []
+    assumed = infer(node, inputs, assume=lambda *bounds: assumptions.append(bounds))
+    if assumed[0].values is None or not all(sizes.is_computable(x) for x, _, _ in assumptions):
         return proved
-    for span in assumed:
-        sizes.require(*span, Refusal(Kind.LONG_AXIS, "a size does not fit int32"))
-    return hoped
+    for x, low, high in assumptions:
+        sizes.require(x, low, high, Refusal(Kind.LONG_AXIS, "a size does not fit int32"))
+    return assumed

@@ -1,12 +1,24 @@
-"""Which input sizes a kernel is specialised on, and which stay its arguments.
+"""Decides which input sizes a program is specialised on, and which stay arguments of its kernel.
 
-Each size starts as its declared number or as a symbol. Lowering then finds that some must be equal,
-or 1, and starts again with that knowledge. So sizes that merely happen to agree in one run, or a
+`Sizes` takes the declared shapes of a loop's inputs, and perhaps those of one run. It gives a shape
+for each input in numbers and symbols (`n0`, `n1`...), and a `Signature` that says for which other
+shapes the program holds too.
+
+Operators tell it what they need, such as that two sizes are equal. If that fixes a symbol, lowering
+starts again with the symbol replaced:
+
+    first pass:   x: [n0, n1], w: [n2, 8]     MatMul(x, w) needs n1 == n2
+    second pass:  x: [n0, n1], w: [n1, 8]
+
+Nothing is assumed that no operator needs. So sizes that merely happen to agree in one run, or a
 batch of 1, give the same kernel as any other.
+
+A size is *invariant* if it is a formula in the input sizes. It is *computable* if the formula may
+also hold the step's number and the growing sizes. Any other size depends on the data.
 """
 
 from collections.abc import Sequence
-from operator import itemgetter
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -16,252 +28,332 @@ from ...symbolic import Int, Shape
 from ..ir.shapes import TYPICAL, Shapes, Signature, value
 from ..refusal import Kind, Refusal, invalid
 
-_NO_CAP = 10**9
-SPREAD = "spread"
-
 EXPECTED = "about "
-"""Before a number in the name of a size: it was declared so, but declarations can be stale."""
+"""In a stored model, a size named "about 7" was declared as 7 but is not proved to be."""
+
+_UNBOUNDED = 2**63  # As an upper bound: no int64 reaches it.
+_MIN_SENTINEL_END = 10**9  # Elements. TensorFlow's exports slice up to this to mean "to the end".
+
+Reason: TypeAlias = Refusal | str
+"""What to raise if a requirement fails. Plain text stands for a refusal of `Kind.INVALID`."""
 
 
 class Restart(Exception):
-    """Something was learnt about the sizes."""
+    """Something was learnt about the sizes, so lowering must start again."""
+
+
+class BroadcastingSize(sym.Symbol):
+    """A state's size that is 1 in the first step, and has one other value in every later step.
+
+    An axis of this size broadcasts in the first step only.
+    """
+
+
+def broadcasts_in_first_step(size: Int) -> bool:
+    return isinstance(sym.as_atom(size), BroadcastingSize)
 
 
 class Sizes:
-    """What lowering knows of the input sizes. Without `actual` shapes it expects the usual."""
+    """What lowering knows of the input sizes. One object serves all passes over a loop."""
 
     def __init__(self, inputs: Sequence[ir.Value], actual: Shapes | None) -> None:
-        self.actual = actual is not None
-        self._values: dict[str, int] = {}
+        """Without a run's `actual` shapes, each free size is expected to be a typical one."""
+        self.is_for_a_run = actual is not None
+        self.has_guessed = False
+        """Whether a free size was taken to be something that it need not be."""
+        self.labels: dict[str, str | None] = {}
+        """The name under which each input symbol was declared, by the symbol's name."""
+        self.unit_formulas: set[Int] = set()
+        """Formulas that are 1 in this run, and that the program broadcasts."""
+        self._concrete: dict[str, int] = {}  # The value of each input symbol in this run.
         self._learnt: dict[sym.Symbol, Int] = {}
-        self.ones: set[Int] = set()
-        """Formulas that have turned out to be 1, and that broadcast."""
-        self.guessed = False
-        """A size was taken to be something that it need not be."""
-        self._decided: set[sym.Symbol] = set()
-        self.labels: dict[str, str] = {}
-        """The name under which each symbol was declared."""
-        self.start()
-        self._named: dict[tuple[str, int], Int] = {}
-        self.shapes: list[Shape] = []
-        for k, given in enumerate(inputs):
-            declared = [str(size) for size in given.shape or ()]
-            if actual is None:
-                self.shapes.append(tuple(self._size(size, None) for size in declared))
-                continue
-            if len(declared) != len(actual[k]):
-                declared = ["None"] * len(actual[k])
-            self.shapes.append(tuple(map(self._size, declared, actual[k])))
+        self._branched_on: set[sym.Symbol] = set()
+        self._shared: dict[tuple[str | None, int], Int] = {}  # By declared name and value.
+        self.start_pass()
+        self.shapes: list[Shape] = [
+            self._input_shape(declared, None if actual is None else actual[k])
+            for k, declared in enumerate(inputs)
+        ]
 
-    def start(self) -> None:
-        """Begin a pass over the model."""
+    def start_pass(self) -> None:
+        """Forget what the last pass over the model required, but keep what it learnt."""
         self._ranges: list[tuple[Int, int, int]] = []
         self.conditions: dict[tuple[Int, int, int], Refusal] = {}
-        self.stale = False
+        """Each `(size, low, high)` that the host must check for every step, and why."""
+        self.must_restart = False
         """Something was learnt in this pass, which goes on only to learn more."""
-        self.steady: dict[sym.Symbol, Int] = {}
-        """The symbols that change from step to step, and what each is in a usual one."""
-        self.aliases: dict[Int, Int] = {}
-        """The symbol of each growing size, by its formula in the counter."""
-        self.trial = False
-        """This pass is to guess how the states grow."""
+        self.is_trial = False
+        """This pass only serves to see how the states grow."""
+        self.in_typical_step: dict[sym.Symbol, Int] = {}
+        """The symbols that change from step to step, each with its value in a typical step."""
+        self.growing_symbols: dict[Int, Int] = {}
+        """The symbol of each growing size, by its formula in the step's number."""
 
     @property
-    def guessing(self) -> bool:
-        """Whether this pass's program will be thrown away."""
-        return self.stale or self.trial
-
-    def _size(self, declared: str, actual: int | None) -> Int:
-        number = declared.removeprefix(EXPECTED)
-        if number.isdecimal() and actual in (None, int(number)):
-            return int(number)
-        name, actual = f"n{len(self._values)}", TYPICAL if actual is None else actual
-        if declared != "None" and (declared, actual) in self._named:
-            return self._named[declared, actual]
-        self._values[name], self.labels[name] = actual, declared
-        self._named[declared, actual] = sym.symbol(name)
-        return sym.symbol(name)
+    def is_throwaway(self) -> bool:
+        """Whether this pass's program will be discarded."""
+        return self.must_restart or self.is_trial
 
     @property
     def signature(self) -> Signature:
         return Signature(tuple(self.shapes), tuple(dict.fromkeys(self._ranges)))
 
-    def fixed(self, x: Int) -> bool:
-        """Whether `x` follows from the input sizes alone."""
-        return isinstance(x, int) or all(found.name in self._values for found in x.symbols)
+    def _input_shape(self, declared: ir.Value, actual: tuple[int, ...] | None) -> Shape:
+        labels = [
+            None if isinstance(size, ir.SymbolicDim) and size.value is None else str(size)
+            for size in declared.shape or ()
+        ]
+        if actual is None:
+            return tuple(self._input_size(label, None) for label in labels)
+        if len(labels) != len(actual):
+            return tuple(self._input_size(None, size) for size in actual)
+        return tuple(map(self._input_size, labels, actual))
 
-    def bounded(self, x: Int) -> bool:
-        """Whether `x` follows from the input sizes and the step."""
+    def _input_size(self, label: str | None, actual: int | None) -> Int:
+        """Return the declared number if the run agrees with it, and otherwise a symbol.
+
+        Sizes share a symbol if they have both the same declared name and the same value.
+        """
+        digits = (label or "").removeprefix(EXPECTED)
+        if digits.isdecimal() and actual in (None, int(digits)):
+            return int(digits)
+        concrete = TYPICAL if actual is None else actual
+        if label is None or (label, concrete) not in self._shared:
+            name = f"n{len(self._concrete)}"
+            self._concrete[name] = concrete
+            self.labels[name] = label
+            self._shared[label, concrete] = sym.symbol(name)
+        return self._shared[label, concrete]
+
+    # Questions
+
+    def is_invariant(self, x: Int) -> bool:
+        """Return whether `x` follows from the input sizes alone."""
+        return isinstance(x, int) or all(symbol.name in self._concrete for symbol in x.symbols)
+
+    def is_computable(self, x: Int) -> bool:
+        """Return whether `x` follows from the input sizes and the step."""
         return isinstance(x, int) or all(
-            found.name in self._values or found in self.steady for found in x.symbols
+            symbol.name in self._concrete or symbol in self.in_typical_step for symbol in x.symbols
         )
 
-    def now(self, x: Int) -> int:
-        """What `x` is in this run."""
-        return value(sym.substitute(x, self.steady), self._values)
+    def concrete(self, x: Int) -> int:
+        """Return the value of `x` in a typical step of this run."""
+        return value(sym.substitute(x, self.in_typical_step), self._concrete)
 
-    def current(self, x: Int) -> Int:
-        """`x` in the light of all that has been learnt."""
+    def resolve(self, x: Int) -> Int:
+        """Return `x` with each symbol replaced by what has been learnt of it."""
         return x if isinstance(x, int) else sym.substitute(x, self._learnt)
 
-    def _learn(self, symbol: sym.Symbol, size: Int) -> None:
-        new = {symbol: size}
-        self._learnt = {old: sym.substitute(x, new) for old, x in self._learnt.items()} | new
-        self.shapes = [tuple(sym.substitute(n, new) for n in shape) for shape in self.shapes]
-        self.stale = True
+    def may_require_nonnegative(self, x: Int) -> bool:
+        """Return whether the program could depend on `0 <= x` and still serve this run."""
+        if not self.is_invariant(x):
+            return False
+        return self.concrete(x) >= 0 if self.is_for_a_run else not sym.lt(x, 0)
 
-    def expect_positive(self, x: Int) -> None:
-        """Specialises on the sizes in `x` not being 0, where that is so in this run."""
-        for found in sym.symbols(self.current(x)):
-            if self._values.get(found.name) and found.lo == 0:
-                self._learn(found, sym.symbol(found.name, lo=1))
+    # Requirements
 
-    def require(self, x: Int, lo: int, hi: int, otherwise: Refusal | str) -> None:
-        """Makes the program depend on `lo <= x <= hi`."""
-        if sym.le(lo, x) and (hi >= 2**63 or sym.le(x, hi)):
+    def require(self, x: Int, low: int, high: int, otherwise: Reason) -> None:
+        """Make the program depend on `low <= x <= high`, or raise if that is false or unknowable.
+
+        A range on an invariant size goes into the signature. One on a size that changes between
+        steps becomes a condition, which the host checks before each launch.
+        """
+        if sym.le(low, x) and (high >= _UNBOUNDED or sym.le(x, high)):
             return
-        otherwise = _refusal(otherwise)
-        if sym.lt(x, lo) or sym.lt(hi, x) or not self.bounded(x):
-            raise otherwise
-        if not self.fixed(x):
-            self.conditions.setdefault((x, lo, hi), otherwise)
-            if lo == hi and not self.actual and self.now(x) == lo:
-                # Other inputs may broadcast here, and they get a program of their own.
-                self.require(sym.substitute(x, self.steady), lo, hi, otherwise)
-        elif self.actual and not lo <= self.now(x) <= hi:
-            raise otherwise
-        else:
-            self._ranges.append((x, lo, hi))
+        if sym.lt(x, low) or sym.lt(high, x) or not self.is_computable(x):
+            raise _as_refusal(otherwise)
+        if self.is_invariant(x):
+            if self.is_for_a_run and not low <= self.concrete(x) <= high:
+                raise _as_refusal(otherwise)
+            self._ranges.append((x, low, high))
+            return
+        self.conditions.setdefault((x, low, high), _as_refusal(otherwise))
+        if low == high and not self.is_for_a_run and self.concrete(x) == low:
+            # Inputs of other shapes may broadcast here, and must get a program of their own.
+            self.require(sym.substitute(x, self.in_typical_step), low, high, otherwise)
 
-    def may_hold(self, x: Int) -> bool:
-        """Whether the program can depend on `0 <= x` at no cost to this run."""
-        return self.fixed(x) and (self.now(x) >= 0 if self.actual else not sym.lt(x, 0))
+    def require_at_least(self, x: Int, low: int, otherwise: Reason) -> None:
+        self.require(x, low, _UNBOUNDED, otherwise)
 
-    def decide(self, x: Int) -> bool:
-        """A truth value that follows from the sizes. The program is specialised on it."""
-        if not self.fixed(x):
-            raise Refusal(Kind.IMPLICIT_SQUEEZE, "its rank differs between iterations")
-        found = self.now(x)
-        self._decided |= sym.symbols(x)
-        self._ranges.append((x, found, found))
-        return bool(found)
-
-    def try_ones(self) -> bool:
-        """A model that branches on a size may be meant only for 1, as is a scripted squeeze."""
-        doubted = [] if self.actual else [s for s in self._decided if s not in self._learnt]
-        for symbol in doubted:
-            self._learn(symbol, 1)
-        return bool(doubted)
-
-    def same(self, a: Int, b: Int, otherwise: Refusal | str) -> Int:
-        """The one size that both must be."""
-        if (a := self.current(a)) == (b := self.current(b)):
+    def unify(self, a: Int, b: Int, otherwise: Reason) -> Int:
+        """Require two sizes to be equal, and return the simpler. This may fix a symbol."""
+        a, b = self.resolve(a), self.resolve(b)
+        if a == b:
             return a
         self.require(a - b, 0, 0, otherwise)
-        if not self.fixed(a - b):
+        if not self.is_invariant(a - b):
             return agreed((a, b))
+        # Of two symbols, the later is replaced, whichever operand it is.
         for size, other in sorted([(a, b), (b, a)], key=lambda pair: str(pair[0]), reverse=True):
             atom = sym.as_atom(size)
             if isinstance(atom, sym.Symbol) and atom not in sym.symbols(other):
                 self._learn(atom, other)
                 return other
-        for whole, part in (a, b), (b, a):  # as a Reshape's counts, which differ by one size
-            factor = whole // part if part != 0 else 0
-            lone = sym.as_atom(factor) is not None and factor * part == whole and part != 1
-            if lone and not (self.actual and self.now(factor) != 1):
-                self.same(factor, 1, otherwise)
+        self._unify_factor(a, b, otherwise)
+        self._unify_factor(b, a, otherwise)
         return agreed((a, b))
 
-    def unit(self, size: Int) -> Int:
-        """A plain 1 for one of the `ones`."""
-        if size not in self.ones:
+    def _unify_factor(self, product: Int, part: Int, otherwise: Reason) -> None:
+        """From `n * part == part`, as a Reshape may ask, conclude that `n` is 1."""
+        if part in (0, 1):
+            return
+        factor = product // part
+        if sym.as_atom(factor) is None or factor * part != product:
+            return
+        if not self.is_for_a_run or self.concrete(factor) == 1:  # In a run, `part` may be 0.
+            self.unify(factor, 1, otherwise)
+
+    def unify_shapes(self, a: Shape, b: Shape, otherwise: Reason) -> Shape:
+        """Require two shapes to be equal, and return the one that both are."""
+        if len(a) != len(b):
+            raise _as_refusal(otherwise)
+        return tuple(self.unify(x, y, otherwise) for x, y in zip(a, b, strict=True))
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """Return the shape that these broadcast to.
+
+        Once lowering has settled, each size of an operand is the result's, a plain 1, or a
+        `BroadcastingSize`. `LazyTensor.broadcast` relies on that.
+        """
+        rank = max(map(len, shapes))
+        result: list[Int] = [1] * rank
+        for shape in shapes:
+            for axis, unresolved in enumerate(shape, rank - len(shape)):
+                size = self.one_if_unit(self.resolve(unresolved))
+                so_far = self.resolve(result[axis])
+                if size == 1:
+                    result[axis] = so_far
+                elif so_far in (1, size):
+                    result[axis] = size
+                else:
+                    listed = ", ".join("{}" for _ in shapes)
+                    refusal = invalid(f"the shapes {listed} do not broadcast", *shapes)
+                    result[axis] = self._broadcast_unlike(size, so_far, refusal)
+        return tuple(result)
+
+    def _broadcast_unlike(self, a: Int, b: Int, otherwise: Refusal) -> Int:
+        """Broadcast two different formulas. This run shows whether one is 1, or both are equal."""
+        a, b = self._after_first_step(a), self._after_first_step(b)
+        a_is_one, b_is_one = self.concrete(a) == 1, self.concrete(b) == 1
+        if a_is_one == b_is_one:
+            if not self.is_for_a_run and not (isinstance(a, int) and isinstance(b, int)):
+                self.has_guessed = True
+            return self.unify(b, a, otherwise)
+        narrow, wide = (a, b) if a_is_one else (b, a)
+        self.unify(narrow, 1, otherwise)
+        if self.resolve(narrow) != 1 and narrow not in self.unit_formulas:
+            self.unit_formulas.add(narrow)
+            self.must_restart = True
+        return wide
+
+    def _after_first_step(self, size: Int) -> Int:
+        atom = sym.as_atom(size)
+        return self.in_typical_step[atom] if isinstance(atom, BroadcastingSize) else size
+
+    # Specialisation
+
+    def _learn(self, symbol: sym.Symbol, size: Int) -> None:
+        """Replace a symbol in all later passes."""
+        change = {symbol: size}
+        self._learnt = {old: sym.substitute(x, change) for old, x in self._learnt.items()} | change
+        self.shapes = [tuple(sym.substitute(n, change) for n in shape) for shape in self.shapes]
+        self.must_restart = True
+
+    def expect_positive(self, x: Int) -> None:
+        """Specialise on the input sizes in `x` not being 0, where that is so in this run."""
+        for symbol in sym.symbols(self.resolve(x)):
+            if self._concrete.get(symbol.name) and symbol.lo == 0:
+                self._learn(symbol, sym.symbol(symbol.name, lo=1))
+
+    def branch_on(self, condition: Int) -> bool:
+        """Return the truth of a formula in this run, and specialise the program on it."""
+        if not self.is_invariant(condition):
+            # Only a Squeeze without axes asks about a size that changes.
+            raise Refusal(Kind.IMPLICIT_SQUEEZE, "its rank differs between iterations")
+        truth = self.concrete(condition)
+        self._branched_on |= sym.symbols(condition)
+        self._ranges.append((condition, truth, truth))
+        return bool(truth)
+
+    def holds_throughout(self, condition: Int) -> bool:
+        """Return whether a condition is invariant and true. An invariant one is specialised on."""
+        return self.is_invariant(condition) and self.branch_on(condition)
+
+    def retry_with_ones(self) -> bool:
+        """Take each free size that the model branched on to be 1. Return whether there was any.
+
+        A model that branches on a size may be meant only for 1, as a scripted `squeeze` is.
+        """
+        if self.is_for_a_run:
+            return False
+        free = [symbol for symbol in self._branched_on if symbol not in self._learnt]
+        for symbol in free:
+            self._learn(symbol, 1)
+        return bool(free)
+
+    # Simpler forms of a size
+
+    def one_if_unit(self, size: Int) -> Int:
+        """Return a plain 1 for one of the `unit_formulas`, and any other size as it is."""
+        if size not in self.unit_formulas:
             return size
         self.require(size, 1, 1, "two shapes do not broadcast")
         return 1
 
-    def alias(self, x: Int) -> Int:
-        """A size in terms of a growing one, where the model works that out from the counter."""
-        if self.fixed(x):
+    def in_growing_symbols(self, x: Int) -> Int:
+        """Return the shortest form of `x`, which may use a growing size in place of the counter.
+
+        A model may work out the length of its cache from the step's number. If the growing size
+        `g0` is `n0 + t`, then `n0 + t + 1` becomes `g0 + 1`, which matches the cache's own shape.
+        """
+        if self.is_invariant(x):
             return x
         forms = [x]
-        for formula, symbol in self.aliases.items():
+        for formula, symbol in self.growing_symbols.items():
             forms.append(symbol + (x - formula))
-            for counter in sym.symbols(formula) & self.steady.keys():
-                if self.fixed(start := formula - sym.of(counter)) and start != 0:
+            for counter in sym.symbols(formula) & self.in_typical_step.keys():
+                start = formula - sym.of(counter)
+                if self.is_invariant(start) and start != 0:
                     forms.append(sym.substitute(x, {counter: symbol - start}))
-        return min(map(tidy, forms), key=_length)
+        return min(map(simplify_suffix_length, forms), key=_text_length)
 
-    def uncapped(self, size: Int) -> Int:
-        """TensorFlow's exports slice up to a billion, to mean the whole axis."""
+    def without_sentinel_end(self, size: Int) -> Int:
+        """Return `n` for `min(n, 10**9)`, and make the program depend on `n` being below that."""
         atom = sym.as_atom(size)
-        if isinstance(atom, sym.Call) and atom.op == "min":
-            for cap, whole in (atom.a, atom.b), (atom.b, atom.a):
-                if (
-                    isinstance(cap, int)
-                    and cap >= _NO_CAP
-                    and self.bounded(whole)
-                    and self.now(whole) <= cap
-                ):
-                    self.require(whole, 0, cap, "a size is past the end of a Slice")
-                    return whole
+        if not isinstance(atom, sym.Call) or atom.op != "min":
+            return size
+        for end, length in (atom.a, atom.b), (atom.b, atom.a):
+            if (
+                isinstance(end, int)
+                and end >= _MIN_SENTINEL_END
+                and self.is_computable(length)
+                and self.concrete(length) <= end
+            ):
+                self.require(length, 0, end, "a size is past the end of a Slice")
+                return length
         return size
 
-    def same_shape(self, a: Shape, b: Shape, otherwise: Refusal | str) -> Shape:
-        if len(a) != len(b):
-            raise _refusal(otherwise)
-        return tuple(self.same(x, y, otherwise) for x, y in zip(a, b, strict=True))
 
-    def broadcast(self, *shapes: Shape) -> Shape:
-        """The common shape. Each size is then the result's, a plain 1, or one that `spreads`."""
-        rank = max(map(len, shapes))
-        result: list[Int] = [1] * rank
-        for shape in shapes:
-            for k, given in enumerate(shape, rank - len(shape)):
-                size, wide = self.unit(self.current(given)), self.current(result[k])
-                if 1 in (size, wide) or size == wide:
-                    result[k] = wide if size == 1 else size
-                    continue
-                listed = ", ".join("{}" for _ in shapes)
-                why = invalid(f"the shapes {listed} do not broadcast", *shapes)
-                size, wide = (self._spread(n) for n in (size, wide))
-                if (self.now(size) == 1) != (self.now(wide) == 1):
-                    size, wide = (size, wide) if self.now(size) == 1 else (wide, size)
-                    self.same(size, 1, why)
-                    if self.current(size) != 1 and size not in self.ones:
-                        self.ones.add(size)
-                        self.stale = True
-                    result[k] = wide
-                else:
-                    self.guessed |= not self.actual and not (
-                        isinstance(wide, int) and isinstance(size, int)
-                    )
-                    result[k] = self.same(wide, size, why)
-        return tuple(result)
-
-    def _spread(self, size: Int) -> Int:
-        atom = sym.as_atom(size)
-        return self.steady[atom] if isinstance(atom, sym.Symbol) and spreads(size) else size
+def simplify_suffix_length(x: Int) -> Int:
+    """Rewrite `size - max(size - n, 0)`, the length of an axis's last n, as `min(size, n)`."""
+    if isinstance(x, int):
+        return x
+    forms: list[Int] = [x]
+    for atoms, scale in x.terms:
+        if scale != -1 or len(atoms) != 1:
+            continue
+        (start,) = atoms
+        if isinstance(start, sym.Call) and start.op == "max":
+            end = x + sym.of(start)
+            forms.append(sym.minimum(end - start.a, end - start.b))
+    return min(forms, key=_text_length)
 
 
-def _refusal(reason: Refusal | str) -> Refusal:
-    return invalid(reason) if isinstance(reason, str) else reason
-
-
-def _length(x: Int) -> int:
+def _text_length(x: Int) -> int:
+    """Return how long a formula is when written out, as a measure of how simple it is."""
     return len(str(x))
 
 
-def tidy(x: Int) -> Int:
-    """The last n elements of an axis are `size - max(size - n, 0)`, which is `min(size, n)`."""
-    forms = [x]
-    for (cut, *others), scale in filter(itemgetter(0), () if isinstance(x, int) else x.terms):
-        if scale == -1 and not others and isinstance(cut, sym.Call) and cut.op == "max":
-            rest = x + sym.of(cut)
-            forms.append(sym.minimum(rest - cut.a, rest - cut.b))
-    return min(forms, key=_length)
-
-
-def spreads(size: Int) -> bool:
-    """Whether it is a state's size that is 1 in the first step, and something else ever after."""
-    atom = sym.as_atom(size)
-    return isinstance(atom, sym.Symbol) and atom.name.startswith(SPREAD)
+def _as_refusal(reason: Reason) -> Refusal:
+    return invalid(reason) if isinstance(reason, str) else reason

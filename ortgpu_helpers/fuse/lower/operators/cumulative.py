@@ -1,7 +1,13 @@
-"""Running sums and products of any length, in a fixed number of parallel steps.
+"""Lowers CumSum and CumProd, of any length, to a few parallel statements.
 
-Each element folds those before it in its own chunk, onto the running total of the earlier chunks.
-Products of floats keep their order instead, as a later chunk could overflow by itself.
+A short axis takes one reduction, in which each element sums all those before it. A long axis is cut
+into chunks, which makes the work linear:
+
+    totals[c]  = the sum of chunk c
+    earlier[c] = the sum of totals[:c]          (the same problem, on a shorter axis)
+    y[i]       = earlier[i // 32] + the sum of i's own chunk up to i
+
+Products of floats run in order in an inner loop instead, as a later chunk could overflow by itself.
 """
 
 from functools import partial
@@ -12,86 +18,102 @@ from ...ir import expr
 from ...ir.expr import Expr, Index, cast, guard, index, where, widen
 from ...ir.program import Assign, space
 from ...refusal import Kind, Refusal
-from ..builder import LazyTensor, ProgramBuilder, put, without_ones
+from ..builder import LazyTensor, ProgramBuilder, splice, without_ones
 from ..call import LowerContext, Operator
 
-_SHORT, _CHUNK = 256, 32
-_LONGEST = 2**24  # of an axis whose length is not a plain number, which gets two levels of chunks
+_MAX_UNCHUNKED = 256  # Elements. Up to here, quadratic work is accepted to save statements.
+_CHUNK = 32  # Elements. Each result costs about this many terms.
+# An axis whose length is not a plain number gets a fixed number of levels of chunks. The last level
+# is quadratic, so a limit on the axis, in elements, keeps that level's work near the first's.
+_SYMBOLIC_LEVELS = 2
+_MAX_SYMBOLIC_LENGTH = 2**24
 
 
-def _running(
-    builder: ProgramBuilder, fold: str, x: LazyTensor, axis: int, strict: int, levels: int
+def _prefix_scan(
+    builder: ProgramBuilder, reduce_op: str, x: LazyTensor, axis: int, lag: int, levels: int
 ) -> LazyTensor:
-    length, neutral = x.shape[axis], expr.identity(fold, x.dtype)
+    """Return at each position i the reduction of `x` up to position `i - lag`.
 
-    def short(at: Index, inner: Index) -> Expr:
-        return where(inner[0] + strict <= at[axis], x.at(put(at, axis, inner[0])), neutral)
+    `lag` is 1 for an exclusive scan and otherwise 0. The axis is chunked at most `levels` times.
+    """
+    length, identity = x.shape[axis], expr.identity(reduce_op, x.dtype)
 
-    def whole(at: Index, inner: Index) -> Expr:
-        place = at[axis] * _CHUNK + inner[0]
-        return guard(place < index(length), x.at(put(at, axis, place)), neutral)
+    def of_prefix(at: Index, inner: Index) -> Expr:
+        return where(inner[0] + lag <= at[axis], x.at(splice(at, axis, inner[0])), identity)
 
-    def own(at: Index, inner: Index) -> Expr:
-        place = at[axis] - at[axis] % _CHUNK + inner[0]
-        return guard(inner[0] + strict <= at[axis] % _CHUNK, x.at(put(at, axis, place)), neutral)
+    def of_chunk(at: Index, inner: Index) -> Expr:
+        position = at[axis] * _CHUNK + inner[0]
+        return guard(position < index(length), x.at(splice(at, axis, position)), identity)
 
-    if not levels or sym.le(length, _SHORT):
-        return builder.reduce(fold, x.shape, (length,), short)
-    totals = builder.reduce(fold, put(x.shape, axis, sym.ceildiv(length, _CHUNK)), (_CHUNK,), whole)
-    earlier = _running(builder, fold, totals, axis, 1, levels - 1)
-    within = builder.reduce(fold, x.shape, (_CHUNK,), own)
-    return builder.compute(
-        x.shape,
-        lambda at: expr.apply(fold, earlier.at(put(at, axis, at[axis] / _CHUNK)), within.at(at)),
-    )
+    def of_prefix_in_chunk(at: Index, inner: Index) -> Expr:
+        offset = at[axis] % _CHUNK
+        position = at[axis] - offset + inner[0]
+        return guard(inner[0] + lag <= offset, x.at(splice(at, axis, position)), identity)
+
+    if levels == 0 or sym.le(length, _MAX_UNCHUNKED):
+        return builder.reduce(reduce_op, x.shape, (length,), of_prefix)
+    chunks = splice(x.shape, axis, sym.ceildiv(length, _CHUNK))
+    totals = builder.reduce(reduce_op, chunks, (_CHUNK,), of_chunk)
+    earlier = _prefix_scan(builder, reduce_op, totals, axis, lag=1, levels=levels - 1)
+    within = builder.reduce(reduce_op, x.shape, (_CHUNK,), of_prefix_in_chunk)
+
+    def element(at: Index) -> Expr:
+        chunk = splice(at, axis, at[axis] / _CHUNK)
+        return expr.apply(reduce_op, earlier.at(chunk), within.at(at))
+
+    return builder.compute(x.shape, element)
 
 
-def _running_product(builder: ProgramBuilder, x: LazyTensor, axis: int, strict: int) -> LazyTensor:
-    result, lanes = builder.local(x.dtype, x.shape), put(x.shape, axis)
+def _ordered_product(builder: ProgramBuilder, x: LazyTensor, axis: int, lag: int) -> LazyTensor:
+    """Return what `_prefix_scan` does for a product, but multiply from first to last."""
+    result = builder.local(x.dtype, x.shape)
+    other_axes = splice(x.shape, axis)
 
     def factor(at: Index, inner: Index) -> Expr:
-        place = inner[0] - strict
-        return guard(place >= 0, x.at(put(at, axis, place, drop=0)), expr.const(1, x.dtype))
+        position = inner[0] - lag
+        element = x.at(splice(at, axis, position, drop=0))
+        return guard(position >= 0, element, expr.const(1, x.dtype))
 
-    def keep(position: Expr, total: LazyTensor) -> None:
-        axes, at = space(lanes)
-        place = without_ones(put(at, axis, position, drop=0), x.shape)
-        builder.block.append(Assign(axes, result, place, total.at(at)))
+    def write_prefix(position: Expr, total: LazyTensor) -> None:
+        axes, at = space(other_axes)
+        target = without_ones(splice(at, axis, position, drop=0), x.shape)
+        builder.block.append(Assign(axes, result, target, total.at(at)))
 
     if x.size != 0:
-        builder.product_in_order(lanes, (x.shape[axis],), factor, keep)
+        builder.product_in_order(other_axes, (x.shape[axis],), factor, write_prefix)
     return LazyTensor.of(result, x.shape)
 
 
 def _levels(call: LowerContext, length: sym.Int) -> int:
     """Return how many times an axis of this length may be cut into chunks."""
     if isinstance(length, int):
-        return length.bit_length()
-    long = sym.less(_SHORT, length)
-    if call.sizes.fixed(long) and not call.sizes.decide(long):
+        return length.bit_length()  # More than enough, as chunking stops at a short axis.
+    is_long = sym.less(_MAX_UNCHUNKED, length)
+    if call.sizes.is_invariant(is_long) and not call.sizes.branch_on(is_long):
         return 0
-    call.sizes.require(
-        length, 0, _LONGEST, Refusal(Kind.LONG_AXIS, f"its axis is longer than {_LONGEST:,}")
-    )
-    return 2
+    too_long = Refusal(Kind.LONG_AXIS, f"its axis is longer than {_MAX_SYMBOLIC_LENGTH:,}")
+    call.sizes.require(length, 0, _MAX_SYMBOLIC_LENGTH, too_long)
+    return _SYMBOLIC_LEVELS
 
 
-def _cumulative(fold: str, call: LowerContext) -> LazyTensor:
-    x, given = call[0], call[1].item.number
-    if given is None:
+def _cumulative(reduce_op: str, call: LowerContext) -> LazyTensor:
+    x, signed_axis = call[0], call[1].item.number
+    if signed_axis is None:
         raise Refusal(Kind.NOT_CONSTANT, "its axis is not constant")
-    axis = ops.axis(int(given), x.rank)
-    length, strict = x.shape[axis], int(bool(call.attribute("exclusive")))
+    axis = ops.axis(int(signed_axis), x.rank)
+    length = x.shape[axis]
+    lag = 1 if call.attribute("exclusive") else 0
 
-    def place(at: Index) -> Index:
-        return put(at, axis, index(length - 1) - at[axis]) if call.attribute("reverse") else at
+    def in_scan_order(at: Index) -> Index:
+        """Mirror an index if the scan runs backwards. This is its own inverse."""
+        return splice(at, axis, index(length - 1) - at[axis]) if call.attribute("reverse") else at
 
-    terms = LazyTensor(widen(x.element).dtype, x.shape, lambda at: widen(x.at(place(at))))
-    if fold == "mul" and terms.dtype.is_floating_point():
-        total = _running_product(call.builder, terms, axis, strict)
+    terms = LazyTensor(widen(x.element).dtype, x.shape, lambda at: widen(x.at(in_scan_order(at))))
+    if reduce_op == "mul" and terms.dtype.is_floating_point():
+        totals = _ordered_product(call.builder, terms, axis, lag)
     else:
-        total = _running(call.builder, fold, terms, axis, strict, _levels(call, length))
-    return call.builder.compute(x.shape, lambda at: cast(total.at(place(at)), x.dtype))
+        totals = _prefix_scan(call.builder, reduce_op, terms, axis, lag, _levels(call, length))
+    return call.builder.compute(x.shape, lambda at: cast(totals.at(in_scan_order(at)), x.dtype))
 
 
 OPERATORS: dict[str, Operator] = {

@@ -1,7 +1,15 @@
-"""Operators whose indices can come from the data. Each is checked, and each access guarded."""
+"""Lowers the operators whose indices can come from the data: gathers, scatters, Slice and OneHot.
 
-from collections.abc import Callable, Sequence
+A bad index must both be reported and do no harm. So a statement checks the indices, and every
+access through them stands under the same condition. `y = Gather(x, picks)` becomes, in short:
+
+    for i0 < n1: if not in_range(picks[i0]): fault0 = picks[i0]
+    y[i0] is guard(in_range(picks[i0]), x[picks[i0]], 0)
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,280 +19,363 @@ from ....graph.analysis.infer import slice_ranges
 from ....symbolic import Int, Shape
 from ...ir import expr
 from ...ir.expr import INT64, Buffer, Expr, Index, cast, guard, index, where
-from ...ir.program import Assign, Axis, Loop, NotFusable, space
+from ...ir.program import Assign, Loop, NotFusable, space
 from ...refusal import Kind, Name, Refusal, data_dependent_shape, invalid
-from ..builder import Element, LazyTensor, put, without_ones
+from ..builder import Element, InPlaceUpdate, LazyTensor, splice, without_ones
 from ..call import LowerContext, Operator
-from ..sizes import tidy
+from ..sizes import simplify_suffix_length
 
-Placed = tuple[Index, Expr]
-"""An index, and whether it is in range."""
+
+class _Access(NamedTuple):
+    """An index into the data, or a part of one, and the condition under which it is in range."""
+
+    at: Index
+    is_valid: Expr
+
+
+_IndexMap = Callable[[Index], _Access]
+"""From an index into a gather's result, or into a scatter's updates, to the access to the data."""
 
 
 def _from_front(i: Expr, size: Int) -> Expr:
     return where(i < 0, i + index(size), i)
 
 
-def _checked(
-    call: LowerContext, shape: Shape, given: Element, size: Int
-) -> Callable[[Index], Placed]:
-    """Indices into an axis of `size`, counted from the front."""
+def _axis_in_words(call: LowerContext, size: Int) -> str:
+    """Return the words for an axis in the message of a fault whose limit is `size`."""
+    return (
+        "an axis of size {limit}" if call.sizes.is_invariant(size) else "an axis of changing size"
+    )
 
-    def valid(at: Index) -> Expr:
-        i = cast(given(at), INT64)
+
+def _checked_indices(call: LowerContext, shape: Shape, indices: Element, size: Int) -> _IndexMap:
+    """Emit the check of a tensor of indices into one axis, and return the map that reads them."""
+
+    def is_valid(at: Index) -> Expr:
+        i = cast(indices(at), INT64)
         return (i >= index(-size)) & (i < index(size))
 
-    message = "index {value} is out of range for an axis of size {limit}"
-    call.builder.check(shape, valid, given, call.fault(IndexError, message, size))
-    return lambda at: ((_from_front(cast(given(at), INT64), size),), valid(at))
+    message = "index {value} is out of range for " + _axis_in_words(call, size)
+    call.builder.check(shape, is_valid, indices, call.fault(IndexError, message, size))
+    return lambda at: _Access((_from_front(cast(indices(at), INT64), size),), is_valid(at))
 
 
-def _along(call: LowerContext, axis: int) -> Callable[[Index], Placed]:
-    """Input 1 holds indices into one axis."""
-    return _checked(call, call[1].shape, call[1].at, call[0].shape[axis])
+def _indices_along(call: LowerContext, axis: int) -> _IndexMap:
+    """Return `_checked_indices` for input 1, whose elements index one axis of input 0."""
+    return _checked_indices(call, call[1].shape, call[1].at, call[0].shape[axis])
 
 
-def _elements(call: LowerContext) -> Callable[[Index], Placed]:
-    """Each element of input 1 replaces one entry of its own index."""
-    axis = call.axis()
-    call.sizes.same(call[0].rank, call[1].rank, "its indices and its data differ in rank")
-    for size, room in zip(put(call[1].shape, axis), put(call[0].shape, axis), strict=True):
-        call.sizes.require(room - size, 0, 2**63, "its indices reach past its data")
-    picked = _along(call, axis)
-    return lambda at: (put(at, axis, *picked(at)[0]), picked(at)[1])
+def _element_map(call: LowerContext) -> _IndexMap:
+    """Return the map of GatherElements and ScatterElements: (i, j) to (i, indices[i, j])."""
+    data, indices, axis = call[0], call[1], call.axis()
+    call.sizes.unify(data.rank, indices.rank, "its indices and its data differ in rank")
+    for used, size in zip(splice(indices.shape, axis), splice(data.shape, axis), strict=True):
+        call.sizes.require_at_least(size - used, 0, "its indices reach past its data")
+    along_axis = _indices_along(call, axis)
+
+    def access(at: Index) -> _Access:
+        position, is_valid = along_axis(at)
+        return _Access(splice(at, axis, *position), is_valid)
+
+    return access
 
 
-def _tuples(call: LowerContext, batch: int) -> tuple[Shape, Callable[[Index], Placed]]:
-    """The last axis of input 1 holds the start of an index. Gives the shape of what is picked."""
-    data, lead, depth = call[0], call[1].shape[:-1], call[1].shape[-1]
-    if not isinstance(depth, int):
-        depth = call.sizes.now(depth) if call.sizes.actual else 1
-        call.sizes.guessed |= not call.sizes.actual
-        call.sizes.same(call[1].shape[-1], depth, "its indices have no fixed length")
-    call.sizes.require(data.rank - batch - depth, 0, 2**63, "its indices are too long")
-    call.sizes.same_shape(lead[:batch], data.shape[:batch], "its batch sizes differ")
+def _tuple_map(call: LowerContext, batch_rank: int) -> tuple[Shape, _IndexMap]:
+    """Return the shape that GatherND reads or ScatterND writes, and its map.
 
-    def entry(k: int) -> Callable[[Index], Placed]:
-        return _checked(call, lead, lambda at: call[1].at((*at, index(k))), data.shape[batch + k])
+    Along the last axis of the indices lies a tuple, which is the start of an index into the data.
+    """
+    data, indices, sizes = call[0], call[1], call.sizes
+    tuples, tuple_length = indices.shape[:-1], indices.shape[-1]
+    if not isinstance(tuple_length, int):  # The result's rank depends on it.
+        if sizes.is_for_a_run:
+            tuple_length = sizes.concrete(tuple_length)
+        else:
+            tuple_length = 1
+            sizes.has_guessed = True
+        sizes.unify(indices.shape[-1], tuple_length, "its indices have no fixed length")
+    sizes.require_at_least(data.rank - batch_rank - tuple_length, 0, "its indices are too long")
+    sizes.unify_shapes(tuples[:batch_rank], data.shape[:batch_rank], "its batch sizes differ")
 
-    entries = [entry(k) for k in range(depth)]
+    def component(k: int) -> _IndexMap:
+        size = data.shape[batch_rank + k]
+        return _checked_indices(call, tuples, lambda at: indices.at((*at, index(k))), size)
 
-    def place(at: Index) -> Placed:
-        found = [entry(at[: len(lead)]) for entry in entries]
-        whole = (*at[:batch], *(i for (i,), _ in found), *at[len(lead) :])
-        return whole, expr.every(valid for _, valid in found)
+    components = [component(k) for k in range(tuple_length)]
 
-    return lead + data.shape[batch + depth :], place
+    def access(at: Index) -> _Access:
+        parts = [component(at[: len(tuples)]) for component in components]
+        into_data = (*at[:batch_rank], *(part.at[0] for part in parts), *at[len(tuples) :])
+        return _Access(into_data, expr.every(part.is_valid for part in parts))
+
+    return tuples + data.shape[batch_rank + tuple_length :], access
 
 
-def _picking(x: LazyTensor, shape: Shape, place: Callable[[Index], Placed]) -> LazyTensor:
+def _gathered(data: LazyTensor, shape: Shape, access: _IndexMap) -> LazyTensor:
+    """Return the tensor that reads `data` through a map, with 0 where an index is not valid."""
+
     def element(at: Index) -> Expr:
-        found, valid = place(at)
-        return guard(valid, x.at(found))
+        source, is_valid = access(at)
+        return guard(is_valid, data.at(source))
 
-    return LazyTensor(x.dtype, shape, element)
+    return LazyTensor(data.dtype, shape, element)
 
 
 def _gather(call: LowerContext) -> LazyTensor:
     axis, rank = call.axis(), call[1].rank
-    picked = _along(call, axis)
+    along_axis = _indices_along(call, axis)
 
-    def place(at: Index) -> Placed:
-        found, valid = picked(at[axis : axis + rank])
-        return put(at, axis, *found, drop=rank), valid
+    def access(at: Index) -> _Access:
+        position, is_valid = along_axis(at[axis : axis + rank])
+        return _Access(splice(at, axis, *position, drop=rank), is_valid)
 
-    return _picking(call[0], put(call[0].shape, axis, *call[1].shape), place)
+    return _gathered(call[0], splice(call[0].shape, axis, *call[1].shape), access)
+
+
+def _gather_elements(call: LowerContext) -> LazyTensor:
+    return _gathered(call[0], call[1].shape, _element_map(call))
+
+
+def _gather_nd(call: LowerContext) -> LazyTensor:
+    shape, access = _tuple_map(call, call.attribute("batch_dims", 0))
+    return _gathered(call[0], shape, access)
 
 
 def _scatter(
-    call: LowerContext,
-    updates: LazyTensor,
-    shape: Shape,
-    place: Callable[[Index], Placed],
-    serial: range,
+    call: LowerContext, updates: LazyTensor, shape: Shape, access: _IndexMap, colliding: range
 ) -> LazyTensor:
-    """With a reduction, updates that may meet go one after another, along the `serial` axes."""
-    builder, data = call.builder, call[0]
-    call.sizes.same_shape(shape, updates.shape, "its updates and indices differ in shape")
-    fold = call.attribute("reduction", "none")
-    if fold not in ("none", "add", "mul", "min", "max"):
-        raise Refusal(Kind.UNUSUAL_FORM, "its reduction {} is not fused", (Name(fold),))
-    serial = range(0) if fold == "none" else serial
-    turns = shape[serial.start : serial.stop]
+    """Emit a copy of input 0 and the writes to it, and return that copy.
 
-    def write(buffer: Buffer) -> None:
+    Updates that differ only along the `colliding` axes of `shape` may have one target. With a
+    reduction, those axes become an inner loop, so that such updates go one after another.
+    """
+    builder, data = call.builder, call[0]
+    call.sizes.unify_shapes(shape, updates.shape, "its updates and indices differ in shape")
+    reduction = call.attribute("reduction", "none")
+    if reduction not in ("none", "add", "mul", "min", "max"):
+        raise Refusal(Kind.UNUSUAL_FORM, "its reduction {} is not fused", (Name(reduction),))
+    serial = range(0) if reduction == "none" else colliding
+    serial_shape = shape[serial.start : serial.stop]
+
+    def write_updates(buffer: Buffer) -> None:
         if 0 in shape or 0 in data.shape:
             return
-        turn = Axis.named(builder.name("t"), sym.product(turns))
-        axes, at = space(put(shape, serial.start, drop=len(serial)))
-        at = put(at, serial.start, *expr.unflatten(turn.index, turns), drop=0)
-        (found, valid), value = place(at), updates.at(at)
-        found = without_ones(found, data.shape)
-        if fold != "none":
-            old = expr.widen(guard(valid, buffer[found]))
-            value = cast(expr.apply(fold, old, expr.widen(value)), data.dtype)
-        assign = Assign(axes, buffer, found, value, valid)
-        builder.block.append(
-            Loop(turn, index(turn.extent), expr.TRUE, (assign,), scatters=True) if turns else assign
-        )
+        counter = builder.counter(sym.product(serial_shape))
+        axes, parallel_index = space(splice(shape, serial.start, drop=len(serial)))
+        serial_index = expr.unflatten(counter.index, serial_shape)
+        at = splice(parallel_index, serial.start, *serial_index, drop=0)
+        target, is_valid = access(at)
+        target = without_ones(target, data.shape)
+        value = updates.at(at)
+        if reduction != "none":
+            old = expr.widen(guard(is_valid, buffer[target]))
+            value = cast(expr.apply(reduction, old, expr.widen(value)), data.dtype)
+        assign = Assign(axes, buffer, target, value, is_valid)
+        if serial_shape:
+            count = index(counter.extent)
+            builder.block.append(Loop(counter, count, expr.TRUE, (assign,), scatters=True))
+        else:
+            builder.block.append(assign)
 
-    result = builder.local(data.dtype, data.shape)
-    builder.fill(result, data)
-    write(result)
-    # If others read the result, `passes.in_place` saves the copy instead.
-    unread = all(
+    copy = builder.local(data.dtype, data.shape)
+    builder.fill(copy, data)
+    write_updates(copy)
+    result = LazyTensor.of(copy, data.shape)
+    # If the result only becomes a state, the writes can go straight to that state, and the copy is
+    # dead code. If other nodes read the result, `passes.in_place` saves the copy instead.
+    is_only_returned = all(
         ops.op(user) == "Identity" and not user.outputs[0].uses()
         for user in call.node.outputs[0].consumers()
     )
-    return replace(LazyTensor.of(result, data.shape), patch=(data.at, write) if unread else None)
+    if is_only_returned:
+        return replace(result, update=InPlaceUpdate(data.at, write_updates))
+    return result
 
 
-def _scattering(lower: Callable[[LowerContext], LazyTensor]) -> Operator:
-    """Stores the indices and updates first, since the write may go straight to the loop's state."""
+def _with_stored_updates(lower: Callable[[LowerContext], LazyTensor]) -> Operator:
+    """Wrap a scatter so that its indices and updates are stored first.
 
-    def stored(call: LowerContext, x: LazyTensor | None) -> LazyTensor | None:
-        local = x and any(buffer.kind == "local" for buffer, _ in x.element.loads())
-        return call.builder.store(x) if x and local else x
+    Its writes may be emitted at the end of the step, when the states that they read have changed.
+    """
 
-    return lambda call: lower(
-        replace(call, inputs=[call[0], *(stored(call, x) for x in call.inputs[1:])])
-    )
+    def wrapped(call: LowerContext) -> LazyTensor:
+        data = call[0]
+        others = [call.builder.store(x) if x and x.reads_locals else x for x in call.inputs[1:]]
+        return lower(replace(call, inputs=[data, *others]))
+
+    return wrapped
 
 
 def _scatter_nd(call: LowerContext) -> LazyTensor:
-    return _scatter(call, call[2], *_tuples(call, 0), range(call[1].rank - 1))
+    updates = call[2]
+    shape, access = _tuple_map(call, batch_rank=0)
+    return _scatter(call, updates, shape, access, colliding=range(call[1].rank - 1))
 
 
 def _scatter_elements(call: LowerContext) -> LazyTensor:
     axis = call.axis()
-    return _scatter(call, call[2], call[1].shape, _elements(call), range(axis, axis + 1))
+    return _scatter(call, call[2], call[1].shape, _element_map(call), range(axis, axis + 1))
 
 
 def _tensor_scatter(call: LowerContext) -> LazyTensor:
+    """Lower TensorScatter, which writes a run of rows into a cache from a start for each batch."""
     cache, update, axis = call[0], call[1], call.axis(-2)
     starts = call.optional(2) or LazyTensor.filled(cache.shape[:1], expr.ZERO)
     mode, size, length = call.attribute("mode", "linear"), cache.shape[axis], update.shape[axis]
-    if mode not in ("linear", "circular") or not axis:
+    if mode not in ("linear", "circular") or axis == 0:
         raise invalid("its mode or its axis is not valid")
-    call.sizes.same_shape(starts.shape, cache.shape[:1], "its indices do not fit its batch")
-    call.sizes.require(size - length, 0, 2**63, "its update is longer than its cache")
+    call.sizes.unify_shapes(starts.shape, cache.shape[:1], "its indices do not fit its batch")
+    call.sizes.require_at_least(size - length, 0, "its update is longer than its cache")
 
-    def valid(at: Index) -> Expr:
+    def is_valid(at: Index) -> Expr:
         start = starts.at(at[:1])
-        return (start >= 0) & (expr.TRUE if mode == "circular" else start <= index(size - length))
+        fits = expr.TRUE if mode == "circular" else start <= index(size - length)
+        return (start >= 0) & fits
 
-    def place(at: Index) -> Placed:
+    def access(at: Index) -> _Access:
         start = starts.at(at[:1])
-        i = start + at[axis] if mode == "linear" else (start % index(size) + at[axis]) % index(size)
-        return put(at, axis, i), valid(at)
+        if mode == "circular":
+            row = (start % index(size) + at[axis]) % index(size)
+        else:
+            row = start + at[axis]
+        return _Access(splice(at, axis, row), is_valid(at))
 
-    message = "an update at index {value} does not fit an axis of size {limit}"
-    call.builder.check(starts.shape, valid, starts.at, call.fault(IndexError, message, size))
-    return _scatter(call, update, put(cache.shape, axis, length), place, range(0))
+    message = "an update at index {value} does not fit " + _axis_in_words(call, size)
+    call.builder.check(starts.shape, is_valid, starts.at, call.fault(IndexError, message, size))
+    return _scatter(call, update, splice(cache.shape, axis, length), access, colliding=range(0))
 
 
-def _squeezed(value: ir.Value, axis: int, rank: int) -> bool:
-    """Whether the model would fail unless that axis has length 1."""
+def _is_squeezed(value: ir.Value, axis: int, rank: int) -> bool:
+    """Return whether a Squeeze removes that axis, so that the model fails unless its size is 1."""
     for user in value.consumers():
-        if ops.op(user) == "Squeeze" and user.graph is value.graph:
-            given = user.inputs[1] if len(user.inputs) > 1 else None
-            tensor = None if given is None else ir.convenience.get_const_tensor(given)
-            axes = ops.attribute(user, "axes", ()) if tensor is None else tensor.numpy().ravel()
-            if axis in axes or axis - rank in axes:
-                return True
+        if ops.op(user) != "Squeeze" or user.graph is not value.graph:
+            continue
+        axes_input = user.inputs[1] if len(user.inputs) > 1 else None
+        tensor = None if axes_input is None else ir.convenience.get_const_tensor(axes_input)
+        axes = ops.attribute(user, "axes", ()) if tensor is None else tensor.numpy().ravel()
+        if axis in axes or axis - rank in axes:
+            return True
     return False
 
 
 def distance(start: Expr, end: Expr) -> Int | None:
-    """`end - start`, where the form of the two shows it."""
+    """Return `end - start` as a formula in sizes, or None if the two expressions do not show it.
 
-    def split(x: Expr) -> tuple[Expr | None, Int]:
-        if x.op == "cast" and x.args[0].dtype.is_integer():
-            return split(x.args[0])
-        if x.symbolic is not None or x.number is not None:
-            return None, int(x.number or 0) if x.symbolic is None else x.symbolic
-        if x.op in ("add", "sub"):
-            (a, m), (b, n) = map(split, x.args)
-            if b is None or (a is None and x.op == "add"):
-                return a or b, m + n if x.op == "add" else m - n
-        return x, 0
-
-    (a, m), (b, n) = split(start), split(end)
-    return n - m if a == b else None
+    It is 3 for `x[i]` and `x[i] + 3`. Integers may wrap round, so a caller checks it at run time.
+    """
+    start_base, start_offset = _base_and_offset(start)
+    end_base, end_offset = _base_and_offset(end)
+    return end_offset - start_offset if start_base == end_base else None
 
 
-def _moving_window(call: LowerContext, k: int, axis: int) -> tuple[Expr, int, Int, Expr] | None:
-    """The start, step, length and validity of a Slice whose bounds change from step to step."""
-    if call.optional(1) is None:  # They are attributes.
+def _base_and_offset(x: Expr) -> tuple[Expr | None, Int]:
+    """Split an integer into a part that depends on the data, if any, plus a formula in sizes."""
+    if x.op == "cast" and x.args[0].dtype.is_integer():
+        return _base_and_offset(x.args[0])
+    if x.symbolic is not None:
+        return None, x.symbolic
+    if x.number is not None:
+        return None, int(x.number)
+    if x.op in ("add", "sub"):
+        (left, left_offset), (right, right_offset) = map(_base_and_offset, x.args)
+        if x.op == "add" and (left is None or right is None):
+            return left or right, left_offset + right_offset
+        if x.op == "sub" and right is None:
+            return left, left_offset - right_offset
+    return x, 0
+
+
+class _SliceWindow(NamedTuple):
+    """What a Slice takes along one axis, and the condition under which it is that long."""
+
+    start: Expr
+    step: int
+    length: Int
+    is_valid: Expr = expr.TRUE
+
+
+def _moving_window(call: LowerContext, k: int, axis: int) -> _SliceWindow | None:
+    """Return the window of a Slice's k-th bounds if it moves but keeps its length, or else None.
+
+    Slice clamps its bounds, so `x[t : t + 3]` is shorter at the end of the axis. Here it is taken
+    to have the length 3, and a run-time check reports a step in which it has not.
+    """
+    if call.optional(1) is None:  # Before opset 10, the bounds are attributes.
         return None
     size, steps = call[0].shape[axis], call.optional(4)
-    bounds = [cast(call[side].at((index(k),)), INT64) for side in (1, 2)]
+    bounds = [cast(call[position].at((index(k),)), INT64) for position in (1, 2)]
     start, end = (expr.clamp(_from_front(i, size), 0, index(size)) for i in bounds)
     step = 1 if steps is None else int(steps.at((index(k),)).number or 0)
-    length = distance(*bounds)
-    if any(i.number is not None for i in bounds):  # With one end at rest, no window moves.
-        length = None
-    if step > 0 and _squeezed(call.node.outputs[0], axis, call[0].rank):
-        length, valid = 1, (start < end) & (end - start <= step)
-        message = "the range from {value}, on an axis of size {limit}, is not the one element that"
-        fault = call.fault(IndexError, f"{message} Squeeze needs", size)
-    elif step == 1 and length is not None and call.sizes.bounded(length) and sym.le(0, length):
-        valid = (end - start).equals(index(length))
-        fault = call.fault(
-            NotFusable, "the range from {value} is cut short by a size of {limit}", size
-        )
+    both_ends_move = all(i.number is None for i in bounds)
+    length = distance(*bounds) if both_ends_move else None
+    if step > 0 and _is_squeezed(call.node.outputs[0], axis, call[0].rank):
+        length = 1
+        is_valid = (start < end) & (end - start <= step)
+        where_from = "the range from {value}, on " + _axis_in_words(call, size)
+        message = f"{where_from}, is not the one element that Squeeze needs"
+        fault = call.fault(IndexError, message, size)
+    elif (
+        step == 1 and length is not None and call.sizes.is_computable(length) and sym.le(0, length)
+    ):
+        is_valid = (end - start).equals(index(length))
+        # The model is valid with a short window, so the run is handed back to ORT.
+        cause = "a size of {limit}" if call.sizes.is_invariant(size) else "a changing size"
+        fault = call.fault(NotFusable, "the range from {value} is cut short by " + cause, size)
     else:
         return None
-    call.builder.check((), lambda _: valid, lambda _: bounds[0], fault)
-    return start, step, length, valid
+    call.builder.check((), lambda _: is_valid, lambda _: bounds[0], fault)
+    return _SliceWindow(start, step, length, is_valid)
 
 
 def _slice(call: LowerContext) -> LazyTensor:
-    x = call[0]
-    shape, valid = list(x.shape), expr.TRUE
-    moves: dict[int, tuple[Expr, int]] = {}
-    for k, (axis, taken) in enumerate(slice_ranges(call.node, call.facts).items()):
-        fixed = taken is not None and call.sizes.fixed(taken.length)
-        if not fixed and (window := _moving_window(call, k, axis)):
-            start, step, shape[axis], inside = window
-            valid &= inside
-        elif taken is not None and call.sizes.bounded(taken.length):
-            start, step = index(taken.start), taken.step
-            shape[axis] = call.sizes.uncapped(tidy(taken.length))
-        else:
-            raise data_dependent_shape()
-        moves[axis] = start, 0 if shape[axis] == 1 else step
+    x, sizes = call[0], call.sizes
+    windows: dict[int, _SliceWindow] = {}
+    for k, (axis, inferred) in enumerate(slice_ranges(call.node, call.facts).items()):
+        window = None
+        if inferred is None or not sizes.is_invariant(inferred.length):
+            window = _moving_window(call, k, axis)
+        if window is None:
+            if inferred is None or not sizes.is_computable(inferred.length):
+                raise data_dependent_shape()
+            length = sizes.without_sentinel_end(simplify_suffix_length(inferred.length))
+            window = _SliceWindow(index(inferred.start), inferred.step, length)
+        # A single element needs no step, and a huge one could overflow an index.
+        windows[axis] = window._replace(step=0) if window.length == 1 else window
+    is_valid = expr.every(window.is_valid for window in windows.values())
 
-    def place(at: Sequence[Expr]) -> Placed:
-        moved = (moves[k][0] + i * moves[k][1] if k in moves else i for k, i in enumerate(at))
-        return tuple(moved), valid
+    def access(at: Index) -> _Access:
+        source = list(at)
+        for axis, window in windows.items():
+            source[axis] = window.start + at[axis] * window.step
+        return _Access(tuple(source), is_valid)
 
-    return _picking(x, tuple(shape), place)
+    shape = tuple(windows[k].length if k in windows else size for k, size in enumerate(x.shape))
+    return _gathered(x, shape, access)
 
 
 def _one_hot(call: LowerContext) -> LazyTensor:
-    given, depth, values = call[0], call[1].item, call[2]
+    indices, depth, off_and_on = call[0], call[1].item, call[2]
     size = depth.symbolic if depth.number is None else int(depth.number)
     if size is None:
         raise data_dependent_shape()
-    call.sizes.require(size, 1, 2**63, "its depth is not positive")
-    axis = ops.axis(call.attribute("axis", -1), given.rank + 1)
+    call.sizes.require_at_least(size, 1, "its depth is not positive")
+    axis = ops.axis(call.attribute("axis", -1), indices.rank + 1)
 
     def element(at: Index) -> Expr:
-        hot = _from_front(cast(given.at(put(at, axis)), INT64), size).equals(at[axis])
-        return where(hot, values.at((index(1),)), values.at((index(0),)))
+        hot = _from_front(cast(indices.at(splice(at, axis)), INT64), size)
+        return where(hot.equals(at[axis]), off_and_on.at((index(1),)), off_and_on.at((index(0),)))
 
-    return LazyTensor(values.dtype, put(given.shape, axis, size, drop=0), element)
+    return LazyTensor(off_and_on.dtype, splice(indices.shape, axis, size, drop=0), element)
 
 
 OPERATORS: dict[str, Operator] = {
     "Gather": _gather,
-    "GatherElements": lambda call: _picking(call[0], call[1].shape, _elements(call)),
-    "GatherND": lambda call: _picking(call[0], *_tuples(call, call.attribute("batch_dims", 0))),
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "OneHot": _one_hot,
-    "Scatter": _scattering(_scatter_elements),
-    "ScatterElements": _scattering(_scatter_elements),
-    "ScatterND": _scattering(_scatter_nd),
+    "Scatter": _with_stored_updates(_scatter_elements),
+    "ScatterElements": _with_stored_updates(_scatter_elements),
+    "ScatterND": _with_stored_updates(_scatter_nd),
     "Slice": _slice,
-    "TensorScatter": _scattering(_tensor_scatter),
+    "TensorScatter": _with_stored_updates(_tensor_scatter),
 }

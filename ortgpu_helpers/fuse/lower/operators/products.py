@@ -1,10 +1,15 @@
-"""Matrix products. Half precision accumulates in float32.
+"""Lowers MatMul, Gemm and Einsum, and gives other operators `contract` for their own products.
 
-A large operand is read where it lies, once. It is dequantised or scaled as it is read, and heads
-that share their keys get an axis of their own.
+As in Einsum, each axis of an operand has a *label*. A product sums over the labels that its result
+lacks. Half precision accumulates in float32.
+
+    y[m, n] = add over k: a[m, k] * b[k, n]
+
+The large operand, such as weights or a cache, is read where it lies. Three rewrites see to that:
+`_split_at_concatenation`, `_repeated_axis` and `_factored_product`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import accumulate
 from operator import add, mul
@@ -18,124 +23,54 @@ from ...ir.expr import FLOAT16, Expr, Index, cast, widen
 from ...ir.program import is_affine, space
 from ...ir.shapes import typical
 from ...refusal import Kind, Refusal, invalid
-from ..builder import LazyTensor, moved, put
+from ..builder import LazyTensor, reindexed, splice
 from ..call import LowerContext, Operator
 
-_COSTLY = frozenset(["exp", "log", "sigmoid", "tanh", "div", "sqrt", "pow"])
+# An operand that needs one of these for each element is stored, and not computed at every read.
+_EXPENSIVE_OPS = frozenset(["exp", "log", "sigmoid", "tanh", "div", "sqrt", "pow"])
+_MAX_SPLIT_PARTS = 4  # Of a concatenated operand. Each part costs a product of its own.
+_NOMINAL_SIZE = 2  # Stands for a symbolic size when operands are compared, so fixed sizes decide.
 
 Labelled = tuple[LazyTensor, Sequence[str]]
+"""An operand, with a label for each of its axes."""
 
 
-def _pieces(operands: Sequence[Labelled], summed: Sequence[str]) -> list[list[Labelled]]:
-    """`[x, h] @ W` is `x @ W[:n] + h @ W[n:]`, of which the first needs no state."""
-    (x, labels), *others = operands
-    axis, parts = x.joined or (0, ())
-    if not (1 < len(parts) <= 4 and len(others) == 1 and labels[axis] in summed):
-        return []
-    ((weights, theirs),), label = others, labels[axis]
-    if labels.count(label) != 1 or theirs.count(label) != 1:
-        return []
-    along, lengths = theirs.index(label), [part.shape[axis] for part in parts]
-    if weights.shape[along] != x.shape[axis]:
-        return []
-    return [
-        [(part, labels), (weights.part(along, start, length), theirs)]
-        for part, start, length in zip(parts, accumulate(lengths, initial=0), lengths, strict=False)
-    ]
+def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[str]) -> LazyTensor:
+    """Return the product of the operands, summed over each label that `result` lacks.
 
-
-def _is_plain(x: LazyTensor) -> bool:
-    """A product reads each element many times, so one that has to be looked for is stored first.
-
-    Quantised weights are not, as their copy would be several times their size.
+    The result of half-precision operands is in float32.
     """
-    axes, element = space(x.shape)[0], x.element
-    own, read = {axis.symbol for axis in axes}, [buffer for buffer, _ in element.loads()]
-    if all(b.kind != "local" for b in read) and any(b.dtype.bitwidth == 8 for b in read):
-        return True
-    tested = element.args[0].symbols if element.op == "guard" else frozenset()
-    costly = any(found.op in _COSTLY and found.symbols & own for found in element.nodes())
-    return not costly and not tested & own and is_affine(element, axes)
-
-
-def _grouped(x: LazyTensor, labels: Sequence[str], label: str, group: int) -> Labelled:
-    """With that axis cut into groups of this length."""
-    if label not in labels:
-        return x, labels
-    k = labels.index(label)
-    sizes = (1, 1) if x.shape[k] == 1 else (x.shape[k] // group, group)
-    return (
-        x.view(put(x.shape, k, *sizes), lambda at: put(at, k, at[k] * group + at[k + 1], drop=2)),
-        put(labels, k, label, f"{label}'"),
-    )
-
-
-def _groups(operands: Sequence[Labelled], result: Sequence[str]) -> tuple[str, int] | None:
-    """A label of the batch along which an operand repeats, and the length of its groups."""
+    sizes: dict[str, Int] = {}
     for x, labels in operands:
-        indices = [i.symbolic for _, at in x.element.loads() for i in at if i.symbolic]
-        terms = [term for i in indices if not isinstance(i, int) for term, _ in i.terms]
-        for atom in (atom for term in terms for atom in term if isinstance(atom, sym.Call)):
-            for label, i, size in zip(labels, space(x.shape)[1], x.shape, strict=True):
-                if (
-                    atom.a == i.symbolic != 0
-                    and isinstance(atom.b, int)
-                    and atom.b > 1
-                    and size % atom.b == 0
-                    and all(
-                        list(each).count(label) == 1 for each in (result, *(b for _, b in operands))
-                    )
-                    and not _is_plain(x)
-                    and _is_plain(_grouped(x, labels, label, atom.b)[0])
-                ):
-                    return label, atom.b
-    return None
+        for label, size in zip(labels, x.shape, strict=True):
+            (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
+    summed = [label for label in sizes if label not in result]
+    if not summed:
+        return _sum_of_products(call, operands, sizes, result)
+    if smaller_products := _split_at_concatenation(operands, summed):
+        terms = [contract(call, smaller, result) for smaller in smaller_products]
+        return call.builder.compute(
+            terms[0].shape, lambda at: reduce(add, (term.at(at) for term in terms))
+        )
+    if repeated := _repeated_axis(operands, result):
+        label, repeats = repeated
+        axis = result.index(label)
+        grouped = [_split_axis(x, labels, label, repeats) for x, labels in operands]
+        product = contract(call, grouped, splice(result, axis, label, _inner_label(label)))
+        return product.view(
+            [sizes[label] for label in result],
+            lambda at: splice(at, axis, at[axis] / repeats, at[axis] % repeats),
+        )
+    return _factored_product(call, operands, sizes, result)
 
 
-class _Parts(NamedTuple):
-    """An operand as `(stored - zero) * scale`, where the last two are constant in each sum."""
-
-    stored: LazyTensor
-    zero: LazyTensor | None
-    scale: LazyTensor | None
-
-
-def _parts(
-    x: LazyTensor, labels: Sequence[str], summed: Sequence[str], *, centre: bool, unscale: bool
-) -> _Parts:
-    """Split off what may be applied after the sum without changing its value or its range.
-
-    That is the zero point of integers, whose arithmetic is exact, and with `unscale` the scale of a
-    float16. In floats, `sum(a * b) - zero * sum(a)` would cancel, and an unscaled sum can overflow.
-    """
-    inner, at = x.element, space(x.shape)[1]
-    along = {s for i, label in zip(at, labels, strict=True) if label in summed for s in i.symbols}
-    zero = scale = None
-    if unscale and along and inner.op == "cast" and inner.args[0].op == "mul":
-        factors = inner.args[0].args
-        for varying, constant in factors, factors[::-1]:
-            if constant.symbols.isdisjoint(along) and not varying.symbols.isdisjoint(along):
-                inner, scale = varying, constant
-    is_difference = inner.op == "sub" and inner.dtype.is_integer()
-    if centre and is_difference and inner.args[1].symbols.isdisjoint(along):
-        inner, zero = inner.args
-
-    def tensor(element: Expr) -> LazyTensor:
-        return LazyTensor(element.dtype, x.shape, partial(moved, element, x.shape))
-
-    return _Parts(
-        tensor(inner) if zero or scale else x,
-        tensor(zero) if zero else None,
-        tensor(scale) if scale else None,
-    )
-
-
-def _sum(
+def _sum_of_products(
     call: LowerContext,
     operands: Sequence[Labelled],
     sizes: Mapping[str, Int],
     result: Sequence[str],
 ) -> LazyTensor:
+    """Emit the product as one statement, with no rewriting."""
     summed = [label for label in sizes if label not in result]
 
     def term(outer: Index, inner: Index) -> Expr:
@@ -143,122 +78,273 @@ def _sum(
         factors = (x.broadcast(tuple(at[label] for label in labels)) for x, labels in operands)
         return reduce(mul, map(widen, factors))
 
-    shape, along = (tuple(sizes[label] for label in labels) for labels in (result, summed))
+    shape = tuple(sizes[label] for label in result)
     if not summed:
         return call.builder.compute(shape, lambda at: term(at, ()))
-    return call.builder.reduce("add", shape, along, term)
+    return call.builder.reduce("add", shape, tuple(sizes[label] for label in summed), term)
 
 
-def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[str]) -> LazyTensor:
-    """The product of the operands, summed over each label that the result lacks."""
-    builder, sizes = call.builder, dict[str, Int]()
+def _split_at_concatenation(
+    operands: Sequence[Labelled], summed: Sequence[str]
+) -> list[list[Labelled]]:
+    """Return the operands of several products that add up to this one, or an empty list.
+
+        Concat(x, h) @ W    becomes    x @ W[:n] + h @ W[n:]
+
+    In a recurrent cell the first of those reads no state, so it can be taken out of the loop.
+    """
+    if len(operands) != 2:
+        return []
+    (x, x_labels), (weights, weight_labels) = operands
+    if x.concatenation is None:
+        return []
+    axis, parts = x.concatenation
+    label = x_labels[axis]
+    if len(parts) > _MAX_SPLIT_PARTS or label not in summed:
+        return []
+    if x_labels.count(label) != 1 or weight_labels.count(label) != 1:
+        return []
+    weight_axis = weight_labels.index(label)
+    if weights.shape[weight_axis] != x.shape[axis]:
+        return []
+    lengths = [part.shape[axis] for part in parts]
+    starts = accumulate(lengths, initial=0)
+    return [
+        [(part, x_labels), (weights.sliced(weight_axis, start, length), weight_labels)]
+        for part, start, length in zip(parts, starts, lengths, strict=False)
+    ]
+
+
+def _is_cheap_to_read(x: LazyTensor) -> bool:
+    """Return whether a product, which reads each element many times, may read `x` unstored.
+
+    It may if the elements lie at regular strides, and take no test and no expensive operation.
+    Quantised weights always count as cheap, as a copy would be several times their size.
+    """
+    axes, element = space(x.shape)[0], x.element
+    if not x.reads_locals and any(buffer.dtype.bitwidth == 8 for buffer, _ in element.loads()):
+        return True
+    index_symbols = {axis.symbol for axis in axes}
+    if element.op == "guard" and element.args[0].symbols & index_symbols:
+        return False
+    if any(node.op in _EXPENSIVE_OPS and node.symbols & index_symbols for node in element.nodes()):
+        return False
+    return is_affine(element, axes)
+
+
+def _inner_label(label: str) -> str:
+    return f"{label}'"
+
+
+def _split_axis(x: LazyTensor, labels: Sequence[str], label: str, inner: int) -> Labelled:
+    """Return an operand with the axis of this label cut in two, the second of size `inner`."""
+    if label not in labels:
+        return x, labels
+    axis = labels.index(label)
+    sizes = (1, 1) if x.shape[axis] == 1 else (x.shape[axis] // inner, inner)
+    split = x.view(
+        splice(x.shape, axis, *sizes),
+        lambda at: splice(at, axis, at[axis] * inner + at[axis + 1], drop=2),
+    )
+    return split, splice(labels, axis, label, _inner_label(label))
+
+
+def _calls_in_indices(x: LazyTensor) -> Iterator[sym.Call]:
+    """Yield each division, remainder and the like in the indices at which `x` loads."""
+    for _, at in x.element.loads():
+        for i in at:
+            if isinstance(i.symbolic, sym.Polynomial):
+                for atoms, _ in i.symbolic.terms:
+                    yield from (atom for atom in atoms if isinstance(atom, sym.Call))
+
+
+def _repeated_axis(operands: Sequence[Labelled], result: Sequence[str]) -> tuple[str, int] | None:
+    """Return a batch label along which an operand repeats, and how often; or None.
+
+    Grouped-query attention repeats each head of its keys. Cutting that axis in two makes the index
+    regular again, so the repeated keys need not be stored:
+
+        q[h] * keys[h // 4]    becomes    q[4 * g + r] * keys[g]
+    """
+    all_labels = [result, *(labels for _, labels in operands)]
     for x, labels in operands:
-        for label, size in zip(labels, x.shape, strict=True):
-            (sizes[label],) = call.sizes.broadcast((sizes.get(label, 1),), (size,))
-    summed = [label for label in sizes if label not in result]
-    if not summed:
-        return _sum(call, operands, sizes, result)
-    if len(pieces := _pieces(operands, summed)) > 1:
-        sums = [contract(call, piece, result) for piece in pieces]
-        return builder.compute(sums[0].shape, lambda at: reduce(add, (x.at(at) for x in sums)))
-    if found := _groups(operands, result):
-        (label, group), k = found, result.index(found[0])
-        cut = [_grouped(*operand, label, group) for operand in operands]
-        return contract(call, cut, put(result, k, label, f"{label}'")).view(
-            [sizes[label] for label in result], lambda at: put(at, k, at[k] / group, at[k] % group)
-        )
-    return _factored(call, operands, sizes, result)
+        for call in _calls_in_indices(x):
+            repeats = call.b
+            if not isinstance(repeats, int) or repeats <= 1 or call.a == 0:
+                continue
+            for label, i, size in zip(labels, space(x.shape)[1], x.shape, strict=True):
+                if call.a != i.symbolic or size % repeats != 0:
+                    continue
+                is_batch = all(list(side).count(label) == 1 for side in all_labels)
+                if (
+                    is_batch
+                    and not _is_cheap_to_read(x)
+                    and _is_cheap_to_read(_split_axis(x, labels, label, repeats)[0])
+                ):
+                    return label, repeats
+    return None
 
 
-def _factored(
+class _Factors(NamedTuple):
+    """An operand as `(stored - zero) * scale`, where the last two are constant in each sum."""
+
+    stored: LazyTensor
+    zero: LazyTensor | None
+    scale: LazyTensor | None
+
+
+def _factor(
+    operand: Labelled, summed: Sequence[str], *, split_zero: bool, split_scale: bool
+) -> _Factors:
+    """Split off what may be applied after the sum without changing its value or its range.
+
+    That is the zero point of integers, whose arithmetic is exact, and the scale of a float16. In
+    floats, `sum(a * b) - zero * sum(a)` would cancel, and an unscaled sum can overflow.
+    """
+    x, labels = operand
+    summed_symbols = {
+        symbol
+        for i, label in zip(space(x.shape)[1], labels, strict=True)
+        if label in summed
+        for symbol in i.symbols
+    }
+
+    def is_constant(part: Expr) -> bool:
+        return part.symbols.isdisjoint(summed_symbols)
+
+    def as_tensor(element: Expr) -> LazyTensor:
+        return LazyTensor(element.dtype, x.shape, partial(reindexed, element, x.shape))
+
+    stored, zero, scale = x.element, None, None
+    if split_scale and stored.op == "cast" and stored.args[0].op == "mul":
+        left, right = stored.args[0].args
+        if is_constant(right) and not is_constant(left):
+            stored, scale = left, as_tensor(right)
+        elif is_constant(left) and not is_constant(right):
+            stored, scale = right, as_tensor(left)
+    is_difference = stored.op == "sub" and stored.dtype.is_integer()
+    if split_zero and is_difference and is_constant(stored.args[1]):
+        stored, zero = stored.args[0], as_tensor(stored.args[1])
+    return _Factors(as_tensor(stored) if zero or scale else x, zero, scale)
+
+
+def _largest(operands: Sequence[Labelled]) -> int:
+    """Return the position of the operand that it would cost most to copy.
+
+    Weights outrank computed values, whatever the batch. A tie goes to the later operand, which is
+    more likely to be the weights.
+    """
+
+    def rank(k: int) -> tuple[bool, int, int]:
+        x = operands[k][0]
+        return not x.reads_locals, typical(x.size, _NOMINAL_SIZE), k
+
+    return max(range(len(operands)), key=rank)
+
+
+def _factored_product(
     call: LowerContext,
     operands: Sequence[Labelled],
     sizes: Mapping[str, Int],
     result: Sequence[str],
 ) -> LazyTensor:
-    """Sum `a * (b - zero) * scale` as `(sum(a * b) - zero * sum(a)) * scale`, where safe."""
+    """Emit a product with its zero point and scales taken out of the sum, where that is safe.
+
+        sum(a * (b - zero) * scale)    becomes    (sum(a * b) - zero * sum(a)) * scale
+
+    Operands that are not cheap to read are stored first.
+    """
     summed = [label for label in sizes if label not in result]
-    # Of operands that are alike in size, the later is more likely to be the weights.
-    largest = max(reversed(range(len(operands))), key=lambda k: _bulk(operands[k][0]))
+    largest = _largest(operands)
     # No sum of products of float16 values leaves the range of the float32 that holds it.
-    unscale = all(x.dtype == FLOAT16 for x, _ in operands)
-    parts, factors = [], []
+    split_scale = all(x.dtype == FLOAT16 for x, _ in operands)
+    factors: list[_Factors] = []
+    in_sum: list[Labelled] = []
     for k, (x, labels) in enumerate(operands):
-        centre = k == largest and len(operands) == 2
-        parts.append(_parts(x, labels, summed, centre=centre, unscale=unscale))
-        stored = parts[-1].stored
-        decodes = stored.element.op in ("sub", "mul")
-        plain = _is_plain(stored) and (k == largest or not decodes)
-        factors.append((stored if plain else call.builder.store(stored), labels))
-    total, rest = _sum(call, factors, sizes, result), None
-    if not any(zero or scale for _, zero, scale in parts):
+        split_zero = k == largest and len(operands) == 2
+        factors.append(_factor((x, labels), summed, split_zero=split_zero, split_scale=split_scale))
+        stored = factors[k].stored
+        # Only the largest operand is worth dequantising or scaling again at every read.
+        is_decoded = stored.element.op in ("sub", "mul")
+        if not _is_cheap_to_read(stored) or (is_decoded and k != largest):
+            stored = call.builder.store(stored)
+        in_sum.append((stored, labels))
+    total = _sum_of_products(call, in_sum, sizes, result)
+    if not any(factor.zero or factor.scale for factor in factors):
         return total
-    if parts[largest].zero:
-        other = factors[1 - largest]
-        rest = _sum(call, [other], {**sizes, **{n: 1 for n in result if n not in other[1]}}, result)
+
+    zero, other_sum = factors[largest].zero, None
+    if zero:
+        other, other_labels = in_sum[1 - largest]
+        absent = {label: 1 for label in result if label not in other_labels}
+        other_sum = _sum_of_products(call, [(other, other_labels)], {**sizes, **absent}, result)
 
     def element(at: Index) -> Expr:
-        y, known = total.at(at), dict(zip(result, at, strict=True))
-        places = [tuple(known.get(label, expr.ZERO) for label in labels) for _, labels in operands]
-        if rest and (zero := parts[largest].zero):
-            y -= zero.broadcast(places[largest]) * rest.broadcast(at)
-        scales = (p.scale.broadcast(i) for p, i in zip(parts, places, strict=True) if p.scale)
-        return reduce(mul, scales, y)
+        by_label = dict(zip(result, at, strict=True))
+        # A scale or a zero point is the same all along the summed axes, so index 0 serves there.
+        operand_indices = [
+            tuple(by_label.get(label, expr.ZERO) for label in labels) for _, labels in operands
+        ]
+        y = total.at(at)
+        if zero and other_sum:
+            y -= zero.broadcast(operand_indices[largest]) * other_sum.broadcast(at)
+        for factor, operand_index in zip(factors, operand_indices, strict=True):
+            if factor.scale:
+                y *= factor.scale.broadcast(operand_index)
+        return y
 
     return call.builder.store(LazyTensor(total.dtype, total.shape, element))
 
 
-def _bulk(x: LazyTensor) -> tuple[bool, int]:
-    """Weights come first, whatever the batch."""
-    return all(b.kind != "local" for b, _ in x.element.loads()), typical(x.size, 2)
-
-
-def _rounded(call: LowerContext, x: LazyTensor) -> LazyTensor:
+def _in_input_type(call: LowerContext, x: LazyTensor) -> LazyTensor:
     return call.builder.compute(x.shape, lambda at: cast(x.at(at), call[0].dtype))
 
 
 def _einsum(call: LowerContext) -> LazyTensor:
+    """Lower Einsum, by contracting its operands two at a time from the left."""
     labels, result = ops.einsum_labels(call.attribute("equation"), [x.rank for x in call.operands])
-    waiting: list[Labelled] = list(zip(call.operands, labels, strict=True))
-    while len(waiting) > 2:
-        needed = {*result, *(label for _, later in waiting[2:] for label in later)}
-        kept = [
-            label for label in dict.fromkeys([*waiting[0][1], *waiting[1][1]]) if label in needed
-        ]
-        waiting[:2] = [(contract(call, waiting[:2], kept), kept)]
-    return _rounded(call, contract(call, waiting, result))
+    operands: list[Labelled] = list(zip(call.operands, labels, strict=True))
+    while len(operands) > 2:
+        first, second, *later = operands
+        needed = {*result, *(label for _, later_labels in later for label in later_labels)}
+        kept = [label for label in dict.fromkeys([*first[1], *second[1]]) if label in needed]
+        operands = [(contract(call, [first, second], kept), kept), *later]
+    return _in_input_type(call, contract(call, operands, result))
 
 
-def _product(call: LowerContext, left: str, right: str, result: str) -> LazyTensor:
-    labels, out = ops.einsum_labels(f"{left},{right}->{result}", [call[0].rank, call[1].rank])
-    a, b = (call[k].shape[labels[k].index("k")] for k in (0, 1))
-    call.sizes.same(a, b, "the inner sizes of its matrices differ")
-    return contract(call, [(call[0], labels[0]), (call[1], labels[1])], out)
+def _matrix_product(call: LowerContext, left: str, right: str, result: str) -> LazyTensor:
+    """Contract inputs 0 and 1 by these Einsum terms. The summed label, "k", may not broadcast."""
+    a, b = call[0], call[1]
+    equation = f"{left},{right}->{result}"
+    (a_labels, b_labels), result_labels = ops.einsum_labels(equation, [a.rank, b.rank])
+    a_depth, b_depth = a.shape[a_labels.index("k")], b.shape[b_labels.index("k")]
+    call.sizes.unify(a_depth, b_depth, "the inner sizes of its matrices differ")
+    return contract(call, [(a, a_labels), (b, b_labels)], result_labels)
 
 
 def _matmul(call: LowerContext) -> LazyTensor:
-    m, n = "m" * (call[0].rank > 1), "n" * (call[1].rank > 1)
-    return _rounded(call, _product(call, f"...{m}k", f"...k{n}", f"...{m}{n}"))
+    """Lower MatMul, either of whose operands may be a vector."""
+    m = "m" if call[0].rank > 1 else ""
+    n = "n" if call[1].rank > 1 else ""
+    return _in_input_type(call, _matrix_product(call, f"...{m}k", f"...k{n}", f"...{m}{n}"))
 
 
 def _gemm(call: LowerContext) -> LazyTensor:
+    """Lower Gemm, which is `alpha * A @ B + beta * C`."""
     if (call[0].rank, call[1].rank) != (2, 2):
         raise invalid("its operands are not matrices")
-    left, right = (
-        "km" if call.attribute("transA") else "mk",
-        "nk" if call.attribute("transB") else "kn",
-    )
-    product, bias = _product(call, left, right, "mn"), call.optional(2)
+    left = "km" if call.attribute("transA") else "mk"
+    right = "nk" if call.attribute("transB") else "kn"
+    product, bias = _matrix_product(call, left, right, "mn"), call.optional(2)
     if bias is not None:
-        wide = call.sizes.broadcast(product.shape, bias.shape)
-        call.sizes.same_shape(product.shape, wide, "its bias is larger than the product")
+        shape = call.sizes.broadcast(product.shape, bias.shape)
+        call.sizes.unify_shapes(product.shape, shape, "its bias is larger than the product")
 
-    def scaled(x: Expr, name: str) -> Expr:
-        factor = call.attribute(name, 1)
-        if x.dtype.is_integer() and factor % 1:
-            raise Refusal(
-                Kind.UNUSUAL_FORM, f"its {name} is not whole, but its operands are integers"
-            )
+    def scaled(x: Expr, attribute: str) -> Expr:
+        factor = call.attribute(attribute, 1)
+        if x.dtype.is_integer() and factor % 1 != 0:
+            detail = f"its {attribute} is not whole, but its operands are integers"
+            raise Refusal(Kind.UNUSUAL_FORM, detail)
         return x if factor == 1 else x * factor
 
     def element(at: Index) -> Expr:

@@ -35,8 +35,12 @@ def prompt(steps, length):
     return steps, np.arange(3 * length).reshape(3, length) % 9, np.zeros((3, 0, 4), "f4")
 
 
+def program_of(model):
+    return StoredLoop(wrapped(model)[2][0]).declared.program
+
+
 def steps_of(model):
-    return program.assignments(StoredLoop(wrapped(model)[2][0]).declared.program.loop.body)
+    return program.assignments(program_of(model).loop.body)
 
 
 @pytest.mark.parametrize(("kept", "stop"), [("Identity(grown)", 99), (REORDERED, 4)])
@@ -54,9 +58,9 @@ def test_no_steps_leave_the_state_as_it_came(engine):
 
 
 def test_a_cache_is_appended_to_and_never_copied():
-    (append,) = [
-        a for a in steps_of(decoder()) if len(a.target.shape) == 3 and "state" in a.target.name
-    ]
+    model = decoder()
+    caches = [state.name for state in program_of(model).states if len(state.shape) == 3]
+    (append,) = [assign for assign in steps_of(model) if assign.target.name in caches]
     assert append.at != program.indices(append.axes)
 
 
@@ -113,7 +117,7 @@ def test_a_large_producer_is_computed_in_the_step(engine):
         body=b (float[D, 3] h, float[D, 3] d) => (float[D, 3] next) { next = Mul(h, d) }> }"""
     model, inputs = parse(text, two=[2]), (normal(6, 5) / 9, normal(5, 3), normal(5, 3, seed=1))
     assert [node.op_type for node in wrapped(model)[0].graph] == ["Unsqueeze", "EPContext"]
-    assert len(StoredLoop(wrapped(model)[2][0]).declared.program.before) == 1
+    assert len(program_of(model).before) == 1
     assert_same(Fused(model, engine)(*inputs), stock(model, *inputs))
 
 
@@ -137,6 +141,15 @@ def test_a_window_grows_until_it_is_full(engine, monkeypatch):
         assert_same(fused(steps, normal(length)), stock(model, steps, normal(length)))
 
 
+def test_a_state_that_starts_longer_than_its_window_is_left_to_ort():
+    """The first step reads all 8 elements, and only then keeps 5."""
+    model, x = growing(WINDOW, width=[-5]), normal(8)
+    session = oh.InferenceSession(model, device="cpu")
+    assert_same(session.run(None, {"n": np.array(3), "x0": x}), stock(model, 3, x))
+    with pytest.raises(NotFusable, match="a state starts longer than the window that it keeps"):
+        Fused(model)(3, x)
+
+
 def test_a_state_may_count_what_has_been_seen(engine):
     nodes = """size = Size(x)  j = Add(i, size)  c = Unsqueeze(j, zero)  all = Slice(w, zero, c)
         places = Range(i, j, unit)  new = Gather(w, places)  z = Mul(x, new)
@@ -158,7 +171,7 @@ def test_an_index_past_a_growing_axis_is_named(engine):
         Fused(growing(nodes, ones=np.ones(1, "f4")), engine)(5, normal(2))
 
 
-def test_only_one_of_two_extensions_takes_the_room(engine):
+def test_only_one_of_two_extensions_is_made_in_place(engine):
     nodes = """other = Concat <axis=0> (x, three)  rival = Concat <axis=0> (x, first)
         half = Concat <axis=0> (x, second)  y = Concat <axis=0> (half, first)
         both = Concat <axis=0> (other, rival, half)  sum = ReduceSum <keepdims=0> (both)"""

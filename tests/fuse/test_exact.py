@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.analysis import work
@@ -14,7 +15,16 @@ from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.ir import expr, program, shapes
 from ortgpu_helpers.fuse.ir.verify import MalformedProgramError, verify
 from ortgpu_helpers.fuse.loop import StoredLoop
-from tests.fuse.support import LARGE, Fused, assert_same, normal, parse, stock, wrapped
+from tests.fuse.support import (
+    LARGE,
+    Fused,
+    assert_same,
+    normal,
+    on_every_candidate,
+    parse,
+    stock,
+    wrapped,
+)
 
 
 def each_row(nodes, kind="float", out="float[?]", **weights):
@@ -200,3 +210,13 @@ def test_a_scatter_into_the_first_rows_leaves_the_others(engine, rows, declared)
         => (float[8, 3] w) {{ w = ScatterElements <axis=1> (v, at, new) }}> }}""")
     inputs = normal(2, 8, 3), np.arange(rows)[:, None] % 3, normal(rows, 1)
     assert_same(Fused(model, engine)(*inputs), stock(model, *inputs))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_a_short_row_of_doubles_is_ranked_in_vectors(largest):
+    text = f"""g (double[T, 7] x) => (int64[T, 7] y) {{
+      y = Scan(x) <num_scan_inputs=1, body=b (double[7] v) => (int64[7] w) {{
+        best, w = TopK <largest={largest}> (v, k) }}> }}"""
+    x = normal(3, 7, dtype="f8")
+    for _, got in on_every_candidate(parse(text, k=[7]), devices.get("cpu"), x):
+        assert_same(got, [np.argsort(-x if largest else x)])

@@ -9,9 +9,12 @@ VECTOR V all(double x) { return splat<V>(Lane<V>(x)); }
 VECTOR Mask<V> sign_of(V x) { return Mask<V>(x) & Mask<V>(all<V>(-0.0)); }
 VECTOR V abs(V x) { return V(Mask<V>(x) ^ sign_of(x)); }
 VECTOR V signed_as(V size, V x) { return V(Mask<V>(size) | sign_of(x)); }
-VECTOR Mask<V> order(V x) {
+VECTOR auto order(V x) {
   const auto bits = Mask<V>(abs(x));
-  return x != x ? ~Mask<V>(all<V>(-0.0)) : x < 0 ? -bits : bits;
+  const auto rank = x != x ? ~Mask<V>(all<V>(-0.0)) : x < 0 ? -bits : bits;
+  // A wide mask's lanes are `long`, which GCC will not compare with those of an i64, `long long`.
+  if constexpr (wide<V>) return vec<i64, lanes<V>>(rank);
+  else return rank;
 }
 
 VECTOR V sqrt(V x) {

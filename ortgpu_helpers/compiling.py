@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from . import builtin_ops, device, options, pipeline, plugin
+from .device import system
 from .fuse import aot
 from .fuse.context import stored
 from .graph import io, ops
@@ -79,8 +79,7 @@ def compile_model(
         io.refuse_overwrite(layout.named(weights), inputs)
 
     with ExitStack() as stack:
-        scratch = tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=layout.folder)
-        stage = Path(stack.enter_context(scratch))
+        stage = stack.enter_context(system.scratch_folder(layout.folder))
         side = (
             None if embed else stored.SideFiles(stage / layout.prefix, layout.stem, layout.prefix)
         )

@@ -1,7 +1,6 @@
 """A model's inputs and outputs as files: .npz, .npy and ONNX's .pb."""
 
 import re
-import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
+from ..device import system
 from ..graph.io.weights import location_of
 from ..session.narrow import element_dtype
 
@@ -160,8 +160,8 @@ def check_writable(path: Path) -> None:
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
     """Whole or not at all. `numpy.savez` would take some output names for its own keywords."""
-    with tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=path.parent) as scratch:
-        with zipfile.ZipFile(staged := Path(scratch, "outputs"), "w") as archive:
+    with system.scratch_folder(path.parent) as scratch:
+        with zipfile.ZipFile(staged := scratch / "outputs", "w") as archive:
             for name, array in arrays.items():
                 plain = array.astype(str) if array.dtype.hasobject else array
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

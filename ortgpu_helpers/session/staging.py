@@ -18,7 +18,7 @@ from ..fuse import aot
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
 from ..graph import io, ops
-from ..graph.io import given, protos
+from ..graph.io import given, outermost, protos, weights
 from ..graph.io.source import MOST_BYTES
 from ..graph.records import Rewrite
 from ..graph.repair import repair
@@ -30,9 +30,14 @@ from . import probes
 
 _LOOPS = ops.ITERATING
 _CONTEXT_PATH = "ep.context_file_path"
-_FOLDER_SERVES_PATHS = (1, 28)  # Before this ORT, only models in memory.
+_DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 _HOPELESS = 20 * protos.MAX_NODES  # ORT would run out of memory while it inlines functions.
 _MUCH_GARBAGE = 2**24
+
+
+def _folder_serves_paths() -> bool:
+    """Older ORTs heed the entry that names the weights' folder only for a model in memory."""
+    return loader.version_of(loader.runtime().__version__) >= (1, 28)
 
 
 class NotForOrt(io.ModelError):
@@ -66,6 +71,13 @@ class Recipe:
         return bool(self.settings and self.settings.optimized_model_filepath)
 
     @property
+    def folds_constants(self) -> bool:
+        """Whether ORT is sure to work out constant nodes once, as it loads the model."""
+        level = int(self.settings.graph_optimization_level) if self.settings else 1
+        disabled = self.keywords.get("disabled_optimizers") or self.entry(_DISABLED_OPTIMIZERS)
+        return level > 0 and not disabled
+
+    @property
     def reads_config(self) -> bool:
         """Then ORT may replace the session's options, and what we add to them, by the model's."""
         default = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
@@ -75,8 +87,7 @@ class Recipe:
         folder = self.entry(io.FOLDER_ENTRY)
         if isinstance(self.model, bytes):
             return io.Source(self.model, folder or self.folder)
-        serves = loader.version_of(loader.runtime().__version__) >= _FOLDER_SERVES_PATHS
-        return io.Source(self.model, folder if serves else None)
+        return io.Source(self.model, folder if _folder_serves_paths() else None)
 
     def given(self, source: io.Source) -> io.Given:
         if self.settings is None:
@@ -169,7 +180,7 @@ def is_huge(recipe: Recipe) -> bool:
 
 @contextmanager
 def edited(recipe: Recipe, found: Outline, target: Target, *, saved: bool) -> Iterator[Loading]:
-    """With `saved`, it is a model that ORT can save: unfused, and with no temporary weights."""
+    """With `saved`, it is a model that ORT can save: unfused, with its weights as given."""
     with ExitStack() as stack:
         with recipe.source() as source, _without_collections():
             plan = _edit(recipe, found, target, saved, source, stack)
@@ -217,7 +228,11 @@ def _edit(
     if not (staged.has_loops or staged.repairs or is_huge(recipe)):
         return untouched(recipe, found)
     as_given = saved or extra.holds_external or recipe.reads_config
-    ready = stack.enter_context(io.for_ort(model, as_given=as_given))
+    if recipe.folds_constants and not as_given:
+        outermost.restore(model, weights.Embedded)
+    ready = stack.enter_context(
+        io.for_ort(model, as_given=as_given, folder_serves_paths=_folder_serves_paths())
+    )
     entries = dict(ready.config)
     if entries and recipe.reads_config:
         raise io.ModelError("With read_config_from_model, only the file leads to external weights.")

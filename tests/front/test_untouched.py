@@ -183,7 +183,8 @@ def test_embedded_weights_never_pass_through_python_s_memory(tmp_path, monkeypat
 
 def test_with_no_temporary_folder_weights_are_handed_over(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    session = oh.InferenceSession(table("main", True), device="cpu")
+    with pytest.warns(UserWarning, match="TMPDIR"):
+        session = oh.InferenceSession(table("main", True), device="cpu")
     check_table(session)
     assert paths(session) != ["declined"]
 

@@ -71,10 +71,15 @@ def test_files_that_are_links_into_a_store(tmp_path):
 
 def test_large_embedded_weights_go_through_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr(io, "_MOST_HANDED_OVER", 1000)
+    got, size = results(io.load(weighted()))
+    assert_same(got, WANT)
+    assert size < OUTER.nbytes
+
+
+def test_embedded_weights_that_no_model_can_hold_go_through_files(monkeypatch):
+    monkeypatch.setattr(io, "MOST_EMBEDDED", 1000)
     monkeypatch.setattr(io, "_OWN_FILE", 1000)
-    proto = onnx.load(saved(tmp_path), load_external_data=False)
-    proto.graph.initializer[0].CopyFrom(numpy_helper.from_array(OUTER, "outer"))
-    got, size = results(io.load(proto, tmp_path))
+    got, size = results(io.load(weighted()))
     assert_same(got, WANT)
     assert size < OUTER.nbytes
 
@@ -105,7 +110,7 @@ def test_saving_beside_the_source_or_elsewhere(tmp_path, target):
     io.save(edited(source), tmp_path / target)
     for path in (source, tmp_path / target):
         assert_same(session(str(path)).run(None, {"x": X}), WANT)
-        assert path.stat().st_size < OUTER.nbytes
+        assert path.stat().st_size < OUTER.nbytes + INNER.nbytes
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path):

@@ -6,16 +6,18 @@ import contextlib
 import itertools
 import os
 import tempfile
+import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from .. import ops
+from ...device import system
 from ..records import ModelError
-from . import protos, weights, wire
+from . import outermost, protos, weights, wire
 from .files import refuse_overwrite, same_file
 from .given import Given, fix_sizes, pin, substitute
 from .normalize import normalize
@@ -56,6 +58,7 @@ def load(
         substitute(model, given.weights)
         _find_weights(model, source, given.holds_external)
         normalize(model)
+        outermost.mark(model)
         if given.holds_external:
             pin(model)
     except ModelError:
@@ -105,19 +108,20 @@ def _as_named(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return weights.pointer(tensor, tensor.meta["location"], tensor.offset)
 
 
-def _pieces(model: ir.Model) -> list[bytes]:
-    """The model's bytes, with each weight where the source had it."""
+def _pieces(model: ir.Model, relocate: weights.Change = _as_named) -> list[wire.Piece]:
+    """The model's bytes. By default each weight is where the source had it."""
 
     def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if isinstance(tensor, weights.Embedded):
+        if isinstance(tensor := relocate(tensor), weights.Embedded):
             return weights.pointer(tensor, weights.INSIDE, tensor.span.start)
-        return _as_named(tensor)
+        return tensor
 
     return wire.fill(_serialize(model, change).SerializeToString(), model.meta.get("data", b""))
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model, self-contained if it fits in 2 GB. Else external data stays where it was."""
+    outermost.restore(model)
     external, embedded = _survey(model)
     if embedded + sum(tensor.nbytes for tensor in external) > MOST_EMBEDDED:
         return _serialize(model, _as_named)
@@ -135,25 +139,42 @@ def save(model: ir.Model, path: str | os.PathLike[str], inputs: Collection[Path]
         raise FileNotFoundError(f"Cannot write {str(target)!r}: its folder does not exist.")
     if target.exists() and not target.is_file():
         raise IsADirectoryError(f"Cannot write {str(target)!r}: it exists and is not a file.")
+    outermost.restore(model)
     external, embedded = _survey(model)
     inputs = {*inputs, *(Path(tensor.path) for tensor in external)}
     refuse_overwrite([target], inputs)
-    with tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=target.parent) as scratch:
-        staged, data = Path(scratch, "model"), Path(scratch, "data")
+    with system.scratch_folder(target.parent) as scratch:
+        staged, data = scratch / "model", scratch / "data"
         if external or embedded > MOST_EMBEDDED:
             numbers = itertools.chain([""], (f".{n}" for n in itertools.count(1)))
             choices = (Path(f"{target.name}{number}.data") for number in numbers)
             name = next(c for c in choices if not same_file(target.parent / c, inputs))
             with data.open("wb") as file:
-                proto = _serialize(
-                    model, lambda t: weights.append(t, file, name) if weights.is_large(t) else t
-                )
+                proto = _with_external_data(model, file, name)
             staged.write_bytes(proto.SerializeToString())
             data.replace(target.parent / name)
         else:
             with staged.open("wb") as file:
                 file.writelines(_pieces(model))
         staged.replace(target)
+
+
+def _with_external_data(model: ir.Model, file: BinaryIO, location: Path) -> onnx.ModelProto:
+    """Subgraphs keep their weights if they fit, as ORT would not read those through a link."""
+    inner = [tensor for graph in model.graph.subgraphs() for tensor in weights.tensors_of(graph)]
+    fit = sum(tensor.nbytes for tensor in filter(weights.is_large, inner)) <= MOST_EMBEDDED
+    embedded = set(map(id, inner if fit else ()))
+
+    def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if not weights.is_large(tensor):
+            return tensor
+        return (
+            weights.lazy(tensor)
+            if id(tensor) in embedded
+            else weights.append(tensor, file, location)
+        )
+
+    return _serialize(model, change)
 
 
 @dataclass(frozen=True)
@@ -167,66 +188,85 @@ class OrtModel:
 
 
 @contextlib.contextmanager
-def for_ort(model: ir.Model, *, as_given: bool = False) -> Iterator[OrtModel]:
+def for_ort(
+    model: ir.Model, *, as_given: bool = False, folder_serves_paths: bool = False
+) -> Iterator[OrtModel]:
     """The model for ORT, which reads external data in place.
 
-    Large embedded weights go through temporary files, one each, so that each is gone as soon as
-    ORT has packed or uploaded it. Sessions must be made inside the `with` block, and work on after
-    it. With `as_given`, embedded weights stay so, and external ones keep their locations.
+    A large model goes through a file with no name, so a killed process leaves nothing behind.
+    Sessions must be made inside the `with` block, and work on after it. With `as_given`, external
+    weights keep their locations. `folder_serves_paths` says that this ORT heeds `FOLDER_ENTRY` for
+    a model in a file too.
     """
     with contextlib.ExitStack() as stack:
         if as_given:
-            yield _as_given(model, stack)
-            return
-        places = {id(t): (Path(t.path), t.offset) for t in _survey(model)[0]}
-        # With no room for them, embedded weights stay so.
-        with contextlib.suppress(OSError), contextlib.ExitStack() as attempt:
-            if moving := _to_move(model):
-                scratch = Path(attempt.enter_context(tempfile.TemporaryDirectory())).resolve()
-                for key, tensor in moving.items():
-                    with (scratch / str(key)).open("wb") as file:
-                        weights.append(tensor, file, scratch)
-                places |= {key: (scratch / str(key), 0) for key in moving}
-                stack.push(attempt.pop_all())
-        folders = {path.parent for path, _ in places.values()}
-        root = model.meta.get("folder")
-        if not root or not all(folder.is_relative_to(root) for folder in folders):
-            root = os.path.commonpath(list(folders)) if folders else ""
+            pieces, root = _pieces(model), model.meta["folder"] if _has_external(model) else None
+        else:
+            pieces, root = _relocated(model, stack)
+        config = {FOLDER_ENTRY: str(root)} if root else {}
+        path = None
+        if sum(map(len, pieces)) > _MOST_HANDED_OVER and (folder_serves_paths or not config):
+            path = _unnamed_file(pieces, stack)
+        data = path or b"".join(pieces)
+        del pieces  # Some are views of the model's file, which may close before ORT is done.
+        yield OrtModel(data, config)
 
-        def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-            if id(tensor) not in places:
-                return tensor
+
+def _has_external(model: ir.Model) -> bool:
+    return any(isinstance(tensor, ir.ExternalTensor) for tensor in weights.tensors(model))
+
+
+def _unnamed_file(pieces: list[wire.Piece], stack: contextlib.ExitStack) -> str | None:
+    """The path of a file that holds the pieces until `stack` closes, if there is room for one."""
+    try:
+        with contextlib.ExitStack() as attempt:
+            file = attempt.enter_context(tempfile.TemporaryFile())
+            path = system.path_of(file)
+            file.writelines(pieces)
+            file.flush()
+            stack.push(attempt.pop_all())
+            return str(path)
+    except OSError as error:
+        warnings.warn(
+            f"Opening the model takes more memory, as no temporary file can be written ({error}). "
+            "Set TMPDIR to a folder with room for it.",
+            stacklevel=2,
+        )
+        return None
+
+
+def _relocated(
+    model: ir.Model, stack: contextlib.ExitStack
+) -> tuple[list[wire.Piece], Path | None]:
+    """The model's bytes, and the one folder from which they name all its external weights."""
+    external, embedded_bytes = _survey(model)
+    linked = {id(tensor): tensor for tensor in _linked_in_subgraphs(model)}
+    places = {id(t): (Path(t.path), t.offset) for t in external if id(t) not in linked}
+    if embedded_bytes + sum(tensor.nbytes for tensor in linked.values()) > MOST_EMBEDDED:
+        # They do not fit in a model, and ORT reads external data only from files with names.
+        scratch = stack.enter_context(system.scratch_folder()).resolve()
+        for tensor in weights.tensors(model):
+            if tensor.nbytes >= _OWN_FILE and weights.is_large(tensor) and id(tensor) not in places:
+                with (path := scratch / str(id(tensor))).open("wb") as file:
+                    weights.append(tensor, file, scratch)
+                places[id(tensor)] = path, 0
+    folders = {path.parent for path, _ in places.values()}
+    root = Path(model.meta.get("folder", "/"))
+    if not (all(folder.is_relative_to(root) for folder in folders)):
+        root = Path(os.path.commonpath(list(folders)))
+
+    def change(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if id(tensor) in places:
             path, offset = places[id(tensor)]
             return weights.pointer(tensor, path.relative_to(root), offset)
+        return weights.lazy(tensor) if id(tensor) in linked else tensor
 
-        data = _serialize(model, change).SerializeToString()
-        yield OrtModel(data, {FOLDER_ENTRY: str(root)} if places else {})
-
-
-def _as_given(model: ir.Model, stack: contextlib.ExitStack) -> OrtModel:
-    pieces = _pieces(model)
-    if any(isinstance(tensor, ir.ExternalTensor) for tensor in weights.tensors(model)):
-        return OrtModel(b"".join(pieces), {FOLDER_ENTRY: str(model.meta["folder"])})
-    if sum(map(len, pieces)) > _MOST_HANDED_OVER:
-        with contextlib.suppress(OSError):
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-            with path.open("wb") as file:
-                file.writelines(pieces)
-            return OrtModel(str(path), {})
-    return OrtModel(b"".join(pieces), {})
+    return _pieces(model, change), root if places else None
 
 
-def _to_move(model: ir.Model) -> dict[int, ir.TensorProtocol]:
-    """The weights that ORT is to read from files of ours, by `id`."""
-    embedded, linked = {}, {}
-    for graph in model.graphs():
-        constants = (ops.attribute(n, "value") for n in graph if ops.op(n) == "Constant")
-        for tensor in (*(value.const_value for value in graph.initializers.values()), *constants):
-            if isinstance(tensor, ir.ExternalTensor):
-                # ONNX's checker refuses a subgraph whose weights' file has a second name.
-                if graph is not model.graph and Path(tensor.path).stat().st_nlink > 1:
-                    linked[id(tensor)] = tensor
-            elif tensor is not None and weights.is_large(tensor) and tensor.nbytes >= _OWN_FILE:
-                embedded[id(tensor)] = tensor
-    many = sum(tensor.nbytes for tensor in embedded.values()) > _MOST_HANDED_OVER
-    return {**linked, **(embedded if many else {})}
+def _linked_in_subgraphs(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    """ONNX's checker refuses a subgraph whose weights' file has a second name."""
+    for graph in model.graph.subgraphs():
+        for tensor in weights.tensors_of(graph):
+            if isinstance(tensor, ir.ExternalTensor) and Path(tensor.path).stat().st_nlink > 1:
+                yield tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -45,7 +46,8 @@ class Source:
 
     def __exit__(self, *_: object) -> None:
         if isinstance(data := vars(self).get("data"), mmap.mmap):
-            data.close()
+            with suppress(BufferError):  # A traceback holds a view, and the last view unmaps it.
+                data.close()
         for name in "data", "_skimmed", "proto":
             vars(self).pop(name, None)
 

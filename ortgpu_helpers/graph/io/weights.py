@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import onnx
 import onnx_ir as ir
 
+from .. import ops
 from ..records import ModelError
 
 SMALL_BYTES = 1024
@@ -83,6 +84,13 @@ def tensors(model: ir.Model) -> list[ir.TensorProtocol]:
 
     replace(model, note)
     return found
+
+
+def tensors_of(graph: ir.Graph) -> list[ir.TensorProtocol]:
+    """The initializers and Constants of one graph, without those of its subgraphs."""
+    constants = (ops.attribute(node, "value") for node in graph if ops.op(node) == "Constant")
+    initializers = (value.const_value for value in graph.initializers.values())
+    return [tensor for tensor in (*initializers, *constants) if tensor is not None]
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from google.protobuf.message import EncodeError, Message
 from .weights import INSIDE, SMALL_BYTES, location_of
 
 Data = bytes | mmap.mmap
+Piece = bytes | memoryview
 
 FUNCTIONS = onnx.ModelProto.FUNCTIONS_FIELD_NUMBER
 
@@ -50,11 +51,11 @@ def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
-def _sized(number: int, pieces: list[bytes]) -> list[bytes]:
+def _sized(number: int, pieces: list[Piece]) -> list[Piece]:
     return [_varint(number << 3 | _SIZED), _varint(sum(map(len, pieces))), *pieces]
 
 
-def serialize(message: Message) -> list[bytes]:
+def serialize(message: Message) -> list[Piece]:
     """A message's bytes, in pieces. Unlike protobuf, this goes past 2 GiB."""
     with contextlib.suppress(EncodeError, ValueError):
         return [message.SerializeToString()]
@@ -98,13 +99,13 @@ def skim(data: Data) -> bytes:
     return b"".join(_edit(data, is_large, partial(_without_data, data), "model", 0, len(data), 0))
 
 
-def fill(model: bytes, data: Data) -> list[bytes]:
+def fill(model: bytes, data: Data) -> list[Piece]:
     """Undoes `skim` for a model that points into `data`. Protobuf would need thrice the memory."""
 
     def may_point(begin: int, end: int) -> bool:
         return model.find(INSIDE.encode(), begin, end) >= 0
 
-    def with_data(begin: int, end: int) -> list[bytes] | None:
+    def with_data(begin: int, end: int) -> list[Piece] | None:
         tensor = _Tensor.FromString(model[begin:end])
         if location_of(tensor) != INSIDE:
             return None
@@ -112,7 +113,10 @@ def fill(model: bytes, data: Data) -> list[bytes]:
         start, length = int(place["offset"]), int(place["length"])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        return [tensor.SerializeToString(), *_sized(_RAW_DATA, [data[start : start + length]])]
+        return [
+            tensor.SerializeToString(),
+            *_sized(_RAW_DATA, [memoryview(data)[start : start + length]]),
+        ]
 
     return _edit(model, may_point, with_data, "model", 0, len(model), 0)
 
@@ -120,16 +124,16 @@ def fill(model: bytes, data: Data) -> list[bytes]:
 def _edit(
     data: Data,
     wanted: Callable[[int, int], bool],
-    change: Callable[[int, int], list[bytes] | None],
+    change: Callable[[int, int], list[Piece] | None],
     kind: str,
     begin: int,
     end: int,
     depth: int,
-) -> list[bytes]:
+) -> list[Piece]:
     """A message, with each tensor changed that the `wanted` fields lead to."""
     if kind == "tensor":
         return change(begin, end) or [data[begin:end]]
-    pieces: list[bytes] = []
+    pieces: list[Piece] = []
     for number, start, content, stop in fields(data, begin, end if depth < _DEEPEST else begin):
         if kind == "attribute" and number in _ATTRIBUTE_LISTS:
             break
@@ -140,7 +144,7 @@ def _edit(
     return [*pieces, data[begin:end]]
 
 
-def _without_data(data: Data, begin: int, end: int) -> list[bytes] | None:
+def _without_data(data: Data, begin: int, end: int) -> list[Piece] | None:
     """None unless the elements stand in one piece, as they would in a file."""
     labels, found, element_type = [], None, 0
     for number, start, content, stop in fields(data, begin, end):

@@ -24,12 +24,23 @@ from .moves import dispatch, host, ndarrays
 
 _HOST = None, "auto", "cpu"  # the names under which NumPy arrays stay on the CPU
 
-# Inputs that another stream is still reading. Their own libraries would reuse them once dropped.
+# Arrays that queued work still uses, each with the event that ends that work. Their own libraries
+# know nothing of our stream, and would reuse their memory as soon as the caller dropped them.
 _in_flight: deque[tuple[Event, list[View]]] = deque()
 
 
+def _keep_until(event: Event, views: list[View]) -> None:
+    """Keep arrays alive until a later call finds the event done, and release earlier ones."""
+    for _ in range(len(_in_flight)):
+        with suppress(IndexError):  # Another thread took the last.
+            earlier_event, earlier_views = _in_flight.popleft()
+            if not earlier_event.done:
+                _in_flight.append((earlier_event, earlier_views))
+    _in_flight.append((event, views))
+
+
 class _Arguments:
-    """The arguments that the three calls share, checked."""
+    """Checks the arguments that the three calls share, and orders the call with other streams."""
 
     def __init__(self, arrays: list[Any], out: Any, stream: object, device: str | None) -> None:
         if not arrays:
@@ -37,9 +48,10 @@ class _Arguments:
         index = interop.gpu_of(arrays[0])
         others = arrays[1:] if out is None else [*arrays[1:], out]
         for position, array in enumerate(others, 1):
-            if (found := interop.gpu_of(array)) != index:
+            other = interop.gpu_of(array)
+            if other != index:
                 what = f"input {position}" if position < len(arrays) else "out"
-                raise ValueError(f"{what} is on {_place(found)}, but input 0 is on {_place(index)}")
+                raise ValueError(f"{what} is on {_place(other)}, but input 0 is on {_place(index)}")
         self._gpu = gpu = None if index is None else interop.cuda(index)
         self.device: Device = gpu or get("cpu")
         if device not in (None, "auto") and (device != "cuda" or gpu is None):
@@ -59,56 +71,62 @@ class _Arguments:
                     "Convert them to one type first."
                 )
         self.out = out
+        self._views = self.inputs  # A given `out` joins them.
 
     def target(self, shape: tuple[int, ...]) -> int:
-        """The address to write to, once the stream is behind every producer."""
-        gpu, views = self._gpu, self.inputs
-        if self.out is None:
-            if gpu:
-                self.out = gpu.empty(shape, self.dtype, self.stream)
-                address: int = self.out.data.ptr
-            else:
-                self.out = np.empty(shape, self.dtype)
-                address = self.out.ctypes.data
+        """Check or allocate the output, and return its address.
+
+        On a GPU, this also makes the call's stream wait for the producer of every array.
+        """
+        gpu = self._gpu
+        if self.out is not None:
+            out = self._check_out(shape)
+            address, self._views = out.address, [*self.inputs, out]
+        elif gpu:
+            self.out = gpu.empty(shape, self.dtype, self.stream)
+            address = self.out.data.ptr
         else:
-            given = self._check_out(shape)
-            address, views = given.address, [*views, given]
-        self._foreign = False
-        for producer in {view.producer for view in views} if gpu else ():
-            if producer is None:
-                self._foreign |= not interop.same_stream(self.stream, 0)
-            elif gpu and not interop.same_stream(producer, self.stream):
-                gpu.wait(self.stream, gpu.record(producer))
-                self._foreign = True
+            self.out = np.empty(shape, self.dtype)
+            address = self.out.ctypes.data
+        if gpu:
+            for producer in {view.producer for view in self._views}:
+                if producer is not None and not interop.same_stream(producer, self.stream):
+                    gpu.wait(self.stream, gpu.record(producer))
         return address
 
     def _check_out(self, shape: tuple[int, ...]) -> View:
+        """Return the view of `out`, or raise if the result cannot be written there."""
         if not (
             self._gpu or isinstance(self.out, np.ndarray) or hasattr(self.out, "__dlpack_device__")
         ):
             raise TypeError(f"out must be an array, not {type(self.out).__name__}")
-        given = interop.view(self.out, self._gpu, self.stream)
-        if given.dtype != self.dtype:
-            raise TypeError(f"out has type {given.dtype}, but the input has {self.dtype}")
-        if given.shape != shape:
-            raise ValueError(f"out has shape {given.shape}, but the result has {shape}")
-        if given.strides is not None:
-            raise ValueError(f"out must be C-contiguous, but has strides {given.strides}")
-        if not given.writable:
-            raise ValueError("out is read-only")
-        return given
+        out = interop.view(self.out, self._gpu, self.stream)
+        if out.dtype != self.dtype:
+            raise TypeError(f"out has type {out.dtype}, but the input has {self.dtype}")
+        if out.shape != shape:
+            raise ValueError(f"out has shape {out.shape}, but the result has {shape}")
+        if out.strides is not None:
+            raise ValueError(f"out must be C-contiguous, but has strides {out.strides}")
+        if not out.writable:
+            raise ValueError("out is read-only, or its library does not say that it may be written")
+        return out
 
     def result(self) -> Any:
-        if self._gpu and self._foreign:
-            entry = self._gpu.record(self.stream), self.inputs
-            for _ in range(len(_in_flight)):
-                with suppress(IndexError):  # Another thread took the last.
-                    if not (earlier := _in_flight.popleft())[0].done:
-                        _in_flight.append(earlier)
-            _in_flight.append(entry)
+        """Return the output, once the work is queued."""
+        if self._gpu:
+            at_risk = [view for view in self._views if not self._is_freed_in_order(view)]
+            if at_risk:
+                _keep_until(self._gpu.record(self.stream), at_risk)
         return self.out
 
+    def _is_freed_in_order(self, view: View) -> bool:
+        """Return whether an array's memory is sure to be reused only behind our stream's work."""
+        if view.producer is None or not interop.is_cupy(view.owner):
+            return False
+        return interop.same_stream(view.producer, self.stream)
+
     def join(self, views: list[View], axis: int) -> Any:
+        """Concatenate the views along an axis, and return the output."""
         first = views[0].shape
         for position, view in enumerate(views):
             if len(view.shape) != len(first):
@@ -129,7 +147,10 @@ def _place(index: int | None) -> str:
 
 
 def _has_masks(arrays: list[Any], out: Any) -> bool:
-    """Refuses subclasses whose values mean something else without them, such as units."""
+    """Return whether any array is masked.
+
+    Raises `TypeError` for a subclass whose bare values mean something else, such as one with units.
+    """
     for kind in {type(array) for array in (*arrays, out) if isinstance(array, np.ndarray)}:
         if kind.__array_function__ is not np.ndarray.__array_function__:
             raise TypeError(
@@ -144,13 +165,16 @@ def _has_masks(arrays: list[Any], out: Any) -> bool:
 
 
 def _with_masks(move: Callable[[list[Any]], Any], arrays: list[Any]) -> Any:
-    data, mask = (move(list(map(part, arrays))) for part in (np.ma.getdata, np.ma.getmaskarray))
+    """Move the data and the masks separately, and return a masked array of the results."""
+    data = move([np.ma.getdata(array) for array in arrays])
+    mask = move([np.ma.getmaskarray(array) for array in arrays])
     first = next(array for array in arrays if isinstance(array, np.ma.MaskedArray))
     fill = None if first is np.ma.masked else first.fill_value
     return np.ma.MaskedArray(data, mask, fill_value=fill)
 
 
 def permutation(axes: Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Check NumPy's `axes` argument, and return it with no negative entries."""
     if axes is None:
         return tuple(reversed(range(rank)))
     try:
@@ -171,7 +195,7 @@ def transpose(
     stream: object = None,
     device: str | None = None,
 ) -> Any:
-    """`a` with its axes permuted (by default, reversed), as a real copy and never a view."""
+    """Return `a` with its axes permuted (by default, reversed), as a real copy and never a view."""
     if stream is None and device in _HOST:
         result = host.on_arrays()(ndarrays.transpose, (a,), axes, out)
         if result is not None:

@@ -1,5 +1,8 @@
 """The array calls against NumPy, on every device and from other libraries."""
 
+import weakref
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -76,6 +79,39 @@ def test_out_lists_and_dlpack_on_the_host():
 
 
 X = whole_numbers((2, 3))
+
+
+class OldDLPack(DLPack):
+    """Before DLPack 1.0, nothing says whether an array may be written."""
+
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+class Negated(DLPack):
+    """As in PyTorch, a flag that DLPack does not carry holds the sign."""
+
+    def is_neg(self):
+        return True
+
+    def resolve_neg(self):
+        return DLPack(-self.array)
+
+
+READ_ONLY = np.broadcast_to(X, X.shape)
+
+
+def test_every_form_of_dlpack_is_read():
+    got = oh.stack([DLPack(READ_ONLY), OldDLPack(X), Negated(X)], out=DLPack(np.stack([X] * 3)))
+    assert_same(got.array, np.stack([X, X, -X]))
+
+
+@pytest.mark.parametrize("wrap", [OldDLPack, Negated, lambda x: DLPack(np.broadcast_to(x, (3, 2)))])
+def test_dlpack_is_written_only_if_it_allows_that(wrap):
+    out = np.zeros((3, 2), "f4")
+    with pytest.raises(ValueError, match="read-only"):
+        oh.transpose(X, out=wrap(out))
+    assert not out.any()
 
 
 def test_masks_are_kept(host):
@@ -202,6 +238,28 @@ class TestOnAGpu:
         assert waits[:2] == [producer.ptr, ours.ptr]
         for result in results:
             assert_same(result.get(stream=ours), X.T)
+
+    @pytest.mark.parametrize("role", ["input", "out"])
+    @pytest.mark.parametrize("on_default_stream", [True, False])
+    def test_a_dlpack_array_lives_until_its_work_is_done(
+        self, cupy, monkeypatch, role, on_default_stream
+    ):
+        event = SimpleNamespace(done=False)
+        monkeypatch.setattr(devices.get("cuda"), "record", lambda stream: event)
+        stream = cupy.cuda.Stream.null if on_default_stream else cupy.cuda.Stream()
+        with stream:
+            x, out = cupy.asarray(X), cupy.empty((3, 2), "f4")
+            exported = weakref.ref(x if role == "input" else out)
+            oh.transpose(DLPack(x), out=out) if role == "input" else oh.transpose(
+                x, out=DLPack(out)
+            )
+            del x, out
+            oh.transpose(DLPack(cupy.asarray(X)))
+            assert exported() is not None
+            stream.synchronize()
+            event.done = True
+            oh.transpose(DLPack(cupy.asarray(X)))
+            assert exported() is None
 
     def test_devices_do_not_mix(self, cupy):
         with pytest.raises(ValueError, match="input 1 is on the host, but input 0 is on cuda:0"):

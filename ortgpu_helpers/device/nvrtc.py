@@ -1,34 +1,75 @@
-"""CUDA source to machine code, with no need for a GPU.
+"""Takes CUDA source and gives machine code, through the disk cache and with no need for a GPU.
 
-It serves compiled models, and fused loops: CuPy's own compile path forces `-ftz=true`, which loses
-subnormals.
+It serves compiled models and fused loops. CuPy's own way to compile cannot, as it forces
+`-ftz=true`, which flushes subnormal numbers to zero.
 """
 
 import os
-from collections.abc import Sequence
-from functools import cache
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
 
-from . import driver
+from . import driver, system
 from .base import DeviceError
 from .cache import cached
+
+_CUPY_CACHE_VARIABLE = "CUPY_CACHE_DIR"
 
 
 @cache
 def version() -> tuple[int, int]:
-    """NVRTC's version, or an error with the command that installs it."""
-    mend = f"pip install 'cupy-{driver.probe().extra}x[ctk]'"
+    """Return NVRTC's version, or raise a `DeviceError` with the command that installs it."""
     try:
-        from . import cuda
+        with _existing_cupy_cache():
+            from . import cuda
     except ImportError as error:
-        raise DeviceError(f"CuPy cannot be imported ({error}). Run: {mend}") from error
+        raise _not_installed(f"CuPy cannot be imported ({error})") from error
     try:
         return cuda.nvrtc_version()
     except (RuntimeError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise DeviceError(f"CuPy cannot load NVRTC ({cause}). Run: {mend}") from error
+        raise _not_installed(f"CuPy cannot load NVRTC ({cause})") from error
+
+
+class NotInstalledError(DeviceError):
+    """CuPy or NVRTC is missing. `problem` says so without the advice that the message adds."""
+
+    problem = ""
+
+
+def _not_installed(problem: str) -> NotInstalledError:
+    error = NotInstalledError(f"{problem}. Run: pip install 'cupy-{driver.probe().extra}x[ctk]'")
+    error.problem = problem
+    return error
+
+
+@contextmanager
+def _existing_cupy_cache() -> Iterator[None]:
+    """Let CuPy be imported on a read-only disk, where it would fail to create its cache's folder.
+
+    It is then pointed at a folder that exists. Its compiles fail there, and ours take their place.
+    """
+    configured = os.environ.get(_CUPY_CACHE_VARIABLE)
+    try:
+        if "cupy" not in sys.modules and find_spec("cupy"):
+            folder = Path(configured or "~/.cupy/kernel_cache").expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # The latter is for a user with no home folder.
+        os.environ[_CUPY_CACHE_VARIABLE] = str(system.UNWRITABLE_FOLDER)
+    try:
+        yield
+    finally:
+        if configured is None:
+            os.environ.pop(_CUPY_CACHE_VARIABLE, None)
+        else:
+            os.environ[_CUPY_CACHE_VARIABLE] = configured
 
 
 def available() -> bool:
+    """Return whether CuPy and NVRTC load."""
     try:
         return bool(version())
     except DeviceError:
@@ -36,7 +77,7 @@ def available() -> bool:
 
 
 def architectures() -> list[str]:
-    """What this NVRTC compiles for, oldest first."""
+    """Return what this NVRTC compiles for, such as "sm_75", oldest first."""
     version()
     from . import cuda
 
@@ -44,7 +85,7 @@ def architectures() -> list[str]:
 
 
 def compile(source: str, options: Sequence[str], arch: str) -> bytes:
-    """A cubin for "sm_90", or PTX for "compute_90" and wherever CuPy is told to use PTX."""
+    """Return a cubin for "sm_90", or PTX for "compute_90" and wherever CuPy is told to use PTX."""
     if os.environ.get("CUPY_COMPILE_WITH_PTX") == "1":
         arch = arch.replace("sm_", "compute_")
     flags = [*options, f"-arch={arch}"]
@@ -53,15 +94,21 @@ def compile(source: str, options: Sequence[str], arch: str) -> bytes:
     key = version(), source, flags
     from . import cuda
 
-    return cached(key, lambda: cuda.run_nvrtc(source, flags, ptx=arch.startswith("compute_")))
+    build = partial(cuda.run_nvrtc, source, flags, ptx=arch.startswith("compute_"))
+    return cached(key, build, f"{len(source):,} characters of CUDA for {arch}")
 
 
 def compile_for(source: str, options: Sequence[str], arch: str) -> bytes:
-    """Code that a GPU can load. One newer than NVRTC gets PTX, which its driver finishes."""
-    known = architectures()
-    if arch in known:
+    """Return code that a GPU can load. One newer than NVRTC gets PTX, which its driver finishes."""
+    supported = architectures()
+    if arch in supported:
         return compile(source, options, arch)
-    older = [name for name in known if int(name[3:]) < int(arch[3:])]
+    older = [name for name in supported if _capability(name) < _capability(arch)]
     if not older:
-        raise DeviceError(f"this GPU is {arch}, but the installed NVRTC starts at {known[0]}")
-    return compile(source, options, older[-1].replace("sm_", "compute_"))
+        raise DeviceError(f"this GPU is {arch}, but the installed NVRTC starts at {supported[0]}")
+    return compile(source, options, f"compute_{_capability(older[-1])}")
+
+
+def _capability(arch: str) -> int:
+    """Return the compute capability in NVIDIA's name of an architecture: 90 for "sm_90"."""
+    return int(arch.removeprefix("sm_"))

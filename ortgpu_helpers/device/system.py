@@ -1,9 +1,13 @@
-"""The calls that only Linux and its relatives have. A port to another system starts here."""
+"""The calls that only Linux and its relatives have: forks, locks, permissions and nameless files.
+
+A port to another system starts here.
+"""
 
 import ctypes
 import fcntl
 import itertools
 import os
+import stat
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,8 +18,13 @@ from typing import IO
 SHARED_MEMORY = Path("/dev/shm")
 """A folder that most containers can write to, even if their disk is read-only."""
 
-# A service manager asks every process of a service to end, and this one has yet to clean up.
+UNWRITABLE_FOLDER = Path("/proc/self")
+"""A folder that always exists, and in which nobody can create a file."""
+
+# This script removes a folder if its input ends without a line. It ignores the signals by which a
+# service manager ends all the processes of a service, as it has yet to clean up then.
 _SWEEP = 'trap "" HUP INT TERM; read -r line || rm -rf -- "$1"'
+_MFD_CLOEXEC = 1
 _loads = itertools.count(1)
 
 
@@ -25,18 +34,20 @@ def after_fork(function: Callable[[], object]) -> None:
 
 
 def user_cache_folder() -> Path:
-    """Where programs keep this user's caches. Raises `RuntimeError` for a user with no home."""
+    """Return the folder of this user's caches. Raises `RuntimeError` for a user with no home."""
     chosen = Path(os.environ.get("XDG_CACHE_HOME", ""))
     return chosen if chosen.is_absolute() else Path.home() / ".cache"
 
 
 def others_can_write(status: os.stat_result) -> bool:
-    """Whether a file or folder can be changed by anyone but this user and the administrator."""
-    return status.st_uid not in (os.geteuid(), 0) or bool(status.st_mode & 0o022)
+    """Return whether anyone but this user and the administrator can change a file or folder."""
+    return status.st_uid not in (os.geteuid(), 0) or bool(
+        status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    )
 
 
 def try_lock(file: IO[bytes]) -> bool:
-    """Lock a file unless another has. Raises `OSError` where the file system has no locks."""
+    """Lock a file, or return False if it is locked. Raises `OSError` where there are no locks."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -45,37 +56,41 @@ def try_lock(file: IO[bytes]) -> bool:
 
 
 def unlock(file: IO[bytes]) -> None:
-    """Closing the file is not enough, as a forked child keeps it open."""
+    """Release a lock. Closing the file is not enough, as a forked child keeps it open."""
     fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def path_of(file: IO[bytes]) -> Path:
-    """A path that leads to an open file, even one with no name. Raises `OSError` if none does."""
+    """Return a path to an open file, even one with no name. Raises `OSError` without /proc."""
     return Path("/proc/self/fd").resolve(strict=True) / str(file.fileno())
 
 
 def load_from_memory(binary: bytes, mode: int) -> ctypes.CDLL:
     """Load a shared library that is on no disk. Raises `OSError` where that is forbidden."""
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"ortgpu-kernel", 1)  # MFD_CLOEXEC
+    libc = ctypes.CDLL(None, use_errno=True)  # Some builds of Python lack `os.memfd_create`.
+    if not hasattr(libc, "memfd_create"):
+        raise OSError("the C library has no memfd_create")
+    descriptor = libc.memfd_create(b"ortgpu-kernel", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with os.fdopen(descriptor, "wb") as file:
         file.write(binary)
         file.flush()
-        # The loader takes a path that it has seen for the same library, and descriptors are used
-        # again. So each path spells a serial number, in steps that lead nowhere.
-        path, serial = path_of(file), f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+        # Given a path that it has seen, the loader returns the earlier library, and descriptors are
+        # reused. So each path spells a serial number in binary, with "./" for 1 and "/" for 0.
+        path = path_of(file)
+        serial = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
         return ctypes.CDLL(f"{path.parent}/{serial}{path.name}", mode)
 
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A private folder that is removed after the block, even if this process is killed."""
+    """Yield a private folder that is removed after the block, even if this process is killed."""
     with ExitStack() as stack:
         temporary = tempfile.TemporaryDirectory(prefix=".ortgpu-", dir=parent)
         folder = Path(temporary.name).absolute()
         with suppress(OSError):  # An image may have no shell.
-            # Its input ends when this process does. It shares no group's signals with us.
+            # Its input ends when this process does. In a session of its own, it outlives our group.
             sweeper = subprocess.Popen(
                 ["/bin/sh", "-c", _SWEEP, "sh", folder],
                 stdin=subprocess.PIPE,

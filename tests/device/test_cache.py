@@ -1,7 +1,9 @@
-"""Of those who want a kernel at once, one builds it. Threads stand in for processes."""
+"""The disk cache: who builds an entry, who may write it, and its size. Threads act as processes."""
 
 import errno
 import fcntl
+import logging
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,7 +63,7 @@ def test_another_kernel_does_not_wait(monkeypatch):
 
 
 def test_a_builder_that_is_stuck_is_not_waited_for_without_end(monkeypatch):
-    monkeypatch.setattr(cache, "_PATIENCE", 0.1)
+    monkeypatch.setattr(cache, "_MAX_WAIT", 0.1)
     assert cache.cached("key", lambda: cache.cached("key", lambda: b"built")) == b"built"
 
 
@@ -71,3 +73,67 @@ def test_a_file_system_with_no_locks_still_caches(monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     assert [counted("key", lambda: b"built")[1] for _ in range(2)] == [1, 0]
+
+
+@pytest.fixture
+def default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORTGPU_HELPERS_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "ortgpu_helpers"
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_cache_is_private_whatever_the_umask(default_folder, exists):
+    if exists:
+        default_folder.mkdir(0o755)
+    umask = os.umask(0)
+    try:
+        cache.cached("key", lambda: b"built")
+    finally:
+        os.umask(umask)
+    modes = [path.stat().st_mode & 0o777 for path in (default_folder, *default_folder.iterdir())]
+    assert modes == [0o700, 0o600]
+
+
+@pytest.mark.parametrize("flaw", ["everyone", "group", "owner"])
+def test_a_folder_that_others_can_write_is_used_only_if_named(default_folder, monkeypatch, flaw):
+    cache.cached("key", lambda: b"old")
+    if flaw == "owner":
+        if os.geteuid() == 0:  # The administrator's files are always trusted.
+            os.chown(default_folder, 12345, -1)
+        monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    else:
+        default_folder.chmod(0o777 if flaw == "everyone" else 0o770)
+    with pytest.warns(UserWarning, match="other users can write"):
+        assert cache.cached("key", lambda: b"new") == b"new"
+    monkeypatch.setenv("ORTGPU_HELPERS_CACHE", str(default_folder))
+    assert cache.cached("key", lambda: b"newer") == b"old"
+
+
+def test_an_entry_that_others_can_write_is_not_loaded(default_folder):
+    cache.cached("key", lambda: b"old")
+    next(default_folder.iterdir()).chmod(0o666)
+    assert cache.cached("key", lambda: b"new") == b"new"
+
+
+def test_the_entries_used_longest_ago_make_way(monkeypatch):
+    monkeypatch.setenv("ORTGPU_HELPERS_CACHE_MIB", "1")
+
+    def compiles(key):
+        return counted(key, lambda: bytes(300_000))[1]
+
+    for age, key in enumerate("abc"):
+        compiles(key)
+        os.utime(max(cache.folder().iterdir(), key=os.path.getmtime), (age, age))
+    (notes := cache.folder() / "notes.txt").write_bytes(bytes(2 << 20))
+    os.utime(notes, (0, 0))
+    assert [compiles(key) for key in "adacd"] == [0, 1, 0, 0, 0]
+    assert compiles("b") == 1 and notes.exists()
+
+
+def test_each_compile_is_logged(caplog):
+    with caplog.at_level(logging.DEBUG, "ortgpu_helpers"):
+        for _ in range(2):
+            cache.cached("key", lambda: b"built", "a test's kernel")
+    assert [record.levelname for record in caplog.records] == ["DEBUG", "INFO", "DEBUG"]
+    assert all("a test's kernel" in message for message in caplog.messages)

@@ -92,6 +92,12 @@ def test_a_model_with_large_embedded_weights_compiles(tmp_path, output):
     check_table(oh.InferenceSession(compiled or tmp_path / output, device="cpu"))
 
 
+def test_compiling_to_bytes_needs_no_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    compiled = oh.compile_model(cell(), arch=[])
+    check_cell(oh.InferenceSession(compiled, device="cpu", loops="helpers"))
+
+
 def test_a_process_that_is_killed_while_it_saves_leaves_nothing(tmp_path):
     source, target = saved(cell(), tmp_path / "source"), tmp_path / "target"
     target.mkdir()

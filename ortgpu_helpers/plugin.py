@@ -1,10 +1,15 @@
-"""The plugin by itself, and the two helper structs for other people's providers."""
+"""Chooses where a session runs, and offers the plugin and the helper structs by themselves.
+
+`choose_target` takes a device's name and the caller's providers, and gives a `Target`: the device,
+and the mode in which our provider works on it. The rest is public, for plain ONNX Runtime (ORT)
+sessions and for other people's providers.
+"""
 
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from functools import cache, partial
+from functools import cache
 
 from . import device as devices
 from .builtin_ops import BUILT_IN
@@ -14,36 +19,56 @@ from .ort import helpers, loader
 from .ort.capi import api
 from .ort.state import Target, cuda_options
 
+CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
 
 
-def keeping_gpu() -> AbstractContextManager[None]:
-    """The CUDA provider leaves its own GPU current wherever it is made, run or destroyed."""
-    return driver.keeping_current() if driver.probe().count > 1 else nullcontext()
+def has_cuda_provider() -> bool:
+    """Return whether this build of ORT has the CUDA provider, whether or not that can start."""
+    return CUDA_PROVIDER in loader.runtime().get_available_providers()
+
+
+def keeping_gpu(providers: Collection[str] | None = None) -> AbstractContextManager[None]:
+    """Restore the thread's GPU after a block that makes a session with these providers (None: any).
+
+    The CUDA provider leaves its own GPU current wherever it is made, run or destroyed. Counting the
+    GPUs starts NVIDIA's driver, after which forked children cannot use one, so a session on the CPU
+    must not do that.
+    """
+    on_cpu = providers is not None and set(providers) <= {CPU_PROVIDER}
+    if on_cpu or not has_cuda_provider() or driver.probe().count < 2:
+        return nullcontext()
+    return driver.keeping_current()
+
+
+def start_failure(provider: str, options: Mapping[str, str]) -> str:
+    """Open a tiny model on one provider. Return why that does not start, or "" if it does."""
+    try:
+        with keeping_gpu([provider]):
+            session = loader.runtime().InferenceSession(
+                loader.trivial_model(), providers=[(provider, options)], enable_fallback=False
+            )
+            providers = session.get_providers()
+            del session  # Destroying it changes the current GPU too.
+    except Exception as error:  # ORT's own errors share no narrower base.
+        return " ".join(str(error).split())
+    return "" if provider in providers else "it does not load"  # ORT only logs that.
 
 
 @cache
 def cuda_provider_starts(index: int) -> bool:
-    """ORT only logs a CUDA provider that fails to load, and a guest cannot run without it."""
-
-    def starts() -> bool:
-        providers = [(CUDA_PROVIDER, cuda_options(index))]
-        with keeping_gpu():
-            open_session = partial(loader.runtime().InferenceSession, enable_fallback=False)
-            found = open_session(loader.trivial_model(), providers=providers).get_providers()
-        return CUDA_PROVIDER in found
-
-    if starts():
+    """Return whether the CUDA provider starts on a GPU. Guest mode cannot run without it."""
+    if not start_failure(CUDA_PROVIDER, cuda_options(index)):
         return True
     with redirect_stdout(sys.stderr):  # Not at first, as pip's libraries would hide the system's.
         loader.runtime().preload_dlls()
-    return starts()
+    return not start_failure(CUDA_PROVIDER, cuda_options(index))
 
 
 def choose_target(device: str, providers: Collection[str] | None = None) -> tuple[Target, str]:
-    """The device and mode for a session with these other providers (None: any), and why."""
-    has_cuda = CUDA_PROVIDER in loader.runtime().get_available_providers()
-    if device == "auto" and has_cuda and providers and set(providers) == {"CPUExecutionProvider"}:
+    """Return the target of a session with these other providers (None: any), and the reason."""
+    has_cuda = has_cuda_provider()
+    if device == "auto" and has_cuda and providers and set(providers) == {CPU_PROVIDER}:
         return Target(devices.get("cpu"), "host"), "`providers` names only the CPU"
     chosen, why = devices.choose(device)
     wants_cuda = has_cuda and (not providers or CUDA_PROVIDER in providers)
@@ -56,7 +81,7 @@ def choose_target(device: str, providers: Collection[str] | None = None) -> tupl
     if wants_cuda and cuda_provider_starts(chosen.index):
         return Target(chosen, "guest"), why
     if wants_cuda:
-        why += f"; {CUDA_PROVIDER} does not load, so other nodes run on the CPU"
+        why += f"; {CUDA_PROVIDER} cannot start, so other nodes run on the CPU"
         warnings.warn(f"{why}. Run: ortgpu-helpers doctor", stacklevel=4)
     return Target(chosen, "standalone"), why
 
@@ -66,17 +91,17 @@ def _default_target() -> Target:
 
 
 def get_library_path() -> str:
-    """The plugin, for `onnxruntime.register_execution_provider_library`, in this process only."""
+    """Return the path for `onnxruntime.register_execution_provider_library`, in this process."""
     return loader.arm(_default_target, BUILT_IN)
 
 
 def get_ep_name() -> str:
-    """The provider's name, as `session.get_providers()` and `onnxruntime.get_ep_devices()` show."""
+    """Return the provider's name, as `get_providers()` and `get_ep_devices()` show it."""
     return SOURCE
 
 
 def get_ep_names() -> list[str]:
-    """Every provider in the library."""
+    """Return the name of every provider in the library."""
     return [SOURCE]
 
 
@@ -90,11 +115,14 @@ def register(device: str = "auto") -> str:
 
 
 def register_target(target: Target) -> str:
+    """Register the plugin for one device and mode, and return that provider's name."""
     get_library_path()
     return loader.register(target)
 
 
 class _HelperHandle:
+    """Owns one of ORT's helper structs until another provider takes it over."""
+
     _kind: type[helpers.LoopHelper] | type[helpers.ScanHelper]
 
     def __init__(self, device: str = "cuda") -> None:

@@ -66,6 +66,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _open(self, providers: Any, provider_options: Any) -> None:
         # Opening recovers from many errors, and must not take a signal handler's for one of them.
         signals.deferred(lambda: self._replace(options.providers_of(providers, provider_options)))
+        for provider, cause in self._opened.passed_over.items():
+            warnings.warn(f"{provider} cannot start, and is passed over: {cause}", stacklevel=3)
         if reason := self._opened.untouched:
             warnings.warn(
                 "ONNX Runtime gets the model untouched, so its loops are neither made faster nor "

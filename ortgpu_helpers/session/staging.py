@@ -71,6 +71,11 @@ class Recipe:
         return bool(self.settings and self.settings.optimized_model_filepath)
 
     @property
+    def passes_over_providers(self) -> bool:
+        """Whether a listed provider that cannot start is left out, and is not an error."""
+        return int(self.keywords.get("enable_fallback", 1)) == 1
+
+    @property
     def folds_constants(self) -> bool:
         """Whether ORT is sure to work out constant nodes once, as it loads the model."""
         level = int(self.settings.graph_optimization_level) if self.settings else 1

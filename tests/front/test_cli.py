@@ -15,6 +15,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
+from ortgpu_helpers import plugin
 from ortgpu_helpers.cli import doctor, main, selftest
 from ortgpu_helpers.device import driver
 from ortgpu_helpers.moves.plan import variants
@@ -277,6 +278,18 @@ def test_doctor_mends_broken_set_ups(command, monkeypatch, packages, cuda, messa
     monkeypatch.setattr(driver, "probe", lambda: driver.Driver(1, cuda))
     monkeypatch.setattr(doctor.nvrtc, "available", lambda: False)
     assert message in command("doctor", 1)
+
+
+@pytest.mark.parametrize(("cuda", "capped"), [(12040, True), (13000, False)])
+@pytest.mark.parametrize("installed", ["plain", "gpu"])
+def test_doctor_advises_an_ort_that_the_driver_can_run(monkeypatch, installed, cuda, capped):
+    providers = {"plain": [], "gpu": [plugin.CUDA_PROVIDER]}[installed]
+    monkeypatch.setattr(driver, "probe", lambda: driver.Driver(1, cuda))
+    monkeypatch.setattr(doctor.nvrtc, "available", lambda: True)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: providers)
+    monkeypatch.setattr(plugin, "cuda_provider_starts", lambda _: False)
+    *_, finding = doctor._ort()
+    assert "onnxruntime-gpu" in finding.fix and ("<1.27" in finding.fix) == capped
 
 
 @pytest.mark.nvrtc

@@ -1,5 +1,6 @@
 """The manual's examples and the notebook run, and its links lead somewhere."""
 
+import inspect
 import os
 import re
 
@@ -39,11 +40,22 @@ def test_links_lead_to_files(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
-    assert [
-        name for name in [*oh.__all__, *oh.raw.__all__] if name.removeprefix("plan_") not in text
-    ] == []
+REFERENCE = " ".join((ROOT / "docs/reference.md").read_text("utf-8").split())
+
+
+@pytest.mark.parametrize(("prefix", "module"), [("oh", oh), ("oh.raw", oh.raw)])
+def test_the_reference_has_every_public_signature(prefix, module):
+    for name in set(module.__all__) - {"raw", "FallbackWarning"}:
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        assert f"{prefix}.{name}{bare}" in REFERENCE
+
+
+def test_the_reference_has_every_environment_variable():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "ortgpu_helpers").rglob("*.py"))
+    names = re.findall(r'(?:environ\.\w+\(|_VARIABLE = )"([A-Z_]+)"', source)
+    assert "CXX" in names
+    assert [name for name in names if name != "PATH" and f"`{name}`" not in REFERENCE] == []
 
 
 def test_the_notebook_runs_with_every_cell_twice(tmp_path, monkeypatch):

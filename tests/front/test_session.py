@@ -207,6 +207,7 @@ def test_every_public_name_loads():
 def test_pip_s_cuda_libraries_are_loaded_only_if_needed(failures, preloads, monkeypatch):
     answers = [["CPUExecutionProvider"]] * failures + [["CUDAExecutionProvider"]]
     runtime = Mock(**{"InferenceSession.return_value.get_providers.side_effect": answers})
+    runtime.get_available_providers.return_value = ["CUDAExecutionProvider"]
     monkeypatch.setattr(plugin.loader, "runtime", lambda: runtime)
     assert plugin.cuda_provider_starts.__wrapped__(0) == (failures < 2)
     assert runtime.preload_dlls.call_count == preloads

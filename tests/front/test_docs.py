@@ -48,7 +48,7 @@ def test_the_reference_has_every_public_signature(prefix, module):
     for name in set(module.__all__) - {"raw", "FallbackWarning"}:
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-        assert f"{prefix}.{name}{bare}" in REFERENCE
+        assert f"{prefix}.{name}{bare}".replace("'", '"') in REFERENCE
 
 
 def test_the_reference_has_every_environment_variable():

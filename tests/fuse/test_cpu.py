@@ -247,6 +247,32 @@ def test_time_as_the_last_axis_is_turned_in_blocks(kind, dtype):
     assert_same(got, [np.maximum.accumulate(x, 1)], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_lanes_past_the_end_never_win_a_reduction(cpu, way):
+    """Those lanes load as 0, which is above all of `x` and below all of `-x`."""
+    model = parse(
+        """g (float[T, B, N] x) => (int64[T, B] a, int64[T, B] b, float[T, B] c) {
+      a, b, c = Scan(x) <num_scan_inputs=1, body=s (float[B, N] v)
+          => (int64[B] high, int64[B] low, float[B] top) {
+        high = ArgMax <axis=1, keepdims=0> (v)  top = ReduceMax <keepdims=0> (v, one)
+        minus = Neg(v)  low = ArgMin <axis=1, keepdims=0> (minus) }> }""",
+        one=[1],
+    )
+    x = -1 - abs(normal(2, 5, 37))
+    x[0, 0, -1] = x[0, 1, 19] = x[0, 1, 34] = -0.5  # the very last, and the first of a tie
+    got = Fused(model, cpu, only=way)(x)
+    assert_same(got, [x.argmax(2), x.argmax(2), x.max(2)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bits", ["avx2", "-256"])
+def test_a_bad_cap_on_the_width_names_its_variable(bits, monkeypatch):
+    monkeypatch.setenv("ORTGPU_HELPERS_VECTOR_BITS", bits)
+    with pytest.raises(ValueError, match=f"ORTGPU_HELPERS_VECTOR_BITS must be .* not '{bits}'"):
+        backend_for(device.get("cpu"))
+    monkeypatch.setenv("ORTGPU_HELPERS_VECTOR_BITS", "")
+    assert processor.best() == processor.available()[0]
+
+
 def test_a_sum_of_reversed_pairs_counts_each_once(cpu):
     model = parse(
         """g (float[T, N, 2] x) => (float[T] y) {

@@ -1,276 +1,263 @@
-"""Each loop nest or product as a C++ function of its buffers. Like ones get the same text."""
+"""Writes a loop nest or a matrix product as a C++ function of its buffers.
+
+The assignment `for i0 < d0: h[i0] = tanh(a[i0])` becomes, in short,
+
+    (const Threads& threads, float* p0, const float* p1, const i64 d0) {
+      for (i64 i0 = 0; i0 < d0; i0 += 16)
+        v::store(&p0[i0], v::tanh(v::load(&p1[i0], d0 - i0)), d0 - i0);
+    }
+
+Buffers are named by position, and the text has no function name. So stages that do the same to
+other buffers, as the layers of a network do, get the same text and can share one function.
+"""
 
 from collections.abc import Callable, Iterator, Set
-from contextlib import ExitStack
-
-from onnx_ir import DataType
+from contextlib import ExitStack, contextmanager
 
 from ... import symbolic as sym
 from .. import cxx
 from ..cxx import TYPES, integer, strip_parens
 from ..cxx.writer import Writer
 from ..ir import expr, program
-from ..ir.expr import BOOL, INT64, TRUE, Expr
-from ..ir.program import ARG_OPS, STEP, Assign, Axes, Axis, stride
+from ..ir.expr import TRUE, Buffer, Expr
+from ..ir.program import STEP, Assign, Axes, Axis, stride
 from ..kernel import free_symbols
+from .geometry import CACHE_LINE_FLOATS
 from .nests import transposed_axes
 from .products import MatmulCall
-from .stages import LoopNest, flat_statements
+from .reductions import Accumulator, ScalarAccumulator, VectorAccumulator
+from .stages import Leaf, LoopNest, flat_statements
 from .vectors import VectorWriter
 
-
-def load_text(x: Expr, name: str, load: Callable[[Expr], str]) -> str:
-    assert x.buffer is not None
-    offset = expr.flatten(x.args, x.buffer.shape)
-    text = cxx.expression(offset, load) if offset.symbolic is None else integer(offset.symbolic)
-    return f"{name}[{strip_parens(text)}]"
+_PREFETCH_STEPS = 2  # How far ahead a step prefetches. Two short steps cover a miss of the cache.
+# Reading a product's weights takes as long as multiplying so many rows with them.
+_ROWS_PER_L2_READ, _ROWS_PER_MEMORY_READ = 4, 16
 
 
-def _streams(nest: LoopNest, tile_starts: Set[sym.Symbol]) -> Iterator[Expr]:
-    """What a later step will touch, where a tile has only a short run of each step's elements."""
-    for assign in nest.assigns if nest.vector_axis else ():
-        for x in (*assign.value.nodes(), assign.target[assign.at]):
-            assert nest.vector_axis is not None
-            if (
-                x.buffer
-                and x.buffer.kind in ("input", "output")
-                and all(i.symbolic is not None for i in x.args)
-            ):
-                step = [symbol for symbol in x.symbols if symbol.name == STEP]
-                is_tiled = not tile_starts.isdisjoint(x.symbols)
-                if step and is_tiled and stride(x, nest.vector_axis.symbol) == 1:
-                    yield expr.substitute(x, {step[0]: sym.of(step[0]) + 2})
+def element_text(load: Expr, pointer: str, write_load: Callable[[Expr], str]) -> str:
+    """Return the C++ for a load through a `pointer`. `write_load` writes those in its index."""
+    assert load.buffer is not None
+    offset = expr.flatten(load.args, load.buffer.shape)
+    if offset.symbolic is None:
+        text = cxx.expression(offset, write_load)
+    else:
+        text = integer(offset.symbolic)
+    return f"{pointer}[{strip_parens(text)}]"
 
 
-class Function(Writer):
-    """A call passes `threads`, the `buffers` and the `symbols`."""
+class StageFunction(Writer):
+    """The function of one stage. A call passes `threads`, the `buffers` and then the `symbols`."""
 
     def __init__(
         self,
-        stage: LoopNest | MatmulCall,
+        stage: Leaf,
         vector_bytes: int,
-        shared: Axis | None,
-        far: bool,
+        parallel_axis: Axis | None,
+        weights_exceed_l2: bool,
         tile_starts: Set[sym.Symbol],
     ) -> None:
-        """A loop nest also takes a range of its `shared` axis. `far` weights do not stay in L2.
+        """Write the function. With a `parallel_axis`, it does only the range `low` to `high` of it.
 
         `tile_starts` are the symbols that say where the current tile of rows begins.
         """
         super().__init__()
-        block, self.shared = flat_statements([stage]), shared
-        values = stage.in_registers if isinstance(stage, LoopNest) else set()
+        block = flat_statements([stage])
         used = program.buffers(block)
-        self.buffers = [buffer for buffer in used if buffer not in values]
+        in_registers = stage.in_registers if isinstance(stage, LoopNest) else set()
+        self.buffers = [buffer for buffer in used if buffer not in in_registers]
         self.symbols = free_symbols(block)
-        self._names = {buffer: f"p{k}" for k, buffer in enumerate(self.buffers)}
-        self._values = {b: f"v{k}" for k, b in enumerate(b for b in used if b in values)}
-        self._vector_bytes, self._far = vector_bytes, far
+        self._pointers = {buffer: f"p{k}" for k, buffer in enumerate(self.buffers)}
+        registers = (buffer for buffer in used if buffer in in_registers)
+        self._registers = {buffer: f"v{k}" for k, buffer in enumerate(registers)}
+        self._parameters = self._parameter_types(written=set(program.writes(block)))
+        self._parallel_axis = parallel_axis
         self._tile_starts = tile_starts
         with self.braces():
             if isinstance(stage, MatmulCall):
-                self._product(stage)
-            elif len(stage.assigns) == 1 and (pair := transposed_axes(stage.assigns[0])):
-                self._transpose(stage.assigns[0], *pair)
+                self._product(stage, vector_bytes, weights_exceed_l2)
+            elif len(stage.assigns) == 1 and (axes := transposed_axes(stage.assigns[0])):
+                self._transpose(stage.assigns[0], *axes)
             else:
                 self._nest(stage)
-        written = set(program.writes(block))
-        self._parameters = {"threads": "const Threads&"}
-        """The C++ type of each parameter, by name."""
-        for buffer, name in self._names.items():
-            if buffer.kind == "fault":
-                self._parameters |= {"status": "Status*", name: "u64"}
+
+    def _parameter_types(self, written: Set[Buffer]) -> dict[str, str]:
+        """Return the C++ type of each parameter, by name."""
+        types = {"threads": "const Threads&"}
+        for buffer, name in self._pointers.items():
+            if buffer.kind == "fault":  # It is passed as its number, to be reported in `status`.
+                types |= {"status": "Status*", name: "u64"}
             else:
                 qualifier = "" if buffer in written else "const "
-                self._parameters[name] = f"{qualifier}{TYPES[buffer.dtype]}* __restrict"
-        self._parameters |= dict.fromkeys(self.symbols, "const i64")
-        self._formals = ", ".join(f"{kind} {name}" for name, kind in self._parameters.items())
-        self.text = f"({self._formals}{', i64 low, i64 high' * bool(shared)}) " + "\n".join(
-            self.lines
-        )
+                types[name] = f"{qualifier}{TYPES[buffer.dtype]}* __restrict"
+        return types | dict.fromkeys(self.symbols, "const i64")
+
+    @property
+    def _formals(self) -> str:
+        return ", ".join(f"{c_type} {name}" for name, c_type in self._parameters.items())
+
+    @property
+    def text(self) -> str:
+        """The function from its parameter list on."""
+        bounds = ", i64 low, i64 high" if self._parallel_axis else ""
+        return f"({self._formals}{bounds}) " + "\n".join(self.lines)
 
     def threaded_wrapper(self, nest: LoopNest, name: str) -> str:
-        """A function that shares the range among threads, given the name of this one."""
-        axis = self.shared
+        """Return a function that shares the parallel axis among threads, which call `name`."""
+        axis = self._parallel_axis
         assert axis is not None
-        sizes = (
-            integer(axis.extent),
-            "16" if axis == nest.vector_axis else "1",
-            integer(nest.cycles),
-        )
-        passed = ", ".join(self._parameters)
-        part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({passed}, low, high); }}"
-        return f"({self._formals}) {{\n  threads.share({', '.join(sizes)}, {part});\n}}"
+        unit = CACHE_LINE_FLOATS if axis == nest.vector_axis else 1  # No vector may be split.
+        arguments = ", ".join(self._parameters)
+        part = f"[&](i64 low, i64 high) OUT_OF_LINE {{ {name}({arguments}, low, high); }}"
+        share = f"threads.share({integer(axis.extent)}, {unit}, {integer(nest.cycles)}, {part});"
+        return f"({self._formals}) {{\n  {share}\n}}"
 
-    def _load(self, x: Expr) -> str:
-        assert x.buffer is not None
-        return self._values.get(x.buffer) or load_text(x, self._names[x.buffer], self._load)
+    def _element(self, load: Expr) -> str:
+        assert load.buffer is not None
+        if load.buffer in self._registers:
+            return self._registers[load.buffer]
+        return element_text(load, self._pointers[load.buffer], self._element)
 
     def _scalar(self, x: Expr) -> str:
-        return strip_parens(cxx.expression(x, self._load))
+        return strip_parens(cxx.expression(x, self._element))
 
-    def _loops(self, stack: ExitStack, axes: Axes, nest: LoopNest | None = None) -> None:
-        """The axis of a loop nest's vectors is innermost."""
-        along = nest.vector_axis if nest else None
-        for axis in sorted(axes, key=lambda axis: axis == along):
-            name, ranged = axis.symbol, axis == self.shared
-            low, high = ("low", "high") if ranged else ("0", integer(axis.extent))
-            step = nest.lanes if nest and axis == along else 1
-            stack.enter_context(
-                self.braces(f"for (i64 {name} = {low}; {name} < {high}; {name} += {step})")
-            )
+    @contextmanager
+    def _loops(self, axes: Axes, vector_axis: Axis | None = None, lanes: int = 1) -> Iterator[None]:
+        """Open a loop for each axis. That of the vectors is innermost."""
+        with ExitStack() as stack:
+            for axis in sorted(axes, key=lambda axis: axis == vector_axis):
+                i, low, high = axis.symbol, "0", integer(axis.extent)
+                if axis == self._parallel_axis:
+                    low, high = "low", "high"
+                step = lanes if axis == vector_axis else 1
+                head = f"for (i64 {i} = {low}; {i} < {high}; {i} += {step})"
+                stack.enter_context(self.braces(head))
+            yield
 
     def _nest(self, nest: LoopNest) -> None:
-        lanes = None
-        if along := nest.vector_axis:
-            fills_vectors = sym.mod(along.extent, nest.lanes) == 0
-            left = None if fills_vectors else f"{integer(along.extent)} - {along.symbol}"
-            lanes = VectorWriter(along.symbol, nest.lanes, left, self._load, self._values)
-        with ExitStack() as stack:
-            self._loops(stack, nest.axes, nest)
+        vectors = self._vector_writer(nest)
+        with self._loops(nest.axes, nest.vector_axis, nest.lanes):
             if nest.assigns[0].reduce_op:
-                self._reduce(nest, lanes)
+                self._reductions(nest, vectors)
                 return
-            for x in dict.fromkeys(_streams(nest, self._tile_starts)):
-                self.line(f"__builtin_prefetch(&{self._load(x)});")
+            for access in dict.fromkeys(self._accesses_to_prefetch(nest)):
+                self.line(f"__builtin_prefetch(&{self._element(access)});")
             for assign in nest.assigns:
-                text = lanes.vector(assign.value) if lanes else self._scalar(assign.value)
-                self._store(assign, text, lanes)
+                text = vectors.vector(assign.value) if vectors else self._scalar(assign.value)
+                self._store(assign, text, vectors)
 
-    def _store(self, assign: Assign, text: str, lanes: VectorWriter | None) -> None:
-        target = assign.target
-        if target in self._values:
-            self.line(f"const auto {self._values[target]} = {strip_parens(text)};")
-        elif lanes:
-            self.line(lanes.store(target[assign.at], text, assign.predicate))
-        else:
-            with self.only_if(cxx.expression(assign.predicate, self._load)):
-                if target.kind == "fault":
-                    self.line(f"fail(status, {self._names[target]}, {text});")
-                else:
-                    self.line(f"{self._load(target[assign.at])} = {text};")
+    def _vector_writer(self, nest: LoopNest) -> VectorWriter | None:
+        axis = nest.vector_axis
+        if axis is None:
+            return None
+        fills_vectors = sym.mod(axis.extent, nest.lanes) == 0
+        remaining = None if fills_vectors else f"{integer(axis.extent)} - {axis.symbol}"
+        return VectorWriter(axis.symbol, nest.lanes, remaining, self._element, self._registers)
 
-    def _reduce(self, nest: LoopNest, lanes: VectorWriter | None) -> None:
-        inner = nest.assigns[0].reduce_axes
-        across = lanes if nest.vector_axis in inner else None
-        for k, assign in enumerate(nest.assigns):
-            dtype = assign.value.dtype
-            nothing = expr.identity(assign.reduce_op, dtype)
-            start = lanes.splat(nothing) if lanes else self._scalar(nothing)
-            self.line(f"{lanes.kind(dtype) if lanes else TYPES[dtype]} total{k} = {start};")
-            if assign.reduce_op in ARG_OPS:
-                self.line(f"{f'v::Mask<{lanes.kind(dtype)}>' if lanes else 'i64'} place{k}{{}};")
-        with ExitStack() as stack:
-            self._loops(stack, inner, nest)
-            for k, assign in enumerate(nest.assigns):
-                if lanes:
-                    self._add_vector(assign, k, lanes, across is not None)
-                else:
-                    self._add_scalar(assign, k)
-        for k, assign in enumerate(nest.assigns):
-            op, dtype = ARG_OPS.get(assign.reduce_op, assign.reduce_op), assign.value.dtype
-            result = f"place{k}" if assign.reduce_op in ARG_OPS else f"total{k}"
-            if across:
-                folded = across.operation(
-                    op,
-                    DataType.INT32 if dtype.bitwidth < 32 and dtype != BOOL else dtype,
-                    dtype,
-                    "a",
-                    "b",
-                )
-                fold = f"[](auto a, auto b) LAMBDA {{ return {folded}; }}"
-                if assign.reduce_op in ARG_OPS:
-                    result = f"v::place_of(total{k}, place{k}, {fold})"
-                else:
-                    result = f"{TYPES[dtype]}(v::across(total{k}, {fold}))"
-            elif lanes and assign.reduce_op in ARG_OPS:
-                result = f"v::convert<{lanes.kind(INT64)}>({result})"
-            self._store(assign, result, None if across else lanes)
+    def _accesses_to_prefetch(self, nest: LoopNest) -> Iterator[Expr]:
+        """Yield the elements of inputs and outputs that the tile will touch in a later step.
 
-    def _add_scalar(self, assign: Assign, k: int) -> None:
-        op, x, total = assign.reduce_op, assign.value, f"total{k}"
-        if op in ARG_OPS:
-            self.line(f"const auto next{k} = {self._scalar(x)};")
-            better = f"next{k} {'>' if op == 'argmax' else '<'} {total}"
-            with self.only_if(f"{better} || (next{k} != next{k} && {total} == {total})"):
-                self.line(f"{total} = next{k}, place{k} = {assign.reduce_axes[0].symbol};")
-        elif (op, x.op) == ("add", "mul") and x.dtype.is_floating_point():
-            self.line(f"{total} = fma({', '.join(map(self._scalar, x.args))}, {total});")
-        else:
-            updated = cxx.operation(op, x.dtype, total, f"({self._scalar(x)})")
-            self.line(f"{total} = {strip_parens(updated)};")
-
-    def _add_vector(self, assign: Assign, k: int, lanes: VectorWriter, across: bool) -> None:
-        op, x, total = assign.reduce_op, assign.value, f"total{k}"
-        ragged = across and lanes.left
-        if op in ARG_OPS:
-            self.line(f"const auto next{k} = {lanes.vector(x)};")
-            better = f"v::{'above' if op == 'argmax' else 'under'}(next{k}, {total})"
-            better = f"v::both({better}, v::below<{lanes.count}>({ragged}))" if ragged else better
-            iteration = f"{assign.reduce_axes[0].symbol}{f' / {lanes.count}' * across}"
-            self.line(f"const auto better{k} = {better};")
-            self.line(f"{total} = better{k} ? next{k} : {total};")
-            self.line(
-                f"place{k} = better{k} ? v::splat<decltype(place{k})>({iteration}) : place{k};"
-            )
-            return
-        if (op, x.op) == ("add", "mul") and x.dtype.is_floating_point():
-            new = f"v::fma({', '.join(map(lanes.vector, x.args))}, {total})"
-        else:
-            new = lanes.operation(op, x.dtype, x.dtype, total, lanes.vector(x))
-        if ragged:
-            self.line(f"const auto next{k} = {new};")
-            some = f"v::choose(v::below<{lanes.count}>({ragged}), next{k}, {total})"
-            new = f"{ragged} >= {lanes.count} ? next{k} : {some}"
-        self.line(f"{total} = {new};")
-
-    def _operand(self, x: Expr, inner: Axes, *steps: Axis | None, valid: Expr = TRUE) -> str:
-        """Write its address where the `inner` axes are 0, and its stride along each of the `steps`.
-
-        The address may read an index from memory, so it is worked out only where it is `valid`.
+        A tile has only a short run of each step's elements, which hardware does not prefetch.
         """
-        corner = expr.substitute(x, {axis.symbol: 0 for axis in inner})
-        address = f"&{self._load(corner)}"
+        if nest.vector_axis is None:
+            return
+        for assign in nest.assigns:
+            for access in (*assign.value.nodes(), assign.target[assign.at]):
+                if access.buffer is None or access.buffer.kind not in ("input", "output"):
+                    continue
+                if any(index.symbolic is None for index in access.args):
+                    continue
+                step = next((symbol for symbol in access.symbols if symbol.name == STEP), None)
+                is_tiled = not self._tile_starts.isdisjoint(access.symbols)
+                if step and is_tiled and stride(access, nest.vector_axis.symbol) == 1:
+                    yield expr.substitute(access, {step: sym.of(step) + _PREFETCH_STEPS})
+
+    def _store(self, assign: Assign, text: str, vectors: VectorWriter | None) -> None:
+        """Write the store of `text`, which is a vector if there are `vectors`, or else a scalar."""
+        target = assign.target
+        if target in self._registers:
+            self.line(f"const auto {self._registers[target]} = {strip_parens(text)};")
+        elif vectors:
+            self.line(vectors.store(target[assign.at], text, assign.predicate))
+        else:
+            with self.only_if(cxx.expression(assign.predicate, self._element)):
+                if target.kind == "fault":
+                    self.line(f"fail(status, {self._pointers[target]}, {text});")
+                else:
+                    self.line(f"{self._element(target[assign.at])} = {text};")
+
+    def _reductions(self, nest: LoopNest, vectors: VectorWriter | None) -> None:
+        """Write the loops over the reduced axes, which all of the nest's reductions share."""
+        reduce_axes = nest.assigns[0].reduce_axes
+        folds_lanes = nest.vector_axis in reduce_axes
+        accumulators: list[Accumulator] = []
+        for number, assign in enumerate(nest.assigns):
+            if vectors:
+                accumulators.append(VectorAccumulator(self, assign, number, vectors, folds_lanes))
+            else:
+                accumulators.append(ScalarAccumulator(self, assign, number, self._scalar))
+        for accumulator in accumulators:
+            accumulator.declare()
+        with self._loops(reduce_axes, nest.vector_axis, nest.lanes):
+            for accumulator in accumulators:
+                accumulator.add_term()
+        for assign, accumulator in zip(nest.assigns, accumulators, strict=True):
+            self._store(assign, accumulator.result(), None if folds_lanes else vectors)
+
+    def _strided_operand(
+        self, access: Expr, inner_axes: Axes, *stride_axes: Axis | None, valid: Expr = TRUE
+    ) -> str:
+        """Return C++ for an address where the `inner_axes` are 0, and for its strides.
+
+        A stride axis of None gives 0. The address may read an index from memory, so it is worked
+        out only where it is `valid`.
+        """
+        corner = expr.substitute(access, {axis.symbol: 0 for axis in inner_axes})
+        address = f"&{self._element(corner)}"
         if valid != TRUE:
-            address = f"{cxx.expression(valid, self._load)} ? {address} : nullptr"
-        strides = (integer((axis and stride(x, axis.symbol)) or 0) for axis in steps)
-        return ", ".join([address, *strides])
+            address = f"{cxx.expression(valid, self._element)} ? {address} : nullptr"
+        strides = (stride(access, axis.symbol) if axis else None for axis in stride_axes)
+        return ", ".join([address, *(integer(elements or 0) for elements in strides)])
 
-    def _transpose(self, assign: Assign, read: Axis, written: Axis) -> None:
-        pair = read, written
-        sides = (
-            self._operand(assign.target[assign.at], pair, read),
-            self._operand(assign.value, pair, written),
-        )
-        with ExitStack() as stack:
-            self._loops(stack, tuple(axis for axis in assign.axes if axis not in pair))
+    def _transpose(self, copy: Assign, read_axis: Axis, write_axis: Axis) -> None:
+        """Write a copy that reads adjacent elements along one axis, and writes along another."""
+        pair = read_axis, write_axis
+        target = self._strided_operand(copy.target[copy.at], pair, read_axis)
+        source = self._strided_operand(copy.value, pair, write_axis)
+        rows, columns = integer(write_axis.extent), integer(read_axis.extent)
+        with self._loops(tuple(axis for axis in copy.axes if axis not in pair)):
+            self.line(f"v::turn({target}, {source}, {rows}, {columns});")
+
+    def _product(self, call: MatmulCall, vector_bytes: int, weights_exceed_l2: bool) -> None:
+        """Write the call of a micro-kernel, whose columns the threads share in whole panels."""
+        lanes = vector_bytes // int(call.c.dtype.itemsize)
+        reading = _ROWS_PER_MEMORY_READ if weights_exceed_l2 else _ROWS_PER_L2_READ
+        cycles = f"(p.m + {reading}) * p.n * p.k / {2 * lanes}"  # at two vectors a cycle
+        options = f"{call.panel_vectors}, {int(call.rows == 1)}, {int(call.prefetches)}"
+        kernel = f"product::{call.kernel}<{options}>"
+        with self._loops(call.outer):
+            self.line(self._operands_declaration(call))
             self.line(
-                f"v::turn({', '.join(sides)}, {integer(written.extent)}, {integer(read.extent)});"
+                f"threads.share(p.n, {call.panel_vectors * lanes}, {cycles}, "
+                f"[&](i64 from, i64 to) {{ {kernel}(p, from, to, threads.backwards); }});"
             )
 
-    def _product(self, product: MatmulCall) -> None:
-        m, n, k = product.m, product.n, product.k
-
-        def operand(x: Expr, *steps: Axis | None, valid: Expr = TRUE) -> str:
-            return self._operand(x, (*m, n, k), *steps, valid=valid)
-
-        row = m[-1] if m else None
-        length = integer(k.extent)
-        if product.valid != TRUE:
-            length = f"{cxx.expression(product.valid, self._load)} ? {length} : 0"
-        kinds = TYPES[product.c.dtype], TYPES[product.b.dtype], str(int(bool(product.coding)))
-        weights = operand(product.b, k, n, valid=product.valid)
-        parts = operand(product.a, row, k), weights, operand(product.c, row)
-        sizes = integer(product.rows), integer(n.extent), length
-        lanes = self._vector_bytes // int(product.c.dtype.itemsize)
-        cycles = f"(p.m + {16 if self._far else 4}) * p.n * p.k / {2 * lanes}"
-        flags = f"{int(product.rows == 1)}, {int(product.prefetches)}"
-        call = f"product::{product.kernel}<{product.panel_vectors}, {flags}>"
-        with ExitStack() as stack:
-            self._loops(stack, product.outer)
-            fields = ", ".join((*parts, *sizes, *map(operand, product.coding)))
-            self.line(f"const product::Operands<{', '.join(kinds)}> p{{{fields}}};")
-            self.line(
-                f"threads.share(p.n, {product.panel_vectors * lanes}, {cycles}, "
-                f"[&](i64 from, i64 to) {{ {call}(p, from, to, threads.backwards); }});"
-            )
+    def _operands_declaration(self, call: MatmulCall) -> str:
+        """Return the declaration of `p`, the `product::Operands` of a call."""
+        n, k = call.n, call.k
+        inner_axes = (*call.m, n, k)
+        row = call.m[-1] if call.m else None
+        depth = integer(k.extent)
+        if call.valid != TRUE:  # A sum of no terms is the 0 that is wanted.
+            depth = f"{cxx.expression(call.valid, self._element)} ? {depth} : 0"
+        fields = [
+            self._strided_operand(call.a, inner_axes, row, k),
+            self._strided_operand(call.b, inner_axes, k, n, valid=call.valid),
+            self._strided_operand(call.c, inner_axes, row),
+            integer(call.rows),
+            integer(n.extent),
+            depth,
+            *(self._strided_operand(load, inner_axes) for load in call.zero_and_scale),
+        ]
+        is_quantised = 1 if call.zero_and_scale else 0
+        types = f"{TYPES[call.c.dtype]}, {TYPES[call.b.dtype]}, {is_quantised}"
+        return f"const product::Operands<{types}> p{{{', '.join(fields)}}};"

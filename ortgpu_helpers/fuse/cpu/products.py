@@ -1,7 +1,17 @@
-"""Turns matrix products into calls of the micro-kernels of `product.h`, and packs their weights.
+"""Turns a matrix product into a call of one of the micro-kernels in `product.h`.
 
-`analysis.matmul` describes a product. `_MICRO_KERNELS` says which kernel takes which encoding and
-layout of the right operand. The left operand is first copied, unless it is a plain load.
+A *micro-kernel* keeps a small tile of the result in registers while it runs along K. It takes an
+address and strides for each operand, so a left operand that is no plain load is first copied:
+
+    y[i, j] = sum over k of tanh(x[i, k]) * w[k, j]
+
+becomes
+
+    factor1[i, k] = tanh(x[i, k])
+    y = in_place(a=factor1, b=w)
+
+`analysis.matmul` describes the product. `_MICRO_KERNELS` says which kernel takes which encoding
+and layout of the right operand.
 """
 
 from collections.abc import Set
@@ -22,8 +32,17 @@ from ..ir.program import Assign, Axes, Axis, stride
 from ..ir.shapes import Values, value
 from .config import TileConfig
 
-MAX_STREAMING_ROWS = 16  # Up to so many rows, a product is as fast as its weights can be read.
-_TRANSPOSING_ROWS = 32  # From so many rows on, it pays to transpose `a` and `c` for a `b` along K.
+MAX_STREAMING_ROWS = 16
+"""Up to so many rows, a product is as fast as its weights can be read."""
+_MIN_TRANSPOSING_ROWS = 32  # From here on, it pays to transpose `a` and `c` for a `b` along K.
+
+# The prices in `MatmulCall.compute_cycles`.
+_CALL_CYCLES = 40  # to set up a call
+_FMA_LATENCY = 4  # cycles for which a multiply-add waits for the one before it in the same sum
+_FOLD_CYCLES = 4  # to add up the lanes of one dot product
+_GATHER_CYCLES = 2  # to copy one element of a `b` that is contiguous along neither axis
+_COPIED_BYTES_A_CYCLE = 16  # when a contiguous `b` is packed block by block
+_INTEGER_SLOWDOWN = 4  # Integers have no fused multiply-add, and their multiply is slow.
 
 KernelName: TypeAlias = Literal["packed", "in_place", "dots", "turned"]
 """The name of a function in `product.h`."""
@@ -50,14 +69,14 @@ class _MicroKernel(NamedTuple):
 
     name: KernelName
     encodings: Set[tuple[DataType, Encoding]]
-    """Each accumulator that it has, with an encoding of `b`."""
+    """The pairs of an accumulator's type and an encoding of `b` that it takes."""
     along_k: bool
     """Whether `b` is contiguous along K, and not along N."""
     min_rows: int = 0
 
 
 _MICRO_KERNELS = (
-    _MicroKernel("turned", {(FLOAT, Encoding.plain(FLOAT))}, True, _TRANSPOSING_ROWS),
+    _MicroKernel("turned", {(FLOAT, Encoding.plain(FLOAT))}, True, _MIN_TRANSPOSING_ROWS),
     _MicroKernel("dots", _CONVERTIBLE, along_k=True),
     _MicroKernel("in_place", _CONVERTIBLE, along_k=False),
 )
@@ -71,32 +90,36 @@ class MatmulCall:
     assign: Assign
     outer: Axes
     m: Axes
+    """The axes that together make the rows. They are contiguous with each other in `a` and `c`."""
     n: Axis
     k: Axis
     a: Expr
+    """The load of the left operand."""
     b: Expr
-    """Plain loads, which are valid if `valid` holds. Else the result is 0."""
+    """The load of the right operand. Of packed weights, it is the first element."""
     valid: Expr
+    """The condition under which `b` may be read. Where it fails, the result is 0."""
     kernel: KernelName
     panel_vectors: int
-    """How many a panel is wide."""
+    """The width, in vectors, of the strips of columns that the kernel takes one after another."""
     copies: tuple[Assign, ...] = ()
-    """They make `a`, if the product's own factor is no plain load, and fill the `coding`."""
-    coding: tuple[Expr, ...] = ()
-    """Loads of a zero point and a scale, if `b` stands for `(b - zero) * scale`."""
+    """The assignments that must run first, to fill the buffers of `a` and `zero_and_scale`."""
+    zero_and_scale: tuple[Expr, ...] = ()
+    """The loads of a zero point and a scale, if `b` stands for `(b - zero) * scale`."""
     prefetches: bool = False
-    """It has many rows, during which it fetches the next panel of `b`."""
+    """Whether there are enough rows to fetch the next panel of `b` while they are multiplied."""
 
     @property
     def c(self) -> Expr:
+        """The element of the result."""
         return self.assign.target[self.assign.at]
 
     @property
     def term(self) -> Expr:
-        """What is summed, in terms of the buffers that the kernel reads."""
+        """The expression that is summed, in terms of the buffers that the kernel reads."""
         right = expr.cast(self.b, self.c.dtype)
-        if self.coding:
-            zero, scale = self.coding
+        if self.zero_and_scale:
+            zero, scale = self.zero_and_scale
             right = (right - zero) * scale
         return expr.guard(self.valid, expr.cast(self.a, self.c.dtype) * right)
 
@@ -104,75 +127,73 @@ class MatmulCall:
     def rows(self) -> Int:
         return sym.product(program.extents(self.m))
 
-    def compute_cycles(self, vector_bytes: int, values: Values) -> Int:
-        """The cycles of its multiply-adds, at two vectors a cycle."""
+    def compute_cycles(self, vector_bytes: int) -> Int:
+        """Return the cycles of its arithmetic and copies, if no operand must be waited for."""
         lanes = vector_bytes // int(self.c.dtype.itemsize)
         n, k, rows = self.n.extent, self.k.extent, self.rows
-        nbytes = n * k * int(self.b.dtype.itemsize)
-        if self.kernel == "dots":
-            work = rows * n * (sym.ceildiv(k, lanes) * 3 + 16) // 4
-        else:  # With few sums under way, each waits 4 cycles for the last.
-            work = (
-                k
-                * sym.ceildiv(n, self.panel_vectors * lanes)
-                * sym.maximum(rows * self.panel_vectors * 9 // 16, 4)
-            )
+        if self.kernel == "dots":  # A multiply-add of vectors takes 3/4 cycle, with its loads.
+            cycles = rows * n * (sym.ceildiv(k, lanes) * 3 + 4 * _FOLD_CYCLES) // 4
+        else:  # Here it takes 9/16 cycle, a little over the peak of two in a cycle.
+            panels = sym.ceildiv(n, self.panel_vectors * lanes)
+            cycles = k * panels * sym.maximum(rows * self.panel_vectors * 9 // 16, _FMA_LATENCY)
         if self.kernel == "turned":
-            work += rows * (n + k)
+            cycles += rows * (n + k)  # to transpose `a` and `c`
         elif self.kernel == "in_place" and stride(self.b, self.n.symbol) != 1:
-            work += 2 * n * k
+            cycles += _GATHER_CYCLES * n * k
         elif self.kernel == "in_place" and self.prefetches:
-            work += nbytes // 16
-        work *= 1 if self.c.dtype.is_floating_point() else 4
-        return sym.product(program.extents(self.outer)) * (work + 40)
+            cycles += n * k * int(self.b.dtype.itemsize) // _COPIED_BYTES_A_CYCLE
+        if not self.c.dtype.is_floating_point():
+            cycles *= _INTEGER_SLOWDOWN
+        return sym.product(program.extents(self.outer)) * (cycles + _CALL_CYCLES)
 
-    def cycles(self, vector_bytes: int, values: Values) -> Int:
-        return sym.maximum(
-            self.compute_cycles(vector_bytes, values), read_cycles(self.assign, values)
-        )
+    def cycles(self, vector_bytes: int, tuning_sizes: Values) -> Int:
+        """Return its estimated cycles. The arithmetic overlaps the reading of the operands."""
+        reading = read_cycles(self.assign, tuning_sizes)
+        return sym.maximum(self.compute_cycles(vector_bytes), reading)
 
 
 def _copied(x: Expr, axes: Axes, name: str) -> tuple[Assign, Expr]:
     """Return a statement that stores `x` for these axes, and the load that then stands for it."""
-    own = tuple(Axis.named(f"i{j}", axis.extent) for j, axis in enumerate(axes))
+    copy_axes = tuple(Axis.named(f"i{j}", axis.extent) for j, axis in enumerate(axes))
     target = Buffer(name, "local", x.dtype, program.extents(axes))
-    places = {old.symbol: new.value for old, new in zip(axes, own, strict=True)}
-    copy = Assign(own, target, program.indices(own), expr.substitute(x, places))
+    renaming = {old.symbol: new.value for old, new in zip(axes, copy_axes, strict=True)}
+    copy = Assign(copy_axes, target, program.indices(copy_axes), expr.substitute(x, renaming))
     return copy, target[program.indices(axes)]
 
 
 def _has_strides(x: Expr, axes: Axes) -> bool:
+    """Return whether `x` is a load with a fixed stride along each axis."""
     return x.buffer is not None and all(stride(x, axis.symbol) is not None for axis in axes)
 
 
-def _run_of(axes: Axes, *loads: Expr) -> Axes:
-    """The most trailing axes that every load steps through as if they were one."""
+def _mergeable_axes(axes: Axes, load: Expr) -> Axes:
+    """Return the most trailing axes that a load steps through as if they were one."""
     for first in range(len(axes)):
-        run = axes[first:]
+        trailing = axes[first:]
         if all(
-            stride(x, outer.symbol) == (stride(x, inner.symbol) or 0) * inner.extent
-            for x in loads
-            for outer, inner in pairwise(run)
+            stride(load, outer.symbol) == (stride(load, inner.symbol) or 0) * inner.extent
+            for outer, inner in pairwise(trailing)
         ):
-            return run
+            return trailing
     return ()
 
 
 def match(
-    assign: Assign, vector_bytes: int, config: TileConfig, name: str, usual: Values
+    assign: Assign, vector_bytes: int, config: TileConfig, name: str, tuning_sizes: Values
 ) -> MatmulCall | None:
     """Return the assignment as a call of a micro-kernel, or None if no kernel takes it.
 
-    Any buffers that the call needs are named after `name`. `usual` are the sizes to tune for.
+    Any buffers that the call needs are named after `name`.
     """
     product = matmul.match(assign)
     if product is None or not _has_kernel_layout(product):
         return None
     *others, n = assign.axes
     (k,), right = product.k, product.right_operand
-    m = _run_of(tuple(axis for axis in others if axis in product.m), assign.target[assign.at])
+    row_axes = tuple(axis for axis in others if axis in product.m)
+    m = _mergeable_axes(row_axes, assign.target[assign.at])
     outer = tuple(axis for axis in others if axis not in m)
-    rows = value(sym.product(program.extents(m)), usual)
+    rows = value(sym.product(program.extents(m)), tuning_sizes)
     kernel = _micro_kernel(product, rows)
     if kernel is None:
         return None
@@ -182,19 +203,29 @@ def match(
         varying = (axis for axis in outer if axis.symbol in product.left.symbols)
         copy, a = _copied(product.left, (*varying, *m, k), name)
         copies.append(copy)
-    coding = []
-    for role, x in _coding(product).items():
+    zero_and_scale = []
+    for role, x in _zero_and_scale(product).items():
         varying = (axis for axis in others if axis.symbol in x.symbols)
         copy, column = _copied(x, (*varying, n), f"{name}_{role}")
         copies.append(copy)
-        coding.append(column)
+        zero_and_scale.append(column)
 
-    vectors = _panel_vectors(n, vector_bytes // int(product.accumulator.itemsize), config)
-    prefetches = not kernel.along_k and rows > MAX_STREAMING_ROWS
+    lanes = vector_bytes // int(product.accumulator.itemsize)
     return MatmulCall(
-        assign, outer, m, n, k, a, right.stored, right.valid, kernel.name, vectors,
-        tuple(copies), tuple(coding), prefetches,
-    )  # fmt: skip
+        assign=assign,
+        outer=outer,
+        m=m,
+        n=n,
+        k=k,
+        a=a,
+        b=right.stored,
+        valid=right.valid,
+        kernel=kernel.name,
+        panel_vectors=_panel_vectors(n, lanes, config),
+        copies=tuple(copies),
+        zero_and_scale=tuple(zero_and_scale),
+        prefetches=not kernel.along_k and rows > MAX_STREAMING_ROWS,
+    )
 
 
 def _has_kernel_layout(product: Matmul) -> bool:
@@ -203,7 +234,7 @@ def _has_kernel_layout(product: Matmul) -> bool:
     if len(product.k) != 1 or n.symbol in product.left.symbols:
         return False
     right, c = product.right_operand, assign.target[assign.at]
-    if right.valid != TRUE and _coding(product):
+    if right.valid != TRUE and _zero_and_scale(product):
         return False  # The kernels give 0 where `b` is not valid, and not `-zero * scale`.
     is_strided = _has_strides(right.stored, (n, *product.k)) and _has_strides(c, assign.axes)
     return is_strided and stride(c, n.symbol) == 1
@@ -225,12 +256,12 @@ def _reads_left_in_place(product: Matmul, m: Axes, kernel: _MicroKernel) -> bool
     left, (k,) = product.left_operand, product.k
     if left.encoding != Encoding.plain(product.accumulator) or left.valid != TRUE:
         return False
-    if not _has_strides(left.stored, (*m, k)) or _run_of(m, left.stored) != m:
+    if not _has_strides(left.stored, (*m, k)) or _mergeable_axes(m, left.stored) != m:
         return False
     return not kernel.along_k or stride(left.stored, k.symbol) == 1
 
 
-def _coding(product: Matmul) -> dict[str, Expr]:
+def _zero_and_scale(product: Matmul) -> dict[str, Expr]:
     """Return the zero point and the scale of `b`. The kernels take both, or neither."""
     right = product.right_operand
     if right.scale is None and right.zero_point is None:

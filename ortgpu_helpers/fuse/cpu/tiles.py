@@ -17,8 +17,12 @@ from ..ir.verify import checked
 from ..passes.tiling import TiledAxis, Widener
 from .config import TileConfig
 
-BLOCK_START, BLOCK_STEPS, BLOCK_CAPACITY = (sym.symbol(name) for name in ("from", "steps", "ahead"))
-"""The first of the steps that are taken at once, how many they are, and how many they can be."""
+BLOCK_START = sym.symbol("from")
+"""The first step of the current block."""
+BLOCK_STEPS = sym.symbol("steps")
+"""The number of steps in the current block."""
+BLOCK_CAPACITY = sym.symbol("ahead")
+"""The most steps that a block has in this launch."""
 
 
 def tile_rows(rows: Axes, config: TileConfig) -> list[TiledAxis]:
@@ -34,67 +38,118 @@ def tile_rows(rows: Axes, config: TileConfig) -> list[TiledAxis]:
 
 
 @checked
-def tile_program(row: Program, tiled_axes: Sequence[TiledAxis], inner: TiledAxis | None) -> Program:
-    """Along the `inner` axis, rows lie side by side, so that vectors can run along them."""
-    if inner:
-        row = _with_copies(row, inner.axis.symbol)
-    return replace(Widener(tiled_axes, row.block, innermost=inner).widen_program(row), rows=())
+def tile_program(
+    row: Program, tiled_axes: Sequence[TiledAxis], vector_axis: TiledAxis | None
+) -> Program:
+    """Return the program of a tile, given that of one `row`.
+
+    In each local buffer the `vector_axis` comes last, so that vectors can run along it. Thus
+
+        for i < 3: s[i] = s[i] * x[t, r]
+
+    becomes, with `r` as the vector axis,
+
+        for i < 3, j < rows0: s[i, j] = s[i, j] * x[t, start0 + j]
+    """
+    if vector_axis:
+        row = _add_staging_copies(row, vector_axis.axis.symbol)
+    widener = Widener(tiled_axes, row.block, innermost=vector_axis)
+    return replace(widener.widen_program(row), rows=())
 
 
 @checked
-def _with_copies(row: Program, inner: sym.Symbol) -> Program:
-    """Where rows lie apart in an input or an output, they go through a copy in which they do not.
+def _add_staging_copies(row_program: Program, row: sym.Symbol) -> Program:
+    """Route inputs and outputs through local buffers, where consecutive rows lie apart in them.
 
-    That is worth it for what every step reads alike, and for what lies along time.
+        y[r, t] = s + x[r, t]
+
+    becomes
+
+        transposed0 = x[r, t]
+        transposed_y = s + transposed0
+        y[r, t] = transposed_y
+
+    Widening then puts the rows side by side in those buffers. The schedule hoists the first and
+    the last statement out of the step, so that each transposes a whole block of steps. A copy is
+    made only where it can be hoisted like that, or where every step reads the same elements.
     """
-    loop, step = row.loop, row.loop.counter.symbol
-    copies: dict[tuple[Expr, Shape], Assign] = {}
-    body: list[Statement] = []
+    stager = _Stager(row_program, row)
+    for statement in row_program.loop.body:
+        stager.add(statement)
+    loop = replace(row_program.loop, body=tuple(stager.body))
+    return replace(row_program, before=(*row_program.before, *stager.before), loop=loop)
 
-    def is_apart(x: Expr) -> bool:
-        plain = all(i.symbolic is not None for i in x.args) and stride(x, inner) not in (0, 1)
-        return plain and x.buffer is not None and x.buffer.kind != "local"
 
-    def copied(x: Expr, axes: Axes) -> Expr:
+class _Stager:
+    """Builds a step's body anew, with staging copies."""
+
+    def __init__(self, row_program: Program, row: sym.Symbol) -> None:
+        self._row = row
+        self._step = row_program.loop.counter.symbol
+        self._runs_every_step = row_program.loop.go == TRUE
+        self._staged_inputs: dict[tuple[Expr, Shape], Buffer] = {}
+        self.before: list[Assign] = []
+        """The copies that are the same in every step."""
+        self.body: list[Statement] = []
+
+    def add(self, statement: Statement) -> None:
+        """Append a statement to the body, with the copies that it needs."""
+        if not isinstance(statement, Assign):
+            self.body.append(statement)
+            return
+        axes = statement.axes + statement.reduce_axes
+        assign = replace(statement, value=self._stage_loads(statement.value, axes))
+        if not self._should_stage_store(assign):
+            self.body.append(assign)
+            return
+        target, at = assign.target, program.indices(assign.axes)
+        shape = program.extents(assign.axes)
+        staged = Buffer(f"transposed_{target.name}", "local", target.dtype, shape, staging="output")
+        self.body.append(replace(assign, target=staged, at=at))
+        self.body.append(Assign(assign.axes, target, assign.at, staged[at]))
+
+    def _has_rows_apart(self, access: Expr) -> bool:
+        """Return whether consecutive rows are not adjacent in this input or output."""
+        if access.buffer is None or access.buffer.kind == "local":
+            return False
+        is_direct = all(index.symbolic is not None for index in access.args)
+        return is_direct and stride(access, self._row) not in (0, 1)
+
+    def _should_stage_store(self, assign: Assign) -> bool:
+        if not self._runs_every_step or assign.predicate != TRUE:
+            return False
+        store = assign.target[assign.at]
+        return self._has_rows_apart(store) and stride(store, self._step) in (1, -1)
+
+    def _stage_loads(self, x: Expr, axes: Axes) -> Expr:
+        """Return `x` so that it reads staging copies. `axes` are those of its assignment."""
+        if x.op == "guard":
+            return x  # A copy would read what the guard protects.
         if x.buffer is None:
-            return x if x.op == "guard" else expr.rebuild(x, [copied(arg, axes) for arg in x.args])
-        if not is_apart(x) or stride(x, step) not in (0, 1, -1):
+            return expr.rebuild(x, [self._stage_loads(arg, axes) for arg in x.args])
+        if not self._has_rows_apart(x) or stride(x, self._step) not in (0, 1, -1):
             return x
-        free = [axis for axis in axes if axis.symbol in x.symbols]
-        shape = program.extents(free)
-        if any(map(varies, shape)):
+        used_axes = [axis for axis in axes if axis.symbol in x.symbols]
+        if any(map(varies, program.extents(used_axes))):
             return x
-        own = tuple(Axis.named(f"i{k}", size) for k, size in enumerate(shape))
-        value = expr.substitute(x, {a.symbol: b.value for a, b in zip(free, own, strict=True)})
-        if (value, shape) not in copies:
-            target = Buffer(f"transposed{len(copies)}", "local", x.dtype, shape, staging="input")
-            copies[value, shape] = Assign(own, target, program.indices(own), value)
-            body.extend([copies[value, shape]] * (step in x.symbols))
-        return copies[value, shape].target[program.indices(free)]
+        return self._staged_input(x, used_axes)[program.indices(used_axes)]
 
-    for found in loop.body:
-        if not isinstance(found, Assign):
-            body.append(found)
-            continue
-        assign = replace(found, value=copied(found.value, found.axes + found.reduce_axes))
-        place, at = assign.target[assign.at], program.indices(assign.axes)
-        if (
-            is_apart(place)
-            and stride(place, step) in (1, -1)
-            and loop.go == assign.predicate == TRUE
-        ):
-            held = Buffer(
-                f"transposed_{assign.target.name}",
-                "local",
-                place.dtype,
-                program.extents(assign.axes),
-                staging="output",
-            )
-            body.append(replace(assign, target=held, at=at))
-            assign = Assign(assign.axes, assign.target, assign.at, held[at])
-        body.append(assign)
-    invariant = (copy for copy in copies.values() if step not in copy.value.symbols)
-    return replace(row, before=(*row.before, *invariant), loop=replace(loop, body=tuple(body)))
+    def _staged_input(self, load: Expr, axes: Sequence[Axis]) -> Buffer:
+        """Return the buffer that holds a load along `axes`. Add its copy if it is new."""
+        shape = program.extents(axes)
+        copy_axes = tuple(Axis.named(f"i{k}", size) for k, size in enumerate(shape))
+        renaming = {old.symbol: new.value for old, new in zip(axes, copy_axes, strict=True)}
+        source = expr.substitute(load, renaming)
+        if (source, shape) not in self._staged_inputs:
+            name = f"transposed{len(self._staged_inputs)}"
+            staged = Buffer(name, "local", load.dtype, shape, staging="input")
+            self._staged_inputs[source, shape] = staged
+            copy = Assign(copy_axes, staged, program.indices(copy_axes), source)
+            if self._step in load.symbols:
+                self.body.append(copy)
+            else:
+                self.before.append(copy)
+        return self._staged_inputs[source, shape]
 
 
 def stages_input(assign: Assign) -> bool:

@@ -1,4 +1,9 @@
-"""A generated kernel, as the runtime sees it: its text, its typed parameters and its launch."""
+"""The description of a generated kernel, which a back end gives to the runtime.
+
+A `KernelSource` has the kernel's text, its parameters and the shape of its launch. Each parameter
+has a `Role`, from which the runtime knows what to pass, so the runtime never reads the text. The
+functions here list the parameters that a program needs.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,95 +21,128 @@ from .ir.program import Assign, Block, Loop, Program
 from .ir.shapes import FIRST, FUEL, KEEP, LAST, SEED, STOP, Values, room
 
 ENTRY = "fused_loop"
+"""The name of the entry function in every generated source."""
 
 STATUS = np.dtype(
     [(name, "i8") for name in ("steps", "go", "starved", "value")]
     + [(name, "u8") for name in ("fault", "arrivals")]
 )
-"""What a launch tells the host. It starts as zeros. `arrivals` is for a grid's barrier."""
+"""The struct in which a launch reports to the host. It starts as zeros.
+
+- `steps` and `go` are the counter and the condition at the end of a loop that may stop early.
+- `starved` is 1 if the launch ended because it was stopped, or had spent its fuel.
+- `fault` is the number of the fault that was reported, from 1, and `value` goes into its message.
+- `arrivals` is the counter of the barrier between a grid's blocks. The host does not read it.
+"""
 
 
 class Role(Enum):
-    INPUT = auto()  # of the node, by number
-    OUTPUT = auto()
-    RESUME = auto()  # a state, by number, as the last launch left it
-    SAVE = auto()
-    WORK = auto()  # memory for one span, which kernels share by name
+    """What the runtime passes for a parameter. Buffers are passed in the order of their roles."""
+
+    INPUT = auto()  # the address of the node's input `number`
+    OUTPUT = auto()  # the address of the node's output `number`
+    RESUME = auto()  # the address at which the previous launch left the state `number`
+    SAVE = auto()  # the address at which to leave the state `number` for the next launch
+    WORK = auto()  # scratch memory for one span, which that span's kernels share by name
     PACKED = auto()  # memory that a `once` kernel fills from constant inputs
-    STATUS = auto()
-    NUMBER = auto()
+    STATUS = auto()  # the address of the `STATUS` struct
+    NUMBER = auto()  # the value of the formula `amount`
     SEED = auto()  # a number that is new in each run
 
 
 class Parameter(NamedTuple):
-    """Eight bytes: an address, or else an integer."""
+    """One argument of a kernel. Each takes eight bytes, and is an address or an integer."""
 
     name: str
     role: Role
     amount: Int = 0
-    """A number's value; else the bytes at the address."""
+    """The value of a number, or the size in bytes of the memory at an address."""
     number: int = 0
+    """Which input, output or state this is, for the roles that have several."""
     buffer: Buffer | None = None
 
 
 class Geometry(NamedTuple):
+    """The grid of one launch. In a `cooperative` one, all the blocks must be resident at once."""
+
     blocks: int
     cooperative: bool = False
     values: Values = MappingProxyType({})
-    """Further symbols, which the amounts of this kernel's parameters may use."""
+    """The values of further symbols, which the amounts of this kernel's parameters may use."""
 
 
 @dataclass(frozen=True, eq=False)
 class KernelSource:
+    """A kernel's source, with all that is needed to compile it and to launch it."""
+
     text: str = field(repr=False)
     options: tuple[str, ...]
+    """The compiler's flags."""
     parameters: tuple[Parameter, ...]
     scope: str
+    """The unit that runs one row, such as "thread" or "block", as reports name it."""
     geometry: Callable[[Values, int], Geometry]
-    """Given a span's values, and how many of its blocks the device can hold at once."""
+    """Returns the grid, given a span's values and how many blocks the device can hold at once."""
     threads: int = 1
+    """The number of threads in each block."""
     shared_bytes: int = 0
     once: bool = False
-    """It runs before the first run alone."""
+    """Whether this kernel packs constant inputs, and so is launched only before the first run."""
 
 
-def buffer_parameters(whole: Program, used: Iterable[Buffer]) -> list[Parameter]:
-    """A parameter for each input and output among these. `whole` has the node's own."""
-    own: Mapping[Buffer, tuple[Role, int]] = {
-        **{buffer: (Role.OUTPUT, k) for k, buffer in enumerate(whole.outputs)},
-        **{buffer: (Role.INPUT, k) for k, buffer in enumerate(whole.inputs)},
+def buffer_parameters(loop_program: Program, used: Iterable[Buffer]) -> list[Parameter]:
+    """Return a parameter for each input, output and packed buffer among those `used`.
+
+    An input or output that neither belongs to the node nor carries a state is scratch memory,
+    through which one kernel of a span passes values to another.
+    """
+    node_roles: Mapping[Buffer, tuple[Role, int]] = {
+        **{buffer: (Role.OUTPUT, k) for k, buffer in enumerate(loop_program.outputs)},
+        **{buffer: (Role.INPUT, k) for k, buffer in enumerate(loop_program.inputs)},
     }
-    found = []
+    parameters = []
     for buffer in used:
         if buffer.kind == "packed":
-            found.append(Parameter(buffer.name, Role.PACKED, room(buffer), 0, buffer))
-        elif buffer.kind in ("input", "output"):
-            role, number = own.get(buffer, (Role.WORK, 0))
-            if buffer.state is not None:
-                role, number = Role.RESUME if buffer.kind == "input" else Role.SAVE, buffer.state
-            found.append(Parameter(buffer.name, role, room(buffer), number, buffer))
-    return sorted(found, key=lambda p: (p.role.value, p.number, p.name))
+            role, number = Role.PACKED, 0
+        elif buffer.kind not in ("input", "output"):
+            continue
+        elif buffer.state is not None:
+            role = Role.RESUME if buffer.kind == "input" else Role.SAVE
+            number = buffer.state
+        else:
+            role, number = node_roles.get(buffer, (Role.WORK, 0))
+        parameters.append(Parameter(buffer.name, role, room(buffer), number, buffer))
+    return sorted(parameters, key=lambda p: (p.role.value, p.number, p.name))
 
 
 def free_symbols(block: Block) -> list[str]:
-    """The sizes that code for these statements needs, beside its own counters and axes."""
-    own: set[sym.Symbol] = set()
+    """Return the names of the symbols that a block uses, other than its own counters and axes."""
+    bound: set[sym.Symbol] = set()
     for statement in program.walk(block):
         if isinstance(statement, Assign):
-            own.update(axis.symbol for axis in statement.axes + statement.reduce_axes)
+            bound.update(axis.symbol for axis in program.all_axes(statement))
         elif isinstance(statement, Loop):
-            own.add(statement.counter.symbol)
-    used = program.symbols(block) - own
-    return sorted({symbol.name for symbol in used}, key=lambda name: (len(name), name))
+            bound.add(statement.counter.symbol)
+    free = program.symbols(block) - bound
+    return sorted({symbol.name for symbol in free}, key=lambda name: (len(name), name))
 
 
-def number_parameters(whole: Program, block: Block) -> list[Parameter]:
-    """The input sizes, the span, and whatever else of the host's numbers the block needs."""
-    sizes = {s.name for x in whole.inputs for size in x.shape for s in sym.symbols(size)}
-    names = [*sorted(sizes), *(str(size.room) for size in whole.loop.growing)]
-    found = numbers([*names, *map(str, (FIRST, LAST, KEEP, FUEL, STOP))])
-    return found + [Parameter(str(SEED), Role.SEED)] * (str(SEED) in free_symbols(block))
+def number_parameters(loop_program: Program, block: Block) -> list[Parameter]:
+    """Return the integer parameters of a kernel that runs `block`, which is part of the program.
+
+    They are the sizes of the inputs, the capacity of each growing size, the numbers that control a
+    launch, and the seed if the block draws random numbers.
+    """
+    input_sizes = [size for buffer in loop_program.inputs for size in buffer.shape]
+    names = sorted({symbol.name for size in input_sizes for symbol in sym.symbols(size)})
+    names += (str(size.room) for size in loop_program.loop.growing)
+    names += map(str, (FIRST, LAST, KEEP, FUEL, STOP))
+    parameters = numbers(names)
+    if str(SEED) in free_symbols(block):
+        parameters.append(Parameter(str(SEED), Role.SEED))
+    return parameters
 
 
 def numbers(names: Iterable[str]) -> list[Parameter]:
+    """Return a parameter for each name, which takes the value of the symbol of that name."""
     return [Parameter(name, Role.NUMBER, sym.symbol(name)) for name in names]

@@ -1,4 +1,4 @@
-"""What stands before every kernel, whatever the back end."""
+"""Gives the types and helper functions with which every back end begins a kernel's source."""
 
 from collections.abc import Iterable
 
@@ -15,17 +15,18 @@ using u64 = unsigned long long;"""
 
 
 def _has_halves(expressions: Iterable[Expr]) -> bool:
+    """Return whether any node of these expressions is a 16-bit float."""
     return any(x.dtype in HALVES or _has_halves(x.args) for x in expressions)
 
 
 def prelude(block: Block, platform: str) -> list[str]:
-    """`platform` defines FUNCTION, and whatever of CUDA's built-ins the compiler lacks."""
+    """Return the pieces of text that must precede the code of a block.
+
+    `platform` is the back end's own piece. It defines the macro `FUNCTION`, which precedes each
+    helper, and those of CUDA's built-in functions that its compiler lacks.
+    """
     fields = " ".join(f"{STATUS[name].kind}64 {name};" for name in STATUS.names or ())
-    halves = any(_has_halves(statement.expressions) for statement in program.walk(block))
-    return [
-        _INTEGERS,
-        f"struct Status {{ {fields} }};",
-        platform,
-        header("scalar.cuh"),
-        *[header("half.cuh")] * halves,
-    ]
+    pieces = [_INTEGERS, f"struct Status {{ {fields} }};", platform, header("scalar.cuh")]
+    if any(_has_halves(statement.expressions) for statement in program.walk(block)):
+        pieces.append(header("half.cuh"))
+    return pieces

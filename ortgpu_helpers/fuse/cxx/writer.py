@@ -1,22 +1,32 @@
-"""Lines of C++, indented."""
+"""Collects lines of C++, and indents them by the braces that are open.
+
+with writer.braces("for (int i = 0; i < 4; ++i)"), writer.only_if("i < n"):
+    writer.line("y[i] = x[i];")
+"""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from . import strip_parens
 
 
 class Writer:
+    """Source text that is being written. `lines` holds the result."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._indent = ""
 
     def line(self, text: str) -> None:
+        """Add a line at the current depth. A preprocessor directive is not indented."""
         self.lines.append(text if text.startswith("#") else self._indent + text)
 
     @contextmanager
     def braces(self, head: str = "", unroll: int | None = None) -> Iterator[None]:
-        """With `unroll`, the head is a loop to unroll that many times, or wholly for 0."""
+        """Put the lines that are written inside the `with` between `head {` and `}`.
+
+        If the head is a loop, `unroll` asks to unroll it that many times, or completely for 0.
+        """
         if unroll is not None:
             self.line(f"#pragma unroll {unroll or ''}".rstrip())
         self.line(f"{head} {{".lstrip())
@@ -27,7 +37,10 @@ class Writer:
 
     @contextmanager
     def only_if(self, *conditions: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            if given := [condition for condition in conditions if condition != "true"]:
-                stack.enter_context(self.braces(f"if ({strip_parens(' && '.join(given))})"))
+        """Put the lines that are written inside the `with` under an `if`, if one is needed."""
+        tests = [condition for condition in conditions if condition != "true"]
+        if not tests:
+            yield
+            return
+        with self.braces(f"if ({strip_parens(' && '.join(tests))})"):
             yield

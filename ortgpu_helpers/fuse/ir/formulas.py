@@ -1,4 +1,11 @@
-"""Formulas that are worked out for every new shape, as one Python function."""
+"""Takes a list of size formulas, and gives one Python function that evaluates them all.
+
+Each new set of input shapes needs the value of many formulas, and straight-line code finds them
+much faster than a walk over each formula would. For `[n + 1, 2 * min(n, m)]` it is roughly
+
+    v0 = values[name1]; v1 = v0 + 1; v2 = values[name2]; v3 = v2 if v2 < v0 else v0; v4 = v3 * 2
+    return (v1, v4)
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -8,6 +15,7 @@ from ...symbolic import Int
 from .program import NotFusable
 
 Formulas = Callable[[Mapping[str, int]], tuple[int, ...]]
+"""A function from the value of each symbol, by name, to the value of each formula."""
 
 _CALLS = {
     "floordiv": "{0} // {1}",
@@ -25,26 +33,36 @@ _FRAME = """def formulas(values):
 
 
 def compiled(formulas: Iterable[Int]) -> Formulas:
-    """It gives the `value` of each. Only numbers reach its source: even names stay outside."""
+    """Return a function that evaluates the formulas. It raises `NotFusable` on a division by 0.
+
+    Only numbers reach the generated source. The names of symbols are passed in as globals.
+    """
     lines: list[str] = []
     variables: dict[object, str] = {}
     scope: dict[str, Any] = {"NotFusable": NotFusable}
 
     def variable(x: Int | sym.Atom) -> str:
+        """Return the literal or the variable that holds `x`. Equal parts are computed once."""
         if isinstance(x, int):
             return f"({int(x)})"
         if x not in variables:
             if isinstance(x, sym.Symbol):
-                scope[key := f"name{len(scope)}"] = x.name
-                code = f"values[{key}]"
+                global_name = f"name{len(scope)}"
+                scope[global_name] = x.name
+                code = f"values[{global_name}]"
             elif isinstance(x, sym.Call):
                 code = _CALLS[x.op].format(variable(x.a), variable(x.b))
             else:
-                terms = ([*atoms, *[scale][: scale != 1 or not atoms]] for atoms, scale in x.terms)
-                code = " + ".join(" * ".join(map(variable, factors)) for factors in terms)
+                code = " + ".join(product(*term) for term in x.terms)
             variables[x] = f"v{len(lines)}"
             lines.append(f"{variables[x]} = {code}")
         return variables[x]
+
+    def product(atoms: sym.Monomial, coefficient: int) -> str:
+        factors = [variable(atom) for atom in atoms]
+        if coefficient != 1 or not atoms:
+            factors.append(variable(coefficient))
+        return " * ".join(factors)
 
     results = "".join(f"{variable(x)}, " for x in formulas)
     # Given text, `exec` would make Python forget that it is exiting on Ctrl-C.

@@ -1,4 +1,14 @@
-"""A run's sizes: the input shapes for which a program is right, and what formulas come to."""
+"""Connects a program's symbolic sizes with the numbers of one run.
+
+A program's shapes are formulas in symbols such as `n0`. A `Signature` takes the shapes of a run's
+inputs, and gives the value of each symbol. With the signature `[n0], [n1, n0]`:
+
+    match([(4,), (100, 4)])     # {"n0": 4, "n1": 100}
+    match([(4,), (100, 5)])     # None: these shapes need another program
+
+The other functions evaluate a formula, or bound it over the steps of a launch. A size *varies* if
+it differs from step to step. The steps that one launch runs are called its *span*.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from operator import lt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,21 +27,39 @@ from .formulas import Formulas, compiled
 from .program import STEP, Assign, NotFusable, buffers, extents
 
 TYPICAL = 64
-"""Stands in for an unknown size where a decision cannot wait for the data."""
+"""The size, in elements, that stands in for an unknown one where a decision cannot wait for data.
+
+It is large enough to outweigh a small fixed axis, and too small to outweigh a large one.
+"""
 
 Values = Mapping[str, int]
+"""The value of each symbol, by name."""
 Shapes = Sequence[tuple[int, ...]]
 
 FIRST, LAST, KEEP = (sym.symbol(name) for name in ("first", "last", "keep"))
-"""A launch runs the steps from `first` to `last`. With `keep`, it leaves its state for the next."""
+"""A launch runs the steps in `range(first, last)`. Unless `keep` is 0, it then saves its states."""
 FUEL = sym.symbol("fuel")
 """How many iterations the long inner loops make before the kernel looks at the `STOP` word."""
 STOP = sym.symbol("stop")
-"""The address of a word that the host sets to end a launch. With 0, it ends when its fuel does."""
+"""The address of a word that the host sets to end a launch.
+
+If the address is 0, the launch ends as soon as its fuel is spent.
+"""
 SEED = sym.symbol("seed")
-"""Random bits, which are new in each run."""
+"""The seed of the random operators, which is new in each run."""
 INNER = sym.symbol("inner")
-"""In estimates: the iterations of an inner loop whose length only the data can tell."""
+"""The trip count that estimates use for an inner loop whose length depends on the data."""
+
+
+class _Matcher(NamedTuple):
+    """What `Signature.match` works out once. Positions count through the sizes of all inputs."""
+
+    ranks: list[int]
+    symbol_positions: list[tuple[str, int]]
+    """The name of each size that is a lone symbol, and the position that gives its value."""
+    min_sizes: list[int]
+    formulas: Formulas
+    """Evaluates the size at each position, and then the formula of each range."""
 
 
 @dataclass(frozen=True)
@@ -40,37 +68,51 @@ class Signature:
 
     shapes: tuple[Shape, ...]
     ranges: tuple[tuple[Int, int, int], ...]
+    """Further conditions, each a `(formula, low, high)` for which `low <= formula <= high`."""
+
+    def __reduce__(self) -> tuple[type["Signature"], tuple[object, ...]]:
+        """Pickle only the fields, as the cached matcher holds a generated function."""
+        return Signature, (self.shapes, self.ranges)
 
     @property
     def symbols(self) -> list[str]:
+        """The names of the sizes that the inputs' shapes give, in order of first appearance."""
         atoms = (sym.as_atom(size) for shape in self.shapes for size in shape)
         return list(dict.fromkeys(atom.name for atom in atoms if isinstance(atom, sym.Symbol)))
 
     @cached_property
-    def _checks(self) -> tuple[list[int], list[tuple[str, int]], list[int], Formulas]:
-        """The ranks; where each symbol stands; each size's least; the sizes, then the ranges."""
+    def _matcher(self) -> _Matcher:
         sizes = [size for shape in self.shapes for size in shape]
-        places = [(str(size), k) for k, size in enumerate(sizes) if sym.as_atom(size) is not None]
-        formulas = compiled([*sizes, *(size for size, _, _ in self.ranges)])
-        return [*map(len, self.shapes)], places, [sym.bounds(n)[0] for n in sizes], formulas
+        return _Matcher(
+            ranks=[len(shape) for shape in self.shapes],
+            symbol_positions=[
+                (str(size), k) for k, size in enumerate(sizes) if sym.as_atom(size) is not None
+            ],
+            min_sizes=[sym.bounds(size)[0] for size in sizes],
+            formulas=compiled([*sizes, *(formula for formula, _, _ in self.ranges)]),
+        )
 
     def match(self, shapes: Shapes) -> Values | None:
-        """The value of each symbol, if the program is right for these shapes."""
-        ranks, places, least, formulas = self._checks
+        """Return the value of each symbol, or None if the program is not right for these shapes."""
+        ranks, symbol_positions, min_sizes, formulas = self._matcher
         actual = tuple(chain.from_iterable(shapes))
-        if [*map(len, shapes)] != ranks or any(map(lt, actual, least)):
+        if [*map(len, shapes)] != ranks or any(map(lt, actual, min_sizes)):
             return None
-        values = {name: actual[k] for name, k in places}
+        values = {name: actual[k] for name, k in symbol_positions}
         try:
-            found = formulas(values)
+            results = formulas(values)
         except NotFusable:
             return None
-        ranges = zip(self.ranges, found[len(actual) :], strict=True)
-        fits = found[: len(actual)] == actual and all(lo <= n <= hi for (_, lo, hi), n in ranges)
-        return values if fits else None
+        if results[: len(actual)] != actual:
+            return None
+        for (_, low, high), result in zip(self.ranges, results[len(actual) :], strict=True):
+            if not low <= result <= high:
+                return None
+        return values
 
 
 def value(x: Int, values: Values) -> int:
+    """Return the value of a formula. Raise `NotFusable` if it divides by 0."""
     try:
         return sym.evaluate(x, values)
     except ZeroDivisionError:
@@ -78,17 +120,17 @@ def value(x: Int, values: Values) -> int:
 
 
 def typical(x: Int, size: int = TYPICAL) -> int:
-    """`x` where every unknown size is a usual one."""
-    return value(x, {found.name: size for found in sym.symbols(x)})
+    """Return the value of a formula when every symbol in it is `size`."""
+    return value(x, {symbol.name: size for symbol in sym.symbols(x)})
 
 
 def varies(x: Int) -> bool:
-    """Whether it holds a counter or a growing size."""
-    return any(found.below is not None for found in sym.symbols(x))
+    """Return whether a formula contains a counter, an axis or a growing size."""
+    return any(symbol.below is not None for symbol in sym.symbols(x))
 
 
 def follows_step(assign: Assign) -> bool:
-    """Whether its index space, or the layout of a buffer that it touches, differs between steps."""
+    """Return whether the index space, or the shape of a buffer in use, differs between steps."""
     sizes = [*extents(assign.axes + assign.reduce_axes)]
     for buffer in buffers((assign,)):
         sizes += buffer.shape
@@ -96,27 +138,32 @@ def follows_step(assign: Assign) -> bool:
 
 
 def room(buffer: Buffer) -> Int:
-    """The most bytes that it needs in one launch."""
+    """Return the most bytes that the buffer needs in any step of a launch."""
     return sym.product(map(upper, buffer.shape)) * int(buffer.dtype.itemsize)
 
 
 def upper(x: Int) -> Int:
-    """A bound that holds in every step of a launch."""
+    """Return a formula that does not vary, and that is at least `x` in every step of a launch.
+
+    For example, `2*t + n` gives `2*last + n`. Raise `NotFusable` if no bound is known.
+    """
     if isinstance(x, int) or not varies(x):
         return x
     total: Int = 0
-    for atoms, scale in x.terms:
+    for atoms, coefficient in x.terms:
         factors = [*map(sym.of, atoms)]
+        depends_on_signs = coefficient < 0 or len(atoms) > 1
         if not any(map(varies, factors)):
-            total += scale * sym.product(factors)
-        elif (scale < 0 or len(atoms) > 1) and not all(sym.le(0, factor) for factor in factors):
+            total += coefficient * sym.product(factors)
+        elif depends_on_signs and not all(sym.le(0, factor) for factor in factors):
             raise NotFusable(f"no bound is known for a size of {x}")
-        elif scale > 0:
-            total += scale * sym.product(map(_upper_atom, atoms))
+        elif coefficient > 0:  # A negative term is at most 0, and so adds nothing.
+            total += coefficient * sym.product(map(_upper_atom, atoms))
     return sym.maximum(total, 0)
 
 
 def _upper_atom(atom: sym.Atom) -> Int:
+    """Return a bound of one symbol or call that holds in every step of a launch."""
     if not varies(sym.of(atom)):
         return sym.of(atom)
     if isinstance(atom, sym.Symbol):
@@ -125,7 +172,11 @@ def _upper_atom(atom: sym.Atom) -> Int:
     a, b = upper(atom.a), upper(atom.b)
     if atom.op == "floordiv":
         return a // b if isinstance(atom.b, int) and atom.b > 0 else a
-    return {"min": sym.minimum(a, b), "mod": b}.get(atom.op, sym.maximum(a, b))
+    if atom.op == "min":
+        return sym.minimum(a, b)
+    if atom.op == "mod":
+        return b
+    return sym.maximum(a, b)
 
 
 _CALLS: dict[str, Callable[[Any, Any], Any]] = {
@@ -138,14 +189,14 @@ _CALLS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def over(x: Int, values: Mapping[str, Any]) -> Any:
-    """`value`, where some symbols are arrays."""
+    """Return the value of a formula whose symbols may be NumPy arrays, which broadcast."""
 
-    def atom(found: sym.Atom) -> Any:
-        if isinstance(found, sym.Symbol):
-            return np.asarray(values[found.name], np.int64)
+    def atom_value(atom: sym.Atom) -> Any:
+        if isinstance(atom, sym.Symbol):
+            return np.asarray(values[atom.name], np.int64)
         with np.errstate(divide="ignore"):
-            return _CALLS[found.op](over(found.a, values), over(found.b, values))
+            return _CALLS[atom.op](over(atom.a, values), over(atom.b, values))
 
     if isinstance(x, int):
         return np.int64(x)
-    return sum(scale * math.prod(map(atom, atoms)) for atoms, scale in x.terms)
+    return sum(coefficient * math.prod(map(atom_value, atoms)) for atoms, coefficient in x.terms)

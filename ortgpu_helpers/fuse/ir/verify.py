@@ -1,14 +1,14 @@
 """Checks that a program is well formed. A failure is a bug of ours, never the model's fault.
 
-Every program is checked when it is lowered. With `ORTGPU_HELPERS_VERIFY=1`, as in the tests and the
-fuzzer, it is checked again after each pass of each back end. The rules are:
+A program is checked once, when it is lowered. With `ORTGPU_HELPERS_VERIFY=1`, as in the tests and
+the fuzzer, it is checked again after each pass of each back end. The rules are:
 
 - Types agree, and no buffer is read before something has written it.
 - A symbol that carries a bound, which is any axis or counter, appears only where it takes its
   values. That holds for index spaces and layouts as for expressions. Outside that place the symbol
   has no value, and whatever was proved from its bound is false.
-- A load or a store that could stray stands under a guard that tests it. This rule is the dear
-  one, so it is checked only with that variable set.
+- A load or a store that could stray stands under a guard that tests it. This rule is slow to
+  prove, so it is checked only with that variable set.
 """
 
 import functools
@@ -18,11 +18,10 @@ from typing import ParamSpec, TypeVar
 
 from ... import symbolic as sym
 from . import program
-from .expr import BOOL, HALVES, INT64, Buffer, Expr, Index, flatten
+from .expr import BOOL, HALVES, INT64, PREDICATE_OPS, Buffer, Expr, Index, flatten
 from .program import Assign, Axes, Block, If, Program, Statement, all_axes
 from .shapes import varies
 
-_TESTS = ("lt", "le", "eq", "isnan", "isinf")
 _CHOICES = ("where", "guard")
 
 _Arguments = ParamSpec("_Arguments")
@@ -34,7 +33,7 @@ class MalformedProgramError(AssertionError):
 
 
 def after_every_pass() -> bool:
-    """Whether each pass's result is to be checked, which about doubles the time to compile."""
+    """Return whether to check each pass's result, which about doubles the time to compile."""
     return os.environ.get("ORTGPU_HELPERS_VERIFY") == "1"
 
 
@@ -74,7 +73,7 @@ def verify_fragment(block: Block, in_scope: Iterable[sym.Symbol]) -> None:
 
 
 def _verify_lifetimes(loop_program: Program, growing: Set[sym.Symbol]) -> None:
-    """A buffer whose layout holds a growing size is laid out anew in each step."""
+    """Check that no buffer whose shape has a growing size is also used outside the loop."""
     outside = set(program.buffers(loop_program.before + loop_program.after))
     for buffer in program.buffers(loop_program.loop.body):
         changes = any(sym.symbols(size) & growing for size in buffer.shape)
@@ -83,6 +82,7 @@ def _verify_lifetimes(loop_program: Program, growing: Set[sym.Symbol]) -> None:
 
 
 def _verify_block(block: Block, in_scope: Set[sym.Symbol], written: set[Buffer]) -> None:
+    """Check each statement in order, and add the buffers that it writes to `written`."""
     never_runs = any(s.below is not None and sym.le(s.below, 0) for s in in_scope)
     checks_accesses = after_every_pass() and not never_runs
     for statement in block:
@@ -103,12 +103,15 @@ def _verify_block(block: Block, in_scope: Set[sym.Symbol], written: set[Buffer])
 
 
 def _type_problem(statement: Statement) -> str:
+    """Return what is wrong with the statement's types or its target, or "" if nothing is."""
     expressions = list(statement.expressions)
     if expressions[-1].dtype != BOOL:
         return "its condition is not a truth value"
     if isinstance(statement, Assign):
-        target, reduced = statement.target, {axis.symbol for axis in statement.reduce_axes}
-        expressions.append(place := target[statement.at])
+        target = statement.target
+        place = target[statement.at]
+        expressions.append(place)
+        reduced = {axis.symbol for axis in statement.reduce_axes}
         if target.kind in ("input", "table"):
             return f"{target.name} is read-only"
         if statement.value.dtype != statement.stored_from:
@@ -120,6 +123,7 @@ def _type_problem(statement: Statement) -> str:
 
 
 def _is_well_typed(x: Expr) -> bool:
+    """Return whether one node's type agrees with those of its arguments."""
     types = [arg.dtype for arg in x.args]
     if x.buffer is not None:
         return types == [INT64] * len(x.buffer.shape) and x.dtype == x.buffer.dtype
@@ -128,11 +132,14 @@ def _is_well_typed(x: Expr) -> bool:
     if not types or x.op in ("cast", "order", "rounded"):
         return True
     alike = len(set(types)) == 1 and types[0] not in HALVES
-    return alike and x.dtype == (BOOL if x.op in _TESTS else types[0])
+    return alike and x.dtype == (BOOL if x.op in PREDICATE_OPS else types[0])
 
 
 def _scope_problem(statement: Statement, in_scope: Set[sym.Symbol]) -> str:
-    """A statement's own axes are in scope in its expressions, but not in any extent or layout."""
+    """Return which symbol the statement uses outside its scope, or "" if it uses none so.
+
+    A statement's own axes are in scope in its expressions, but not in any extent or shape.
+    """
     sizes = [size for buffer, _ in program.loads(statement) for size in buffer.shape]
     used = {symbol for x in statement.expressions for symbol in x.symbols}
     if isinstance(statement, Assign):
@@ -151,6 +158,7 @@ def _scope_problem(statement: Statement, in_scope: Set[sym.Symbol]) -> str:
 
 
 def _unwritten_read(statement: Statement, written: Set[Buffer]) -> str:
+    """Return which buffer the statement reads although it has no contents, or "" if none."""
     for buffer, _ in program.loads(statement):
         unwritten = buffer.kind == "local" and buffer not in written and buffer.size != 0
         if unwritten or buffer.kind in ("output", "fault"):
@@ -159,14 +167,16 @@ def _unwritten_read(statement: Statement, written: Set[Buffer]) -> str:
 
 
 def _stray_accesses(statement: Statement) -> Iterator[str]:
+    """Yield a message for each load or store of the statement that can leave its buffer."""
     axes = all_axes(statement)
 
     def visit(x: Expr, guards: tuple[Expr, ...]) -> Iterator[str]:
         if x.buffer is not None and _may_stray(x.buffer, x.args, guards, axes):
             yield f"{x} can be out of range, and no guard tests it"
-        for k, arg in enumerate(x.args):
+        for position, arg in enumerate(x.args):
             if arg.args:
-                yield from visit(arg, (*guards, x.args[0]) if x.op == "guard" and k else guards)
+                is_guarded = x.op == "guard" and position > 0
+                yield from visit(arg, (*guards, x.args[0]) if is_guarded else guards)
 
     if isinstance(statement, Assign):
         yield from visit(statement.target[statement.at], (statement.predicate,))
@@ -178,7 +188,11 @@ def _stray_accesses(statement: Statement) -> Iterator[str]:
 
 
 def _may_stray(buffer: Buffer, at: Index, guards: tuple[Expr, ...], axes: Axes) -> bool:
-    """Whether an access is shown to leave its buffer. One that is merely hard to prove passes."""
+    """Return whether an access is shown to be unsafe. One that is merely hard to prove passes.
+
+    An index from the data is unsafe unless a guard reads that data too. An unguarded formula is
+    unsafe if it is out of range when all axes have their first values, or all their last.
+    """
     guards = tuple(guard for guard in guards if guard.number is None)
     offset = flatten(at, buffer.shape)
     if offset.symbolic is None:

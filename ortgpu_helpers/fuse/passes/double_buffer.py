@@ -30,16 +30,16 @@ def double_buffer(loop_program: Program) -> tuple[Program, dict[Buffer, Buffer]]
     body = list(loop.body)
     last_use = {buffer: k for k, outer in enumerate(body) for buffer in program.buffers((outer,))}
     mixed = _mixed_states(loop_program)
-    seconds = {}
+    second_buffers = {}
     for initial in loop_program.before:
         if not isinstance(initial, Assign) or initial.target not in mixed:
             continue
         state = initial.target
         update = body[last_use[state]]
         if isinstance(update, Assign) and update.target is state and _covers(update, initial, loop):
-            seconds[state] = replace(state, name=f"{state.name}_next")
-            body[last_use[state]] = replace(update, target=seconds[state])
-    return replace(loop_program, loop=replace(loop, body=tuple(body))), seconds
+            second_buffers[state] = replace(state, name=f"{state.name}_next")
+            body[last_use[state]] = replace(update, target=second_buffers[state])
+    return replace(loop_program, loop=replace(loop, body=tuple(body))), second_buffers
 
 
 def _mixed_states(loop_program: Program) -> set[Buffer]:

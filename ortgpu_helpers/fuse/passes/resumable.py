@@ -1,4 +1,17 @@
-"""Lets a loop run in several launches, each over a span of its steps."""
+"""Lets a loop run in several launches, each over a span of its steps.
+
+    for i: state0[i] = in0[i]
+    loop t: ...
+
+After the pass, a launch that is not the first takes up each state where the previous one left it:
+
+    for i: state0[i] = guard(first == 0, in0[i], resume0[i])
+    loop t: ...
+    for i: if keep > 0: save0[i] = state0[i]
+
+The runtime passes one launch's `save0` to the next as `resume0`. The back end makes `t` run from
+`first` up to `last`.
+"""
 
 from dataclasses import replace
 
@@ -11,23 +24,25 @@ from ..ir.verify import checked
 
 @checked
 def resumable(loop_program: Program) -> Program:
-    """Each state starts from `resume<k>` unless the launch is the first, and ends in `save<k>`."""
-    fresh, keep = expr.index(FIRST).equals(0), expr.index(KEEP) > 0
-    if (
-        loop_program.loop.growing
-    ):  # A loop that stopped early may have larger states than at `last`.
-        keep &= expr.index(STEPS_TAKEN).equals(expr.index(LAST))
+    """Return the program with an input that resumes each state, and an output that saves it."""
+    is_first_launch = expr.index(FIRST).equals(0)
+    must_save = expr.index(KEEP) > 0
+    if loop_program.loop.growing:
+        # A loop that stopped early may have larger states than it would have at `last`.
+        must_save &= expr.index(STEPS_TAKEN).equals(expr.index(LAST))
     before, after = list(loop_program.before), list(loop_program.after)
-    for k, assign in enumerate(before):
+    for position, assign in enumerate(before):
         if not isinstance(assign, Assign):
             continue
-        state = assign.target
-        if state in loop_program.states:
-            number, shape = loop_program.states.index(state), extents(assign.axes)
-            old = Buffer(f"resume{number}", "input", state.dtype, shape, state=number)
-            new = Buffer(f"save{number}", "output", state.dtype, shape, state=number)
-            before[k] = replace(assign, value=expr.guard(fresh, assign.value, old[assign.at]))
-            after.append(replace(assign, target=new, value=state[assign.at], predicate=keep))
-        elif state is loop_program.loop.go.buffer:
-            before[k] = replace(assign, value=assign.value | ~fresh)
+        target = assign.target
+        if target in loop_program.states:
+            number, shape = loop_program.states.index(target), extents(assign.axes)
+            resume = Buffer(f"resume{number}", "input", target.dtype, shape, state=number)
+            save = Buffer(f"save{number}", "output", target.dtype, shape, state=number)
+            initial = expr.guard(is_first_launch, assign.value, resume[assign.at])
+            before[position] = replace(assign, value=initial)
+            after.append(replace(assign, target=save, value=target[assign.at], predicate=must_save))
+        elif target is loop_program.loop.go.buffer:
+            # There is a later launch only if the condition still held, so it needs no saving.
+            before[position] = replace(assign, value=assign.value | ~is_first_launch)
     return replace(loop_program, before=tuple(before), after=tuple(after))

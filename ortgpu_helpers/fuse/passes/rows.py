@@ -49,7 +49,7 @@ class _RowClasses(AxisClasses):
         return [self.of_axis(assign, axis) for axis in assign.axes]
 
     def separable(self, assign: Assign) -> list[AxisClass]:
-        """Return its classes along which no statement reduces, shifts or gathers values."""
+        """Return the assignment's classes along which nothing reduces, shifts or gathers."""
         return [axis_class for axis_class in self.along(assign) if axis_class not in self._mixed]
 
     def work_in_row(self, assign: Assign, rows: list[AxisClass]) -> Int:
@@ -60,7 +60,8 @@ class _RowClasses(AxisClasses):
 
 def _mixing_axes(assign: Assign) -> list[Axis]:
     """Return the axes that cannot number rows because of how this one assignment uses them."""
-    target, mixing = assign.target, list(assign.reduce_axes)
+    target = assign.target
+    mixing = list(assign.reduce_axes)
     filled = set(zip(assign.at, target.shape, strict=True))
     for axis in assign.axes:
         if target.kind == "local":
@@ -77,6 +78,7 @@ def _choose(loop_program: Program, classes: _RowClasses, leading_only: bool) -> 
     """Return the classes that become row axes. They are those of the step's widest statement."""
 
     def width(assign: Assign) -> tuple[int, bool]:
+        """Return how many rows the statement would give. Of equals, an output's store wins."""
         count = sym.product(classes.extents[row] for row in classes.separable(assign))
         return typical(count), assign.target.kind == "output"
 
@@ -94,12 +96,14 @@ def _choose(loop_program: Program, classes: _RowClasses, leading_only: bool) -> 
 
 def _merge_parallel(classes: _RowClasses, rows: list[AxisClass]) -> None:
     """Let recurrences that never meet share their rows, if they have equally many."""
-    others = dict.fromkeys(other for a in classes.assigns for other in classes.separable(a))
-    for other in others:
+
+    def meet(first: AxisClass, second: AxisClass) -> bool:
+        return any({first, second} <= set(classes.along(assign)) for assign in classes.assigns)
+
+    separable = (other for assign in classes.assigns for other in classes.separable(assign))
+    for other in dict.fromkeys(separable):
         for row in rows:
-            if classes.extents[other] == classes.extents[row] and not any(
-                {other, row} <= set(classes.along(assign)) for assign in classes.assigns
-            ):
+            if classes.extents[other] == classes.extents[row] and not meet(other, row):
                 classes.merge(other, row)
                 break
 
@@ -121,9 +125,11 @@ def _affordable(classes: _RowClasses, rows: list[AxisClass], in_step: set[int]) 
         return True
 
     # Without one of the axes a row is larger, so the others must be judged again.
-    while (kept := list(filter(is_affordable, rows))) != rows:
-        rows = kept
-    return rows
+    while True:
+        affordable = [row for row in rows if is_affordable(row)]
+        if affordable == rows:
+            return rows
+        rows = affordable
 
 
 @checked
@@ -138,6 +144,7 @@ def split(loop_program: Program, leading_only: bool) -> tuple[Axes, Program]:
     tiles = [Tile(axis.value, axis, 1) for axis in rows]
 
     def row_dims(buffer: Buffer) -> TiledDims:
+        """Return, for each row axis, the dimensions of the buffer that lie along it."""
         dims = range(len(buffer.shape))
         return tuple(tuple(d for d in dims if classes.of_dim(buffer, d) == row) for row in chosen)
 
@@ -149,6 +156,7 @@ def split(loop_program: Program, leading_only: bool) -> tuple[Axes, Program]:
     narrower = Narrower(tiles, private)
 
     def narrow(statement: Statement) -> Statement:
+        """Return the part of a statement that one row does."""
         if not isinstance(statement, Assign):
             statement = program.map_expressions(statement, narrower.loads)
             return program.with_blocks(statement, lambda block: tuple(map(narrow, block)))

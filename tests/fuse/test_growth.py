@@ -190,3 +190,47 @@ def test_the_shapes_after_the_first_step_are_proved_too():
     for sizes in (5, 3, 5), (2, 3, 9), (2, 1, 9):
         given = 3, *map(normal, sizes)
         assert_same(Fused(model)(*given), stock(model, *given))
+
+
+def test_a_state_that_shrinks_evenly_is_refused():
+    """Its formula, 6 - t, fits every step that was tried, but is negative from step 7 on."""
+    text = """g (int64 n, float[6] x0) => (float[?] last) {
+      last = Loop(n, "", x0) <body=b (int64 t, bool go, float[?] x) => (bool go, float[?] y) {
+        y = Slice(x, one, far) }> }"""
+    (verdict,) = wrapped(parse(text, one=[1], far=[2**62]))[1]
+    assert not verdict.fused and "a state shrinks in each step" in verdict.reason
+
+
+def prompted(nodes):
+    """A Loop whose state `x` becomes `y`, beside `ids`: a prompt at first, and then its last."""
+    text = f"""g (int64 n, float[N] x0, float[P] prompt) => (float[?] last, float[T, ?] pieces) {{
+      last, rest, pieces = Loop(n, "", x0, prompt) <body=b (int64 t, bool go, float[?] x,
+          float[?] ids) => (bool go, float[?] y, float[?] next, float[?] piece) {{
+        next = Slice(ids, minus, far)  {nodes} }}> }}"""
+    return parse(text, minus=[-1], far=[2**62])
+
+
+def test_a_prompt_is_not_appended_to_a_state_that_will_not_grow_as_much():
+    model = prompted("""both = Concat <axis=0> (x, ids)  piece = ReduceSum(both)
+        y = Concat <axis=0> (x, next)""")
+    for steps, length in (2, 7), (3, 1):
+        inputs = steps, normal(2), normal(length)
+        assert_same(Fused(model)(*inputs), stock(model, *inputs))
+
+
+def test_a_scan_output_may_not_be_longer_in_the_first_step():
+    model = prompted("y = Neg(x)  piece = Neg(ids)")
+    assert_same(Fused(model)(3, normal(2), normal(1)), stock(model, 3, normal(2), normal(1)))
+    with pytest.raises(NotFusable, match="the scan output 'piece' changes its shape"):
+        Fused(model)(3, normal(2), normal(4))
+
+
+def test_a_state_of_one_element_broadcasts_in_the_first_step():
+    model = growing("y = Add(x, w)  sum = ReduceSum <keepdims=0> (y)", w=normal(5))
+    assert_same(Fused(model)(3, normal(1)), stock(model, 3, normal(1)))
+
+
+@pytest.mark.parametrize("update", ["Sub(i, three)", "Sub(three, i)", "Add(three, i)"])
+def test_an_integer_state_has_a_closed_form_only_if_it_gains_a_stride(update):
+    model = growing(f"j = {update}  y = Neg(x)  sum = Cast <to=1> (i)", counts=True, three=3)
+    assert_same(Fused(model)(5, normal(2)), stock(model, 5, normal(2)))

@@ -31,7 +31,7 @@ def scanned(piece, nodes, results, **weights):
     ],
 )
 def test_a_recurrent_layer(gpu, op, gates, extra, direction):
-    ways, rows = 1 + (direction == "bidirectional"), gates * HIDDEN
+    ways, rows = 2 if direction == "bidirectional" else 1, gates * HIDDEN
     shapes = {"W": (rows, WIDTH), "R": (rows, HIDDEN), "bias": (2 * rows,), "h": (2, HIDDEN)}
     results = [("y", "float", 4), ("last", "float", 3)]
     if op == "LSTM":

@@ -36,8 +36,8 @@ def check(gpu, a, b, answers, exact=False, **weights):
         [f"y{k}" for k in range(len(answers))],
         f"{type_name(a.dtype)}[{','.join('?' * rank)}]",
     )
-    whole = piece.replace("[", "[?,")
-    text = f"""g ({whole} A, {whole} B) => ({", ".join(map("{} {}".format, declared, names))}) {{
+    stacked = piece.replace("[", "[?,")
+    text = f"""g ({stacked} A, {stacked} B) => ({", ".join(map("{} {}".format, declared, names))}) {{
       {", ".join(names)} = Scan(A, B) <num_scan_inputs=2, body=s ({piece} a, {piece} b)
         => ({", ".join(f"z{name}" for name in names)}) {{
         {" ".join(f"z{name} = {node}" for name, node in zip(names, answers, strict=True))} }}> }}"""
@@ -128,28 +128,18 @@ def test_float_functions_keep_nan_and_infinities(gpu, dtype):
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_wrap_round_and_divide_towards_zero(gpu, dtype):
     info = np.iinfo(dtype)
-    edges = [
-        info.max,
-        info.max - 1,
-        info.min or 4,
-        1,
-        2,
-        3,
-        7,
-        8,
-        63,
-        64,
-        *[-1, -2, -7] * (info.min < 0),
-    ]
+    edges = [info.max, info.max - 1, info.min or 4, 1, 2, 3, 7, 8, 63, 64]
+    if info.min < 0:
+        edges += [-1, -2, -7]
     a, b = pairs(np.array(edges, dtype), dtype)
-    whole = np.vectorize(
+    truncated = np.vectorize(
         lambda p, q: abs(p) // abs(q) * (1 if (p < 0) == (q < 0) else -1) % 2**64, "L"
     )
     answers = comparisons(a, b) | {
         "Add(a, b)": a + b,
         "Sub(a, b)": a - b,
         "Mul(a, b)": a * b,
-        "Div(a, b)": whole(a.astype(object), b.astype(object)).astype(dtype),
+        "Div(a, b)": truncated(a.astype(object), b.astype(object)).astype(dtype),
         "Mod(a, b)": np.mod(a, b),
         "Mod <fmod=1> (a, b)": np.fmod(a, b),
         "Abs(a)": abs(a),
@@ -240,15 +230,15 @@ def in_a_loop(case):
     names = [f"all_{value.name}" for value in graph.output]
     types = [value.type.tensor_type.elem_type for value in graph.output]
     weights = {name: inputs.pop(name) for name in constants} | {"once": np.array(1)}
-    whole = helper.make_graph(
+    outer = helper.make_graph(
         [helper.make_node("Loop", ["once", ""], names, body=body)],
-        "whole",
+        "outer",
         [value for value in graph.input if value.name in inputs],
         [helper.make_tensor_value_info(*pair, None) for pair in zip(names, types, strict=True)],
         [numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items()],
     )
     opset = helper.make_opsetid("", max(case.model.opset_import[0].version, 11))
-    return helper.make_model(whole, opset_imports=[opset]), list(inputs.values())
+    return helper.make_model(outer, opset_imports=[opset]), list(inputs.values())
 
 
 def fusable(case):

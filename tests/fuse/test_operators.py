@@ -36,8 +36,8 @@ def check(gpu, a, b, answers, exact=False, **weights):
         [f"y{k}" for k in range(len(answers))],
         f"{type_name(a.dtype)}[{','.join('?' * rank)}]",
     )
-    stacked = piece.replace("[", "[?,")
-    text = f"""g ({stacked} A, {stacked} B) => ({", ".join(map("{} {}".format, declared, names))}) {{
+    rows = piece.replace("[", "[?,")
+    text = f"""g ({rows} A, {rows} B) => ({", ".join(map("{} {}".format, declared, names))}) {{
       {", ".join(names)} = Scan(A, B) <num_scan_inputs=2, body=s ({piece} a, {piece} b)
         => ({", ".join(f"z{name}" for name in names)}) {{
         {" ".join(f"z{name} = {node}" for name, node in zip(names, answers, strict=True))} }}> }}"""

@@ -139,7 +139,7 @@ def _qgemm(call: LowerContext) -> LazyTensor:
     if bias := call.optional(6):
         sums = call.op("Add", sums, bias)
     scales = per_row_and_column(call, a, b, call[1], call[4])
-    alpha = call.attribute("alpha", 1.0)
+    alpha: float = call.attribute("alpha", 1.0)
 
     def formula(total: Expr, a_scale: Expr, b_scale: Expr) -> Expr:
         return cast(total, FLOAT) * (a_scale * b_scale * alpha)

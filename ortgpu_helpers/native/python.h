@@ -1,10 +1,14 @@
-// The few functions of Python's C API that the shim needs, so that a build needs no headers and
-// serves every Python. They are weak, so that the library loads anywhere.
+// Declares the few functions of Python's C API that the shim calls.
+//
+// With these in place of Python.h, a build needs no headers, and one library serves every version of Python. The
+// declarations are weak, so that the library also loads in a process that has no Python.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 
-typedef struct Object Object;
+typedef struct Object Object;  // PyObject
+
+// PyMethodDef, for a function with the METH_FASTCALL convention.
 struct Method {
   const char* name;
   Object* (*function)(Object* self, Object* const* arguments, intptr_t count);
@@ -42,4 +46,4 @@ API int PyErr_GivenExceptionMatches(Object*, Object*), PyException_SetTraceback(
 API void *PyEval_SaveThread(void), PyEval_RestoreThread(void*), PyGILState_Release(int);
 API int PyGILState_Ensure(void), Py_AddPendingCall(int (*)(void*), void*);
 API int PyErr_CheckSignals(void), Py_IsInitialized(void);
-API int _PyOS_IsMainThread(void);  // It is true on the only thread that runs signal handlers.
+API int _PyOS_IsMainThread(void);  // Only the main thread runs signal handlers.

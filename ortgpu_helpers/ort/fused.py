@@ -1,4 +1,9 @@
-"""A fused loop as a node of an ORT session. A warm run stays in native/run/node.c."""
+"""The kernel of a fused loop's node in an ONNX Runtime (ORT) session.
+
+It takes a stored loop and the node that holds it, and gives ORT a struct whose `Compute` is in
+native/run/node.c. A warm run stays there. The shim comes back here for the plan of new shapes, and
+to hand over a run that it cannot finish. `fuse.runtime` does the work of both.
+"""
 
 from collections.abc import Iterator
 from ctypes import c_bool, c_int64
@@ -11,13 +16,16 @@ from ..fuse import aot, runtime
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
 from ..graph import ops
-from .capi import api, values
+from . import compat
+from .capi import api, fields, values
 from .capi.native import Struct, hook, slot
 from .fallback import Stepwise
 from .provider_base import ProviderBase
 from .seeds import first_seed
 from .slabs import Slabs
 from .state import Branch, Outcome
+
+_UNUSED = -1  # in place of the position of an output that nothing reads
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -35,43 +43,75 @@ def _loops(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
             yield node
 
 
-def _positions(side: str, node: int, fused: int) -> list[int | None]:
-    """ORT drops and reorders a fused node's values, so they are found again by name."""
-    kept = {name: at for at, name in enumerate(values.names_of(f"Node_Get{side}", fused))}
-    return [kept.get(name) for name in values.names_of(f"Node_Get{side}", node)]
+def _positions(function: str, node: int, fused_node: int) -> list[int]:
+    """Return the position in `fused_node` of each value that `function` lists for `node`.
+
+    ORT drops and reorders values when it replaces a node with a fused one, so they go by name.
+    """
+    positions = {name: k for k, name in enumerate(values.names_of(function, fused_node))}
+    return [positions.get(name, _UNUSED) for name in values.names_of(function, node)]
 
 
-def _constants(node: int) -> set[int]:
+def _constant_inputs(node: int) -> set[int]:
+    """Return the positions of the inputs that are the same in every run."""
     return {
-        k
-        for k, value in enumerate(api.get_list("Node_GetInputs", node))
+        position
+        for position, value in enumerate(api.get_list("Node_GetInputs", node))
         if api.get("ValueInfo_IsConstantInitializer", value, kind=c_bool)
     }
 
 
-def _report(
-    outcomes: list[Outcome], where: str, loop: runtime.FusedLoop, branch: Branch | None, other: str
+def _check_signature(name: str, node: int, graph: onnx.GraphProto) -> None:
+    """Raise `ContextError` unless a node's inputs and outputs have its stored loop's types.
+
+    The kernel trusts those types, and the stored loop's checksum does not cover the node.
+    """
+    for side, declared in ("Inputs", graph.input), ("Outputs", graph.output):
+        actual_types = [
+            values.read_type(api.get("GetValueInfoTypeInfo", value)) if value else None
+            for value in api.get_list(f"Node_Get{side}", node)
+        ]
+        if actual_types != [value.type.tensor_type.elem_type for value in declared]:
+            raise stored.ContextError(
+                f"EPContext {name!r}: the node's {side.lower()} do not match its context"
+            )
+
+
+def _update_outcomes(
+    outcomes: list[Outcome],
+    label: str,
+    loop: runtime.FusedLoop,
+    branch: Branch | None,
+    fallback_provider: str,
 ) -> None:
-    """`other` is the provider of the second session."""
-    scope, unfit = loop.scope, loop.refusal
-    taken = branch.outcomes if branch and loop.refused_at_once else {}
+    """Make the outcomes of a fused loop, and then of the loops inside it, describe its last run.
+
+    That run was fused, or a switch led it to the plain `branch`, or it went to the second session.
+    """
+    scope, refusal = loop.scope, loop.refusal
+    branch_outcomes = branch.outcomes if branch and loop.refused_at_once else {}
     for index, outcome in enumerate(outcomes):
-        plain = taken.get(outcome.name) or taken.get("")  # A rewrite may have replaced the loop.
+        # A loop that a rewrite has replaced in the branch is listed there with no name.
+        plain = branch_outcomes.get(outcome.name) or branch_outcomes.get("")
         outcome.scope = scope
-        if unfit is None:
+        if refusal is None:
             outcome.path = "fused"
-            outcome.reason = f"inside {where}" if index else "one kernel runs every step"
+            outcome.reason = f"inside {label}" if index else "one kernel runs every step"
         elif plain:
-            outcome.path, outcome.reason = plain.path, f"not fused for these shapes: {unfit}"
+            outcome.path = plain.path
+            outcome.reason = f"not fused for these shapes: {refusal}"
             if plain.path == "declined":
                 outcome.reason = f"{plain.reason}; {outcome.reason}"
         else:
-            outcome.path, outcome.reason = "declined", f"runs step by step on {other}: {unfit}"
+            outcome.path = "declined"
+            outcome.reason = f"runs step by step on {fallback_provider}: {refusal}"
 
 
 class FusedNode(Struct):
+    """The `OrtNodeComputeInfo` of one fused loop."""
+
     layout = "OrtNodeComputeInfo"
-    in_shim: ClassVar = {"Compute": "fused_node"}
+    shim_slots: ClassVar = {"Compute": "fused_node"}
 
     def __init__(
         self,
@@ -79,96 +119,112 @@ class FusedNode(Struct):
         name: str,
         context: stored.Context,
         node: int,
-        fused: int,
+        fused_node: int,
         slabs: Slabs | None,
     ) -> None:
-        model = stored.model_of(name, context)
-        self._inputs = [at for at in _positions("Inputs", node, fused) if at is not None]
-        self._outputs = _positions("Outputs", node, fused)
-        self._check_signature(name, node, model.graph)
-        state, device = provider.state, provider.target.device
-        self._provider, self.counts = provider, provider.counts
-        self._stepwise = Stepwise(context.loop, provider.target, state)
-        if gpu := provider.target.gpu:
-            gpu.preload(aot.matching(context.binaries, gpu.limits.arch))
-        alone = provider.target.mode == "standalone"
-        backend = backend_for(device, state.threads, state.config, standalone=alone)
-        force = context.force or state.loops == "fused"
-        stepwise, has_switch = self._stepwise, name in state.branches
-        draws = any(node.op_type in ops.RANDOM for node in _nodes(model.graph))
-        self._loop = runtime.FusedLoop(
-            *(context.loop, device, backend, force, _constants(node)),
-            has_alternative=lambda: has_switch or stepwise.is_possible,
-            seed=first_seed(name) if draws else 0,
-        )
-        outcomes = [Outcome(n.name, n.op_type, "fused", "") for n in _loops(model.graph)]
-        self._where = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"
-        state.outcomes.update({outcome.name: outcome for outcome in outcomes})
-        state.reporters.append(
-            partial(
-                _report,
-                outcomes,
-                self._where,
-                self._loop,
-                state.branches.get(name),
-                self._stepwise.provider,
-            )
-        )
+        """`node` is the model's EPContext node, and `fused_node` is ORT's replacement for it."""
+        graph = stored.model_of(name, context).graph
+        _check_signature(name, node, graph)
+        self._provider = provider
+        self.counts = provider.counts
+        input_positions = _positions("Node_GetInputs", node, fused_node)
+        self._input_positions = [k for k in input_positions if k != _UNUSED]
+        self._output_positions = _positions("Node_GetOutputs", node, fused_node)
+        self._fallback = Stepwise(context.loop, provider.target, provider.state)
+        self._loop = self._make_loop(name, context, node, graph)
+        self._label = self._add_to_report(name, graph)
+
         super().__init__(ReleaseState=0)
-        positions = [-1 if at is None else at for at in self._inputs + self._outputs]
-        self.set_own(
-            *(provider.link, self._loop.plans.address, provider.scratch_place, slabs or 0),
-            *(len(self._inputs), len(self._outputs), (c_int64 * len(positions))(*positions)),
-            *(self.plan, self.take_over),
+        positions = self._input_positions + self._output_positions
+        self.set_fields(
+            fields.Node,
+            link=provider.link,
+            cache=self._loop.plans.address,
+            memory_info=provider.device_memory,
+            slabs=slabs,
+            inputs=len(self._input_positions),
+            outputs=len(self._output_positions),
+            positions=(c_int64 * len(positions))(*positions),
+            plan=self.plan,
+            take_over=self.take_over,
         )
 
-    def _check_signature(self, name: str, node: int, graph: onnx.GraphProto) -> None:
-        """The kernel trusts these types, and the checksum does not cover the node around it."""
-        for side, declared in ("Inputs", graph.input), ("Outputs", graph.output):
-            found = [
-                values.read_type(api.get("GetValueInfoTypeInfo", value)) if value else None
-                for value in api.get_list(f"Node_Get{side}", node)
-            ]
-            wanted = [value.type.tensor_type.elem_type for value in declared]
-            if found != wanted:
-                raise stored.ContextError(
-                    f"EPContext {name!r}: the node's {side.lower()} do not match its context"
-                )
+    def _make_loop(
+        self, name: str, context: stored.Context, node: int, graph: onnx.GraphProto
+    ) -> runtime.FusedLoop:
+        """Return the planner of this node's runs, and offer the GPU any stored machine code."""
+        state, target = self._provider.state, self._provider.target
+        if target.gpu:
+            target.gpu.preload(aot.matching(context.binaries, target.gpu.limits.arch))
+        is_standalone = target.mode == "standalone"
+        fallback = self._fallback  # The lambda below must not hold `self`, which would be a cycle.
+        has_switch = name in state.branches
+        draws_numbers = any(inner.op_type in ops.RANDOM for inner in _nodes(graph))
+        return runtime.FusedLoop(
+            context.loop,
+            target.device,
+            backend_for(target.device, state.threads, state.config, standalone=is_standalone),
+            force=context.force or state.loops == "fused",
+            constants=_constant_inputs(node),
+            has_alternative=lambda: has_switch or fallback.is_possible,
+            seed=first_seed(name) if draws_numbers else 0,
+        )
+
+    def _add_to_report(self, name: str, graph: onnx.GraphProto) -> str:
+        """Give the session an outcome for each loop in this node. Return its label for errors."""
+        state = self._provider.state
+        outcomes = [Outcome(loop.name, loop.op_type, "fused", "") for loop in _loops(graph)]
+        label = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"
+        state.outcomes.update({outcome.name: outcome for outcome in outcomes})
+        branch, fallback_provider = state.branches.get(name), self._fallback.provider
+        state.reporters.append(
+            partial(_update_outcomes, outcomes, label, self._loop, branch, fallback_provider)
+        )
+        return label
 
     @slot("CreateState")
     def create_state(self, _context: int, out: int) -> None:
-        api.put(out, 0)
+        api.put(out, 0)  # ORT insists on this slot, but all our state is in the struct.
 
     @hook()
-    def plan(self, key: int, words: int) -> None:
+    def plan(self, key: int, key_words: int) -> None:
+        """Add the plan, or a refusal, for input shapes that the shim did not find in the cache."""
         try:
-            self._loop.plan(tuple(api.words_at(key, words)))
+            self._loop.plan(tuple(api.words_at(key, key_words)))
         except (ValueError, IndexError) as error:
-            raise ValueError(f"{self._where}: {error}") from error
+            raise ValueError(f"{self._label}: {error}") from error
 
     @hook()
-    def take_over(self, address: int, context: int) -> None:
-        provider, run = self._provider, runtime.Executor.from_address(address)
+    def take_over(self, run_address: int, context: int) -> None:
+        """Finish a run that the shim could not, in the second session if the kernel refuses it."""
+        provider, run = self._provider, runtime.Executor.from_address(run_address)
         try:
-            with provider.target.device.trace(self._where):
-                return self._loop.take_over(run, provider.should_stop)
-        except runtime.NotFusable as unfit:
+            with provider.target.device.trace(self._label):
+                self._loop.take_over(run, provider.should_stop)
+            return
+        except runtime.NotFusable as refusal:
             if provider.state.loops == "fused":
-                raise ValueError(f"{self._where} cannot be fused: {unfit}") from None
+                raise ValueError(f"{self._label} cannot be fused: {refusal}") from None
         except InterruptedError:
-            raise InterruptedError(
-                f"{self._where}: exiting due to terminate flag being set to true"
-            ) from None
+            raise InterruptedError(f"{self._label}: exiting due to {compat.TERMINATED}") from None
         except (ValueError, IndexError) as error:
-            raise ValueError(f"{self._where}: {error}") from error
+            raise ValueError(f"{self._label}: {error}") from error
+        self._run_fallback(context, run.stream)
 
-        def output(number: int, shape: tuple[int, ...]) -> int:
-            at = self._outputs[number]
-            made = None if at is None else values.output_of(context, at, shape)
-            return made.address if made else 0
+    def _run_fallback(self, context: int, stream: int) -> None:
+        """Run the node in the second session, given its OrtKernelContext."""
 
-        given = (api.get("KernelContext_GetInput", context, at) for at in self._inputs)
-        inputs, served = list(map(values.tensor, given)), provider.runs_served()
-        with provider.working(run.stream):
-            self._stepwise.run(inputs, output, run.stream, served[0] if len(served) == 1 else None)
-        return None
+        def allocate_output(number: int, shape: tuple[int, ...]) -> int:
+            position = self._output_positions[number]
+            tensor = None if position == _UNUSED else values.output_of(context, position, shape)
+            return tensor.address if tensor else 0
+
+        inputs = [
+            values.tensor(api.get("KernelContext_GetInput", context, position))
+            for position in self._input_positions
+        ]
+        # The outer run's options can stop the inner one, if we know which run that is.
+        candidates = self._provider.possible_runs()
+        outer_run = candidates[0] if len(candidates) == 1 else None
+        with self._provider.using_stream(stream):
+            self._fallback.run(inputs, allocate_output, stream, outer_run)

@@ -1,6 +1,9 @@
-"""`OrtLoopKernelHelper` and `OrtScanKernelHelper`, bound to our kernels.
+"""The helpers that ONNX Runtime's (ORT's) own Loop and Scan kernels call to move data.
 
-The shim serves ordinary calls. Python plans those for a GPU, and gets all others to explain.
+A Loop calls `ConcatOutput` to stack a scan output's values, and a Scan calls `Transpose` to move
+its axis to or from the front. native/run/slots.c serves every ordinary call. It comes here for two
+things: to have a GPU's launches planned for a new size, and to hand over a call that is not
+ordinary, which the methods below either carry out or refuse with a clear error.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,137 +15,199 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..device import Device, Gpu, counters
-from ..device.native import DeviceLink, link
+from ..device import native as device_native
+from ..device.native import DeviceLink
 from ..device.plans import PlanCache
 from ..moves import dispatch, replay
-from .capi import api, native, values
-from .capi.native import Struct, hook, slot
+from .capi import api, fields, native, values
+from .capi.native import Returns, Struct, hook, slot
 
-Working = Callable[[int], AbstractContextManager[object]]  # told of each use of a stream
+UsingStream = Callable[[int], AbstractContextManager[object]]
+"""Given a stream's handle, it returns a context to enter while work is queued on that stream."""
+
+_CPU_DEVICE = 0  # OrtMemoryInfoDeviceType
+_DEFAULT_MEMORY = 0  # OrtDeviceMemoryType: memory that is not pinned
 
 
 class _Helper(Struct):
-    ordinary: ClassVar[tuple[str, str]]  # the slot, and the shim's function for it
-    planner: ClassVar[Callable[..., list[int]]]  # given the device, and then a key
+    """What both helpers share. A subclass has the Python version of its one slot."""
+
+    slot_name: ClassVar[str]
+    shim_function: ClassVar[str]
+    """The C function that takes the Python version's place in the slot."""
 
     def __init__(
         self,
         device: Device,
-        where: str,
+        label: str,
+        *,
         counts: counters.Counts | None = None,
-        working: Working = nullcontext,
-        way: DeviceLink | None = None,
+        using_stream: UsingStream = nullcontext,
+        link: DeviceLink | None = None,
         threads: int = 0,
     ) -> None:
-        """On the host it uses at most `threads` threads, unless that is 0."""
+        """`label` names the node in errors. A session of ours passes the keywords too.
+
+        On the host a call uses at most `threads` threads, unless that is 0.
+        """
         super().__init__()
-        self.device, self.counts = device, counts
-        self._where, self._working, self._in_session = where, working, way is not None
+        self.device = device
+        self.counts = counts
+        self._label = label
+        self._using_stream = using_stream
+        self._in_session = link is not None
         self._plans = PlanCache[None]()
-        name, function = self.ordinary
-        self.set_own(
-            way or link(device.table, None),
-            self._plans.address if isinstance(device, Gpu) else 0,
-            self.plan,
-            self.fill(name, native.symbol(f"ortgpu_{function}")),
-            sum(1 << number for number in values.PLAIN_TYPES),
-            max(threads, 0),
-            device.is_cuda,
+        python_slot = self.fill(self.slot_name, native.symbol(self.shim_function))
+        self.set_fields(
+            fields.Helper,
+            link=link or device_native.link(device.table, None),
+            cache=self._plans.address if isinstance(device, Gpu) else None,
+            plan=self.plan,
+            python_slot=python_slot,
+            plain_types=sum(1 << element_type for element_type in values.PLAIN_TYPES),
+            threads=max(threads, 0),
+            refuses_host_memory=device.is_cuda,
         )
 
-    @hook()
-    def plan(self, words: int, count: int) -> None:
-        key = tuple(api.words_at(words, count))
-        with self._call("Planning", 0):
-            self._plans.add(key, type(self).planner(self.device, *key), None)
+    def _make_plan(self, key: tuple[int, ...]) -> list[int]:
+        """Return the launches for a key of the shim's, as the words that it reads."""
+        raise NotImplementedError
 
-    @slot("Release", native.PLAIN)
+    @hook()
+    def plan(self, key_address: int, key_words: int) -> None:
+        """Add the plan for a key that the shim did not find in the cache."""
+        key = tuple(api.words_at(key_address, key_words))
+        with self._serving("Planning", 0):
+            self._plans.add(key, self._make_plan(key), None)
+
+    @slot("Release", Returns.PLAIN)
     def release(self) -> None:
         super().release()
 
     @contextmanager
-    def _call(self, name: str, stream: int) -> Iterator[None]:
-        """Errors inside say which node they belong to."""
+    def _serving(self, action: str, stream: int) -> Iterator[None]:
+        """Wrap work on a stream, and name the node in its trace and in its errors."""
         try:
-            with self._working(stream), self.device.trace(f"{name} {self._where}"):
+            with self._using_stream(stream), self.device.trace(f"{action} {self._label}"):
                 yield
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{self._where}: {error}") from None
+            raise ValueError(f"{self._label}: {error}") from None
 
-    def _read(self, value: int, what: str) -> values.OrtTensor:
+    def _movable_tensor(self, value: int, role: str) -> values.OrtTensor:
+        """Describe an OrtValue. Raise `ValueError` if this helper's device cannot move it."""
         tensor = values.tensor(value)
-        if problem := values.unfit_type(tensor.type):
-            raise ValueError(f"{what} is {problem}; only whole-byte types can be moved")
-        if tensor.nbytes and self.device.name.startswith("cuda"):
-            place = api.value("Value_GetMemoryDevice", value)
-            kinds = (api.int32(f"MemoryDevice_Get{k}Type", place) for k in ("Device", "Memory"))
-            if not any(kinds):
-                raise ValueError(f"{what} is in host memory, but the helper is {self.device.name}")
+        if problem := values.why_not_plain(tensor.type):
+            raise ValueError(f"{role} is {problem}; only whole-byte types can be moved")
+        if tensor.nbytes and self.device.is_cuda and _is_in_pageable_memory(value):
+            raise ValueError(f"{role} is in host memory, but the helper is {self.device.name}")
         return tensor
 
 
+def _is_in_pageable_memory(value: int) -> bool:
+    device = api.value("Value_GetMemoryDevice", value)
+    return (
+        api.int32("MemoryDevice_GetDeviceType", device) == _CPU_DEVICE
+        and api.int32("MemoryDevice_GetMemoryType", device) == _DEFAULT_MEMORY
+    )
+
+
 class LoopHelper(_Helper):
+    """An `OrtLoopKernelHelper`."""
+
     layout = "OrtLoopKernelHelper"
-    ordinary, planner = ("ConcatOutput", "concat_output"), replay.for_stack
+    slot_name, shim_function = "ConcatOutput", "ortgpu_concat_output"
+
+    def _make_plan(self, key: tuple[int, ...]) -> list[int]:
+        return replay.for_stack(self.device, *key)
 
     @slot("ConcatOutput")
-    def concat_output(self, stream: int, pieces: int, count: int, output: int, room: int) -> None:
+    def concat_output(
+        self, stream: int, pieces: int, count: int, output: int, capacity: int
+    ) -> None:
+        """Stack an array of `count` OrtValues into the `capacity` bytes at `output`."""
         counters.add("concat_output")
         if not count:
             return
-        with self._call("ConcatOutput", stream):
+        with self._serving("ConcatOutput", stream):
             if not pieces:
                 raise ValueError(f"the array of {count} per-iteration outputs is null")
-            first = self._read(api.word_at(pieces), "the scan output")
-            pointers, alike = np.empty(count, np.uint64), c_uint64()
-            collect = native.shim().ortgpu_collect
-            api.check(collect(pieces, count, pointers.ctypes.data, addressof(alike)))
-            if alike.value < count:
-                other = values.tensor(api.word_at(pieces, alike.value))
+            first = self._movable_tensor(api.word_at(pieces), "the scan output")
+            pointers = _data_pointers(pieces, count, first)
+            if count * first.nbytes > capacity:
                 raise ValueError(
-                    f"a scan output's shape or type differs between iterations: iteration 0 gave "
-                    f"{first}, but iteration {alike.value} gave {other}. All must be the same."
-                )
-            if count * first.nbytes > room:
-                raise ValueError(
-                    f"the output has {room:,} bytes, but {count:,} iterations of {first} "
+                    f"the output has {capacity:,} bytes, but {count:,} iterations of {first} "
                     f"need {count * first.nbytes:,}"
                 )
             if first.nbytes:
                 self._stack(pointers, output, first.nbytes, stream)
 
     def _stack(self, pointers: NDArray[np.uint64], output: int, nbytes: int, stream: int) -> None:
-        """In a session a piece can be an input, onto which the caller has bound the output."""
-        device, total = self.device, len(pointers) * nbytes
-        if self._in_session and ((pointers < output + total) & (pointers + nbytes > output)).any():
-            apart = device.allocate(total, stream)
-            dispatch.stack(device, pointers, apart.ptr, nbytes, stream)
-            device.copy(output, apart.ptr, total, stream)
+        """Lay pieces of `nbytes` each end to end.
+
+        In a session, a piece can be an input of the model onto which the caller has bound the
+        output. The stack then goes through a temporary. Anywhere else, an overlap is refused.
+        """
+        device, total_bytes = self.device, len(pointers) * nbytes
+        overlaps = (pointers < output + total_bytes) & (pointers + nbytes > output)
+        if self._in_session and overlaps.any():
+            temporary = device.allocate(total_bytes, stream)
+            dispatch.stack(device, pointers, temporary.ptr, nbytes, stream)
+            device.copy(output, temporary.ptr, total_bytes, stream)
         else:
             dispatch.stack(device, pointers, output, nbytes, stream)
 
 
+def _data_pointers(pieces: int, count: int, first: values.OrtTensor) -> NDArray[np.uint64]:
+    """Return the address of each piece. Raise `ValueError` if one differs from the first."""
+    pointers, matching = np.empty(count, np.uint64), c_uint64()
+    collect = native.shim().ortgpu_collect
+    api.check(collect(pieces, count, pointers.ctypes.data, addressof(matching)))
+    if matching.value < count:
+        other = values.tensor(api.word_at(pieces, matching.value))
+        raise ValueError(
+            f"a scan output's shape or type differs between iterations: iteration 0 gave "
+            f"{first}, but iteration {matching.value} gave {other}. All must be the same."
+        )
+    return pointers
+
+
 class ScanHelper(_Helper):
+    """An `OrtScanKernelHelper`."""
+
     layout = "OrtScanKernelHelper"
-    ordinary, planner = ("Transpose", "transpose"), replay.for_swap
+    slot_name, shim_function = "Transpose", "ortgpu_transpose"
+
+    def _make_plan(self, key: tuple[int, ...]) -> list[int]:
+        return replay.for_swap(self.device, *key)
 
     @slot("Transpose")
-    def transpose(self, permutation: int, count: int, source: int, stream: int, out: int) -> None:
+    def transpose(
+        self, permutation: int, rank: int, input_value: int, ort_stream: int, output_value: int
+    ) -> None:
+        """Transpose one OrtValue into another, by any permutation."""
         counters.add("transpose")
-        handle = api.value("SyncStream_GetHandle", stream) if stream else 0
-        with self._call("Transpose", handle):
-            given, made = self._read(source, "the input"), self._read(out, "the output")
-            if count != len(given.shape) or (count and not permutation):
-                raise ValueError(f"the permutation has {count} axes, but the input is {given}")
-            axes = tuple(api.words_at(permutation, count))
-            if sorted(axes) != list(range(count)):
-                raise ValueError(f"{axes} is not a permutation of the axes of {given}")
-            wanted = given._replace(shape=tuple(given.shape[axis] for axis in axes))
-            if (made.type, made.shape) != (wanted.type, wanted.shape):
-                raise ValueError(f"the output is {made}, but {given} by {axes} gives {wanted}")
-            if given.nbytes:
-                itemsize = values.dtype_of(given.type).itemsize
-                shape = given.shape
-                dispatch.transpose(
-                    self.device, given.address, made.address, shape, axes, itemsize, None, handle
-                )
+        stream = api.value("SyncStream_GetHandle", ort_stream) if ort_stream else 0
+        with self._serving("Transpose", stream):
+            source = self._movable_tensor(input_value, "the input")
+            target = self._movable_tensor(output_value, "the output")
+            axes = _checked_axes(permutation, rank, source, target)
+            if not source.nbytes:
+                return
+            itemsize = values.dtype_of(source.type).itemsize
+            addresses = source.address, target.address
+            dispatch.transpose(self.device, *addresses, source.shape, axes, itemsize, None, stream)
+
+
+def _checked_axes(
+    permutation: int, rank: int, source: values.OrtTensor, target: values.OrtTensor
+) -> tuple[int, ...]:
+    """Read a permutation. Raise `ValueError` unless it takes `source` to the shape of `target`."""
+    if rank != len(source.shape) or (rank and not permutation):
+        raise ValueError(f"the permutation has {rank} axes, but the input is {source}")
+    axes = tuple(api.words_at(permutation, rank))
+    if sorted(axes) != list(range(rank)):
+        raise ValueError(f"{axes} is not a permutation of the axes of {source}")
+    expected = source._replace(shape=tuple(source.shape[axis] for axis in axes))
+    if (target.type, target.shape) != (expected.type, expected.shape):
+        raise ValueError(f"the output is {target}, but {source} by {axes} gives {expected}")
+    return axes

@@ -1,7 +1,14 @@
-"""Wraps a call into ONNX Runtime (ORT), so that errors, Ctrl-C and exit reach it and come back out.
+"""Wraps each call into ONNX Runtime (ORT), so that it can be stopped, and raises the right error.
 
-`signals` sees to the exceptions of signal handlers. But no handler can run while the main thread
-is in ORT's own code, so Ctrl-C also wakes a thread of ours, which stops the run.
+Three things are not safe in a plain call:
+
+- ORT turns a callback's exception into text. Here the exception itself is kept, and raised again.
+- No signal handler can run while the main thread is in ORT's own code. So Ctrl-C also wakes a
+  thread of ours (native/interrupt.c), which sets the run's `RunOptions.terminate`.
+- A daemon thread that is still inside ORT when Python ends aborts the process. So all runs are
+  stopped at exit.
+
+`device.signals` takes care of the exceptions that signal handlers raise.
 """
 
 import atexit
@@ -13,85 +20,102 @@ from threading import get_ident, main_thread
 from typing import Any, TypeVar
 
 from ..device import signals, system
+from . import compat
 from .capi import api, native, runs
 from .capi.runs import OrtCall
 
 R = TypeVar("R")
 
-_TERMINATED = "terminate flag"  # It is in the error of every run that its options have stopped.
-
-_under_way: set[OrtCall] = set()
-_spare_options: list[Any] = []  # Making RunOptions would cost more than all else here.
-_set_current = runs.current.set
+_under_way: set[OrtCall] = set()  # in all sessions
+_spare_options: list[Any] = []  # for reuse, as making RunOptions would cost more than all else here
+_set_current = runs.current.set  # looked up once, as every run calls it twice
 _exiting = False
 
 
 def arm() -> None:
-    """From now on, Ctrl-C and the end of the program stop runs."""
-    _keyboard.connect()
+    """Make Ctrl-C and the end of the program stop runs from now on."""
+    _ctrl_c.connect()
     atexit.register(_stop_all)
 
 
 def _stop_all() -> None:
-    """A daemon thread that is still inside ORT when Python ends aborts the process."""
+    """Stop every call at exit, and wait for their threads to leave ORT."""
     global _exiting
     _exiting = True
-    for run in list(_under_way):
-        run.owns_options = run.options is not None
-        run.abandon()
-    deadline = time.monotonic() + 10
+    for call in list(_under_way):
+        call.owns_options = call.options is not None  # All that share them must stop too.
+        call.abandon()
+    deadline = time.monotonic() + native.EXIT_WAIT_SECONDS
     while _under_way and time.monotonic() < deadline:
-        time.sleep(0.001)
+        time.sleep(native.EXIT_POLL_SECONDS)
 
 
-class _Keyboard:
-    """The other side of `interrupt.c`, which stops the main thread's run on Ctrl-C."""
+class _CtrlC:
+    """Stops the main thread's call on Ctrl-C. The shim's watcher thread calls `_on_press`."""
 
     def __init__(self) -> None:
         self._reset()
         system.after_fork(self._reset)
 
     def _reset(self) -> None:
-        self.thread = main_thread().ident
-        self.run: OrtCall | None = None
-        self.lock = threading.Lock()
-        self.was_pressed = False  # Until it ever is, runs need not take the lock.
+        self.main_thread = main_thread().ident
+        self.call: OrtCall | None = None  # the innermost one that the main thread is in
+        self.lock = threading.Lock()  # The watcher holds it while it changes that call.
+        self.was_pressed = False  # Until the first press, calls need not take the lock.
 
     def connect(self) -> None:
-        api.put(native.symbol("ortgpu_on_press"), native.gate(self._on_press, 0, native.PLAIN))
+        gate = native.gate(self._on_press, 0, native.Returns.PLAIN)
+        api.put(native.symbol("ortgpu_on_press"), gate)
 
     def _on_press(self) -> None:
+        """Stop the main thread's call, if that is safe or if the user insists.
+
+        Python's default handler is sure to raise. Any other may choose to go on, but cannot run
+        before ORT returns. So only a second press stops a run that cannot be started again.
+        """
         self.was_pressed = True
         with self.lock:
-            if (run := self.run) is None or run.interrupted:
+            call = self.call
+            if call is None or call.interrupted:
                 return
-            # Another handler may choose to go on, but cannot run before ORT returns.
-            sure = signals.handler_of(signal.SIGINT) is signal.default_int_handler
-            if signals.shim().presses.value >= (1 if sure or run.repeatable else 2):
-                run.interrupted = run.abandoned = True
-                if run.options is not None:
-                    run.was_terminated, run.options.terminate = run.options.terminate, True
+            handler_will_raise = signals.handler_of(signal.SIGINT) is signal.default_int_handler
+            presses_needed = 1 if handler_will_raise or call.repeatable else 2
+            if signals.shim().presses.value < presses_needed:
+                return
+            call.interrupted = True
+            call.abandoned = True
+            if call.options is not None:
+                call.was_terminated = call.options.terminate
+                call.options.terminate = True
 
 
-_keyboard = _Keyboard()
+_ctrl_c = _CtrlC()
 
 
 def user_code(function: Callable[[], R]) -> R:
-    """Call the user's function from a callback. A signal's handler may raise at any point of it."""
+    """Call the user's function from a callback, and let signal handlers interrupt it as usual.
+
+    A request to exit, such as `KeyboardInterrupt`, also stops the run.
+    """
     try:
         return signals.interruptible(function, may_catch=True)
     except BaseException as error:
-        if not isinstance(error, Exception) and (run := runs.current.get()):
-            runs.note(error)
-            run.abandon()
+        call = runs.current.get()
+        if call and not isinstance(error, Exception):
+            runs.keep_error(error)
+            call.abandon()
         raise
 
 
 def poll() -> None:
-    """Let the handlers of signals have their say. Raises `signals.Stopped` if one raises."""
-    if (flag := runs.any_abandoned()).value:
-        flag.value = False
-        if any(run.abandoned for run in list(_under_way)):
+    """Run the signal handlers that are waiting, and raise `signals.Stopped` if one raises.
+
+    Also let fused nodes run without Python again, if no abandoned run is left.
+    """
+    flag = runs.any_abandoned()
+    if flag.value:
+        flag.value = False  # It is cleared first, so that a run abandoned meanwhile is not missed.
+        if any(call.abandoned for call in list(_under_way)):
             flag.value = True
     signals.poll()
 
@@ -100,7 +124,8 @@ def _new_options() -> Any:
     import onnxruntime
 
     options = onnxruntime.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", "0")  # ORT finds this default by an exception.
+    # This is the default. Without the entry, ORT would throw and catch an exception in every run.
+    options.add_run_config_entry("gpu_graph_id", "0")
     return options
 
 
@@ -111,7 +136,11 @@ def run(
     function: Callable[..., R],
     args: tuple[Any, ...],
 ) -> R:
-    """`function(*args, options)`, with RunOptions of our own if there are none."""
+    """Run a model by calling `function(*args, options)`, as `guarded` does.
+
+    If `options` is None, the run gets `RunOptions` of ours, so that it can be stopped. A
+    `repeatable` run then starts again if Ctrl-C stopped it but the handler chose to go on.
+    """
     if options is not None:
         return guarded(OrtCall(options), peers, function, (*args, options))
     while True:
@@ -119,10 +148,10 @@ def run(
             options = _spare_options.pop()
         except IndexError:
             options = _new_options()
-        call = OrtCall(options, True, repeatable)
+        call = OrtCall(options, True, repeatable)  # Keywords would make every run slower.
         try:
             return guarded(call, peers, function, (*args, options))
-        except _Again:
+        except _RunAgain:
             pass
         finally:
             call.owns_options = False
@@ -130,25 +159,29 @@ def run(
                 _spare_options.append(options)
 
 
-class _Again(Exception):
+class _RunAgain(Exception):
     """Ctrl-C stopped a repeatable run, but its handler chose to go on."""
 
 
 def guarded(
     call: OrtCall, peers: set[OrtCall], function: Callable[..., R], args: tuple[Any, ...] = ()
 ) -> R:
-    """`function(*args)`, which calls ORT. `peers` holds the calls under way in its session."""
-    on_main = get_ident() == _keyboard.thread
+    """Return `function(*args)`, which calls ORT, with `call` as the current call meanwhile.
+
+    `peers` is the set of the session's calls that are under way, which this call joins.
+    """
+    on_main = get_ident() == _ctrl_c.main_thread
     result: R
     result, error = signals.shim().protect(
         _enter, _leave, call, peers, on_main, runs.current.get(), function, args
     )
     if error or call.error or _exiting:
         try:
-            if error := _conclude(call, error, on_main):
+            error = _error_for_caller(call, error, on_main)
+            if error:
                 raise error
         finally:
-            error = call.error = None  # A traceback holds the frames that hold them.
+            error = call.error = None  # Their tracebacks hold this frame, which is a cycle.
     return result
 
 
@@ -160,11 +193,11 @@ def _enter(
     function: Callable[..., Any],
     args: tuple[Any, ...],
 ) -> tuple[Any, BaseException | None]:
-    """Make the call, and return its result or else its error."""
+    """Register the call and make it. Return its result and None, or None and its exception."""
     try:
         _under_way.add(call)
         if on_main:
-            _keyboard.run = call
+            _ctrl_c.call = call
         elif _exiting:
             raise SystemExit
         peers.add(call)
@@ -182,28 +215,30 @@ def _leave(
     function: object,
     args: object,
 ) -> None:
-    """Undo however much of `_enter` was done. It may be called again."""
+    """Undo as much of `_enter` as was done. It runs again if a signal handler interrupts it."""
     _set_current(outer)
     peers.discard(call)
     _under_way.discard(call)
     if on_main:
-        _keyboard.run = outer
-        if _keyboard.was_pressed:
-            with _keyboard.lock:  # Its thread may be stopping this very call.
+        _ctrl_c.call = outer
+        if _ctrl_c.was_pressed:
+            with _ctrl_c.lock:  # The watcher may be stopping this very call.
                 if call.interrupted and call.options is not None:
                     call.options.terminate = call.was_terminated
 
 
-def _conclude(call: OrtCall, error: BaseException | None, on_main: bool) -> BaseException | None:
-    """What the caller should see, given what ORT or a handler raised and what a callback did."""
+def _error_for_caller(
+    call: OrtCall, error: BaseException | None, on_main: bool
+) -> BaseException | None:
+    """Choose what a call raises, given ORT's `error` and any exception of a callback."""
     cause = call.error
     if _exiting and not on_main:
         return SystemExit()
     if cause is not None and not isinstance(cause, Exception):
         return cause
-    if call.interrupted and _TERMINATED in str(error):
-        return _Again() if call.repeatable else KeyboardInterrupt()
-    # Making a session, or a slot with no status, leaves ORT nothing of its own to say.
+    if call.interrupted and compat.is_terminated(error):
+        return _RunAgain() if call.repeatable else KeyboardInterrupt()
+    # ORT's error adds nothing if we stopped the run ourselves, or if a session was being made.
     if cause is not None and (call.abandoned or call.options is None):
         return cause
     if cause is not None and error:

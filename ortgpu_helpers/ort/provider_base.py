@@ -1,4 +1,7 @@
-"""The part of a session's provider that its kernels see."""
+"""The part of a session's provider that its kernels use.
+
+It is apart from `provider`, which imports the kernels, so that the kernels can import this.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
@@ -13,42 +16,54 @@ from .state import State, Target
 
 
 class ProviderBase(Struct):
+    """Gives kernels the session's device, settings and counters, and says when to stop."""
+
     layout = "OrtEp"
-    in_shim: ClassVar = {"OnRunStart": "on_run_start", "OnRunEnd": "on_run_end"}
-    scratch_place: int  # the OrtMemoryInfo of the memory that its kernels work on
+    shim_slots: ClassVar = {"OnRunStart": "on_run_start", "OnRunEnd": "on_run_end"}
+    device_memory: int
+    """The OrtMemoryInfo of the memory that its kernels work on."""
 
     def __init__(
         self, target: Target, state: State, streams: Streams | None, **constants: int | str
     ) -> None:
-        """`streams` is None unless the mode is standalone."""
+        """`streams` is None unless the mode is standalone. `constants` are as for any `Struct`."""
         super().__init__(GetName=SOURCE, **constants)
-        self.target, self.state, self.streams, self.counts = target, state, streams, state.counts
-        self.link = link(
-            target.device.table, state.native_counts, streams.address if streams else 0
-        )
-        # The types of the attributes that custom nodes have, by operator and attribute name.
-        self.attribute_kinds: dict[tuple[str, str], set[tuple[str, int]]] = {}
-        self.streams_used: set[int] = set()
-        self.fused: dict[str, int] = {}  # the struct of each fused node, by name
+        self.target = target
+        self.state = state
+        self.streams = streams
+        self.counts = state.counts
+        streams_address = streams.address if streams else 0
+        self.link = link(target.device.table, state.native_counts, streams_address)
+        # For each custom op's domain and name, the names and types of its nodes' attributes.
+        self.attribute_types: dict[tuple[str, str], set[tuple[str, int]]] = {}
+        self.streams_used: set[int] = set()  # the handles of those on which Python has queued work
+        self.fused_nodes: dict[str, int] = {}  # the address of each fused loop's kernel, by name
 
-    def working(self, stream: int) -> AbstractContextManager[None]:
-        """Wraps whatever queues work on one of ORT's streams."""
+    def using_stream(self, stream: int) -> AbstractContextManager[None]:
+        """Return the context in which Python must queue any work on one of ORT's streams."""
         if self.target.gpu:
             self.streams_used.add(stream)
-        return self.streams.working(stream) if self.streams else nullcontext()
+        return self.streams.queueing(stream) if self.streams else nullcontext()
 
-    def runs_served(self) -> list[runs.OrtCall]:
-        """The current run; on ORT's own threads, all that it could be."""
+    def possible_runs(self) -> list[runs.OrtCall]:
+        """Return the run that this thread is serving.
+
+        On one of ORT's own threads that is not known, so return all the session's current runs.
+        """
         run = runs.current.get()
         return [run] if run else list(self.state.runs)
 
     def should_stop(self) -> bool:
-        """It raises `signals.Stopped` if the handler of a signal raises."""
+        """Return whether the run that this thread serves has been told to stop.
+
+        Signal handlers get their chance to run here. If one raises, this raises `signals.Stopped`.
+        """
         interrupts.poll()
-        served = self.runs_served()
-        return bool(served) and all(run.should_stop() for run in served)
+        candidates = self.possible_runs()
+        return bool(candidates) and all(run.should_stop() for run in candidates)
 
 
 def provider_of(kernel_info: int) -> ProviderBase:
+    """Return the provider for which a kernel is being made, given its OrtKernelInfo."""
     provider: ProviderBase = native.find(api.get("KernelInfo_GetEp", kernel_info))
     return provider

@@ -1,4 +1,9 @@
-"""What one session tells its provider, and what the provider tells it back."""
+"""The data that a session of ours shares with its provider.
+
+ONNX Runtime (ORT) makes the provider, and passes it nothing but strings. So the session puts a
+`State` into `pending` before it opens. The provider reads its settings from that, and writes back
+how each loop runs and how much work was done, for the report.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -12,33 +17,42 @@ from ..fuse.context.switch import ShapeSource
 from .capi.runs import OrtCall
 
 Mode = Literal["guest", "standalone", "host"]
+"""Who manages the device's memory and streams.
+
+A "guest" works on a GPU beside ORT's CUDA provider, and uses that provider's. In "standalone" mode
+a GPU has no such provider, so we supply both. On the "host" there are no streams.
+"""
 
 
 def cuda_options(index: int) -> dict[str, str]:
-    """The CUDA provider's, for a GPU. ORT logs a needless warning whenever it gets a device_id."""
+    """Return the options that put the CUDA provider on the GPU with this index.
+
+    The first GPU gets none, as ORT logs a needless warning whenever it is given a `device_id`.
+    """
     return {"device_id": str(index)} if index else {}
 
 
 @dataclass(frozen=True)
 class Target:
-    """A device, and the way into ORT."""
+    """A device, and the mode in which we work on it. ORT sees each as a separate provider."""
 
     device: Device
     mode: Mode
 
     @property
     def gpu(self) -> Gpu | None:
+        """The device if it is a real or emulated GPU, and otherwise None."""
         return self.device if isinstance(self.device, Gpu) else None
 
     @property
     def name(self) -> str:
-        """The name by which `providers=` asks for it."""
+        """The name by which `providers=` asks for this target."""
         return f"OrtGpuHelpers_{self.device.name.replace(':', '')}_{self.mode}"
 
 
 @dataclass
 class Outcome:
-    """How a Loop or Scan runs."""
+    """How one Loop or Scan node runs, and why. It is one line of the report."""
 
     name: str
     op_type: str
@@ -49,35 +63,56 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Branch:
-    """The plain loop that stands beside a fused node, behind a switch."""
+    """The plain form of a fused loop, which an If runs for the shapes that a switch refuses."""
 
-    sources: list[ShapeSource]  # for each input of the fused node
-    choice: str  # the name of the If
-    loops: dict[str, str]  # for each loop's name there, its name in the report, or nothing
-    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by the latter
+    sources: list[ShapeSource]
+    """Where the switch finds the shape of each input of the fused node."""
+    choice: str
+    """The name of the If node."""
+    loops: dict[str, str]
+    """Maps the name of each loop in the branch to its name in the report, which may be empty."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    """How those loops run, by their names in the report."""
 
 
 @dataclass(eq=False)
 class State:
-    loops: str = "helpers"
-    threads: int = 0  # the session's `intra_op_num_threads`; 0 leaves the choice to us
-    cuda_options: Mapping[str, str] = field(default_factory=dict)  # the caller's, for its provider
-    folder: Path | None = None  # of the model, for its side files
-    unfused: Mapping[str, str] = field(default_factory=dict)  # why not, by node name
-    branches: Mapping[str, Branch] = field(default_factory=dict)  # by the fused node's name
-    # When compiling ahead of time: for which GPUs, and where side files go.
-    architectures: Sequence[str] | None = None
-    side: SideFiles | None = None
+    """The settings and results of one session. The defaults are for a session that is not ours."""
 
+    # What the session tells its provider:
+    loops: str = "helpers"
+    """The session's `loops` argument."""
+    threads: int = 0
+    """The session's `intra_op_num_threads`. With 0, the choice is ours."""
+    cuda_options: Mapping[str, str] = field(default_factory=dict)
+    """The caller's options for the CUDA provider."""
+    folder: Path | None = None
+    """The model's folder, which holds its side files."""
+    unfused: Mapping[str, str] = field(default_factory=dict)
+    """Why each loop was not fused, by the node's name."""
+    branches: Mapping[str, Branch] = field(default_factory=dict)
+    """The plain form of each fused loop that has one, by the fused node's name."""
+    architectures: Sequence[str] | None = None
+    """The GPUs for which to compile ahead of time."""
+    side: SideFiles | None = None
+    """Where to write side files, when compiling ahead of time."""
+
+    # What the provider and its runs fill in:
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    """By the loop's name. Read them through `current_outcomes`."""
     counts: counters.Counts = field(default_factory=counters.new)
+    """The device work that Python has done."""
     native_counts: counters.NativeCounts = field(default_factory=counters.NativeCounts)
-    config: dict[str, str] = field(default_factory=dict)  # the session's entries
-    runs: set[OrtCall] = field(default_factory=set)  # under way
-    # Each brings some outcomes up to date with the last run.
+    """The device work that the shim has done."""
+    config: dict[str, str] = field(default_factory=dict)
+    """The config entries of the session's options."""
+    runs: set[OrtCall] = field(default_factory=set)
+    """The calls that are under way."""
     reporters: list[Callable[[], None]] = field(default_factory=list)
+    """For each fused node, a function that updates its outcomes to describe its last run."""
 
     def record(self, outcome: Outcome) -> None:
+        """Keep the outcome of a loop. That of a loop inside a `Branch` goes to that branch."""
         for branch in self.branches.values():
             if outcome.name in branch.loops:
                 branch.outcomes[branch.loops[outcome.name]] = outcome
@@ -85,10 +120,11 @@ class State:
         self.outcomes[outcome.name] = outcome
 
     def current_outcomes(self) -> list[Outcome]:
-        for report in self.reporters:
-            report()
+        """Return a copy of each loop's outcome, as of its last run."""
+        for update in self.reporters:
+            update()
         return [replace(outcome) for outcome in self.outcomes.values()]
 
 
-# Set while one of our sessions is made: ORT creates the provider on the same thread.
 pending: ContextVar[State | None] = ContextVar("state", default=None)
+"""The state of the session that this thread is opening. ORT makes its provider on that thread."""

@@ -350,3 +350,16 @@ def test_a_session_with_an_op_pickles():
 def test_a_bad_declaration_is_refused(keywords, message):
     with pytest.raises((ValueError, TypeError), match=f"my::Op.*{message}"):
         op(**{"function": abs, **keywords})
+
+
+def test_an_error_shows_the_user_s_frames_and_none_of_ours():
+    @oh.custom_op("my", "Op", inputs=["float32"], outputs=["float32"])
+    def divide(x):
+        return 1 // 0
+
+    proto = model("g (float[2] x) => (float[2] y) { y = my.Op(x) }", my=1)
+    session = oh.InferenceSession(proto, device="cpu", custom_ops=[divide])
+    with pytest.raises(Exception, match="ZeroDivisionError") as caught:
+        session.run(None, {"x": np.ones(2, "f4")})
+    frames = [line for line in str(caught.value).splitlines() if line.startswith("  File ")]
+    assert [frame.rpartition(", in ")[2] for frame in frames] == ["divide"]

@@ -35,10 +35,10 @@ def reverse(session, nbytes, steps=3):
 
 def replace_in_shim(name, replacement, count):
     """Makes the shim call `replacement(real, *arguments)` for a function of ORT. Gives the undo."""
-    table, index = native.symbol("ortgpu_api"), native._SHIM_API.index(name)
     real = ctypes.CFUNCTYPE(*[ctypes.c_size_t] * (1 + count))(api.address_of(name))
-    api.put(table, native.c_function(lambda *args: replacement(real, *args), count), index)
-    return lambda: api.put(table, api.address_of(name), index)
+    spy = native.c_function(lambda *args: replacement(real, *args), count)
+    setattr(native.shim_api(), name, spy)
+    return lambda: setattr(native.shim_api(), name, api.address_of(name))
 
 
 @pytest.mark.guest

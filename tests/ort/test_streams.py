@@ -9,7 +9,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.ort.capi import api, native
+from ortgpu_helpers.ort.capi import native
 from tests import support
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
@@ -66,16 +66,12 @@ def test_a_block_stays_with_a_stream_that_was_not_awaited(gpu, tmp_path, late_in
     assert is_right(two_streams(tmp_path, late_input, gpu.name), late_input)
 
 
-def test_a_block_passes_on_once_the_sync_id_proves_a_wait(gpu, tmp_path, grown):
+def test_a_block_passes_on_once_the_sync_id_proves_a_wait(gpu, tmp_path, grown, monkeypatch):
     assert is_right(two_streams(tmp_path, "a3", gpu.name), "a3")
     proved, name = len(grown), "GetSyncIdForLastWaitOnSyncStream"
     session = two_streams(tmp_path, "a3", gpu.name)
-    entry = native.symbol("ortgpu_api") + 8 * native._SHIM_API.index(name)
-    api.put(entry, native.c_function(lambda producer, consumer: 0, 2))
-    try:
-        assert is_right(session, "a3")
-    finally:
-        api.put(entry, api.address_of(name))
+    monkeypatch.setattr(native.shim_api(), name, native.c_function(lambda *_streams: 0, 2))
+    assert is_right(session, "a3")
     assert len(grown) - proved > proved
 
 

@@ -89,6 +89,20 @@ def test_the_cost_model_itself_leaves_a_large_batch_to_the_slots():
     assert last_path(session) == "helpers" and session.report().counts["transpose"] == 2
 
 
+def test_a_switch_reads_the_shapes_of_several_weights(refusing):
+    text = """g (float[T, B, 3] x) => (float[T, B, 2] y) {
+      y = Scan(x) <num_scan_inputs = 1, body = b (float[B, 3] v) => (float[B, 2] w) {
+        p = MatMul(v, W)  w = MatMul(p, U) }> }"""
+    first, second = normal(3, 500), normal(500, 2)
+    session = oh.InferenceSession(parse(text, W=first, U=second), device="cpu", optimize=False)
+    (branch,) = session._opened.state.branches.values()
+    assert sorted(x for x in branch.sources if isinstance(x, tuple)) == [(3, 500), (500, 2)]
+    for batch, path in (7, "helpers"), (2, "fused"):
+        x = normal(4, batch, 3)
+        assert_same(warm(session, x=x), [x @ first @ second], atol=1e-3)
+        assert last_path(session) == path
+
+
 def test_nested_loops_keep_their_names(refusing):
     text = """g (int64 n, float[B, T] x) => (float[N, B, T] outer) {
       outer = Loop(n, "") <body = b (int64 i, bool go) => (bool on, float[B, T] inner) {

@@ -120,6 +120,13 @@ def test_the_cache_keeps_what_is_in_use(monkeypatch):
     assert len(made[0].plans._notes) <= 4 + 1
 
 
+def test_each_of_400_lengths_gets_its_own_plan():
+    """That is more plans than the cache has buckets, so some must share one."""
+    session = oh.InferenceSession(running_sum(), device="cpu", loops="fused")
+    for length in range(1, 401):
+        check_running_sum(session, batch=1, length=length)
+
+
 def test_a_run_that_was_given_up_stops_at_the_next_fused_node():
     @oh.custom_op("test", "GiveUp", inputs=["float32"], outputs=["float32"])
     def give_up(x):

@@ -1,131 +1,233 @@
-// A fused loop as a node of ONNX Runtime (ORT), and the node that says whether it takes a run's shapes.
+// The Compute functions of two kinds of ONNX Runtime (ORT) node.
+//
+// A fused node runs a compiled loop. It looks up the plan for its inputs' shapes, and gives the executor
+// (executor.c) the means to get outputs and scratch from ORT. A switch node stands before an If that holds a fused
+// node and the same loop in plain form. It looks up the same plan, and tells the If whether those shapes are fused.
 #include <stdlib.h>
 #include <string.h>
 
 #include "scratch.h"
 
-// ort/fused.py
+// The fields of a fused node. The twin is `Node` in ort/capi/fields.py, and ort/fused.py fills it.
 struct Node {
   const struct Link* link;
   struct Cache* cache;
-  const void* memory;  // the OrtMemoryInfo of its scratch
-  struct Slab* slabs;
-  size_t inputs, outputs;
-  const int64_t* positions;  // in ORT's node, of each input and then each output; -1 if nothing reads it
-  void* (*plan)(void* self, const word* key, size_t words);
+  const void* memory_info;  // the OrtMemoryInfo of its scratch
+  struct Slab* slabs;       // null unless the session has the CUDA provider
+  size_t inputs, outputs;   // how many the loop has
+  // For each input and then each output of the loop, its position in ORT's node. -1 is an output that nothing reads.
+  const int64_t* positions;
+  // Python adds the plan for a key to the cache.
+  void* (*plan)(void* self, const word* key, size_t key_words);
+  // Python finishes a run that the executor could not.
   void* (*take_over)(void* self, struct Run* run, void* context);
 };
 
-enum { STACK_BYTES = 16 << 10 };
+// The fields of a switch node. The twin is `Switch` in ort/capi/fields.py, and ort/switch.py fills it.
+struct Switch {
+  void* fused_node;
+  // Where to find the shape of each input of the fused node. A constant is not an input of the switch, and has its
+  // rank and then its sizes here. Any other has one negative word: the complement of its position in the switch.
+  // So {~0, 2, 64, 8, ~1} is the switch's input 0, a constant of shape [64, 8], and the switch's input 1.
+  const int64_t* sources;
+};
 
+// Keys
+
+enum { INLINE_KEY_WORDS = 256 };  // enough for 50 inputs of rank 4, so that most look-ups need no malloc
+
+// The key of a plan has the rank and then the sizes of each input: shapes [3, 4] and [5] give {2, 3, 4, 1, 5}.
+struct Key {
+  word* words;  // `inline_words`, or a block on the heap
+  size_t length, capacity;
+  word inline_words[INLINE_KEY_WORDS];
+};
+
+static void begin_key(struct Key* key) {
+  key->words = key->inline_words;
+  key->length = 0;
+  key->capacity = INLINE_KEY_WORDS;
+}
+
+static void end_key(struct Key* key) {
+  if (key->words != key->inline_words) free(key->words);
+}
+
+static void* append_shape(struct Key* key, const int64_t* shape, size_t rank) {
+  if (key->length + 1 + rank > key->capacity) {
+    const size_t capacity = 2 * key->capacity + rank;
+    word* words = malloc(capacity * sizeof *words);
+    if (!words) return status_of("out of memory");
+    memcpy(words, key->words, key->length * sizeof *words);
+    end_key(key);
+    key->words = words;
+    key->capacity = capacity;
+  }
+  key->words[key->length++] = rank;
+  for (size_t i = 0; i < rank; i++) key->words[key->length++] = shape[i];
+  return NULL;
+}
+
+// Appends the shape of the input at `position` of the node that is running, and stores that input's address.
+static void* append_input(struct Key* key, void* context, size_t position, word* address) {
+  const void* value;
+  struct Tensor tensor;
+  TRY(ortgpu_api.KernelContext_GetInput(context, position, &value));
+  TRY(read_tensor(value, &tensor));
+  *address = (word)tensor.data;
+  return append_shape(key, tensor.shape, tensor.rank);
+}
+
+// Holds a fused node's entry for this key. On a miss, Python makes the plan. Another thread may evict that plan
+// before we hold it, hence the loop.
+static void* hold_plan(void* fused_node, const struct Key* key, struct Entry** entry) {
+  const struct Node* node = fields_of(fused_node);
+  while (!(*entry = ortgpu_hold_entry(node->cache, key->words, key->length)))
+    TRY(node->plan(fused_node, key->words, key->length));
+  return NULL;
+}
+
+// The fused node
+
+enum { STACK_SCRATCH_BYTES = 16 << 10 };  // On the host this much spares a small loop any allocation.
+
+// What a kernel on the host takes in the place of a stream: the way to ORT's intra-op threads.
+struct ThreadPool {
+  void* parallel_for;  // KernelContext_ParallelFor
+  void* context;       // its first argument
+};
+
+// One run of a fused node. The executor's callbacks get the address of `run`, which is also that of the whole.
 struct NodeRun {
   struct Run run;
   const struct Node* node;
-  struct {
-    void *parallel_for, *context;  // as a kernel on the host takes them
-  } ort;
+  void* context;  // the OrtKernelContext
   struct Scratch scratch;
 };
 
-static Error output(struct Run* run, size_t number, const int64_t* shape, size_t rank, word* address) {
-  const struct NodeRun* self = (void*)run;
-  const int64_t position = self->node->positions[run->inputs + number];
+static Error get_output(struct Run* run, size_t number, const int64_t* shape, size_t rank, word* address) {
+  const struct NodeRun* node_run = (struct NodeRun*)run;
+  const int64_t position = node_run->node->positions[run->inputs + number];
   void* value = NULL;
   const void* data = NULL;
   if (position >= 0)
-    TRY(error_of(ortgpu_api.KernelContext_GetOutput(self->ort.context, position, shape, rank, &value)));
+    TRY(error_of(ortgpu_api.KernelContext_GetOutput(node_run->context, position, shape, rank, &value)));
   if (value) TRY(error_of(ortgpu_api.GetTensorData(value, &data)));
   *address = (word)data;
   return NULL;
 }
 
-static Error take(struct Run* run, size_t bytes, word* address) {
-  return take_scratch(&((struct NodeRun*)run)->scratch, bytes, address);
+static Error allocate_for_run(struct Run* run, size_t bytes, word* address) {
+  return allocate_scratch(&((struct NodeRun*)run)->scratch, bytes, address);
 }
 
-static void give(struct Run* run, word address) { give_scratch(&((struct NodeRun*)run)->scratch, address); }
+static void free_for_run(struct Run* run, word address) { free_scratch(&((struct NodeRun*)run)->scratch, address); }
 
-// Holds the plan for the inputs' shapes. The key has each one's rank, and then its sizes. So has
-// a switch's `sources`, but for an input that the switch gets, only the complement of its position.
-static void* look_up(void* self, void* context, const int64_t* sources, word* addresses, struct Entry** entry) {
-  const struct Node* node = own(self);
-  word few[256], *key = few;
-  size_t words = 0, room = sizeof few / sizeof *few;
+// Stores the inputs' addresses in the run, and holds the entry for their shapes.
+static void* look_up_inputs(void* self, void* context, struct Run* run) {
+  const struct Node* node = fields_of(self);
+  struct Key key;
+  begin_key(&key);
   void* status = NULL;
-  for (size_t k = 0; k < node->inputs; k++) {
-    const void* value;
-    struct Tensor input;
-    if (sources && *sources >= 0) {
-      input = (struct Tensor){.rank = *sources, .shape = sources + 1};
-      sources += 1 + input.rank;
-    } else {
-      status = ortgpu_api.KernelContext_GetInput(context, sources ? ~*sources : node->positions[k], &value);
-      if (status || (status = read_tensor(value, &input))) break;
-      if (sources)
-        sources++;
-      else
-        addresses[k] = (word)input.data;
-    }
-    if (words + 1 + input.rank > room) {
-      word* larger = malloc((room = 2 * room + input.rank) * sizeof *key);
-      if (larger) memcpy(larger, key, words * sizeof *key);
-      if (key != few) free(key);
-      if (!(key = larger)) return status_of("out of memory");
-    }
-    key[words++] = input.rank;
-    for (size_t i = 0; i < input.rank; i++) key[words++] = input.shape[i];
-  }
-  while (!status && !(*entry = ortgpu_hold_entry(node->cache, key, words))) status = node->plan(self, key, words);
-  if (key != few) free(key);
+  for (size_t k = 0; k < node->inputs && !status; k++)
+    status = append_input(&key, context, node->positions[k], &run->addresses[AREAS + k]);
+  if (!status) status = hold_plan(self, &key, &run->entry);
+  end_key(&key);
   return status;
 }
 
+// Runs the loop in C if the executor can, and otherwise lets Python finish it.
+static void* run_loop(void* self, void* context, struct Run* run) {
+  const struct Node* node = fields_of(self);
+  TRY(look_up_inputs(self, context, run));
+  bool done;
+  void* status = status_of(ortgpu_replay(run, &done));
+  if (!status && !done) status = node->take_over(self, run, context);
+  ortgpu_end(run);
+  return status;
+}
+
+// OrtNodeComputeInfo.Compute of a fused node.
 EXPORT void* ortgpu_fused_node(void* self, void* state, void* context) {
-  const struct Node* node = own(self);
+  const struct Node* node = fields_of(self);
   const size_t bases = AREAS + node->inputs + node->outputs;
-  word* tables = calloc(2 * bases + node->outputs, sizeof *tables);
+  word* tables = calloc(2 * bases + node->outputs, sizeof *tables);  // The run's three tables share one block.
   if (!tables) return status_of("out of memory");
-  _Alignas(SCRATCH_ALIGNMENT) char stack[STACK_BYTES];
+
+  bool has_queued_work = false;
   struct Link link = *node->link;
-  link.unfinished = &(bool){false};
+  link.has_queued_work = &has_queued_work;
   struct NodeRun node_run = {
-      {&link, NULL, node->inputs, node->outputs, tables, tables + bases, tables + 2 * bases, output, take, give},
-      node,
-      {ortgpu_api.KernelContext_ParallelFor, context},
-      {.link = &link, .context = context, .memory = node->memory, .slabs = node->slabs},
+      .run = {.link = &link,
+              .inputs = node->inputs,
+              .outputs = node->outputs,
+              .addresses = tables,
+              .scratch = tables + bases,
+              .targets = tables + 2 * bases,
+              .output = get_output,
+              .take = allocate_for_run,
+              .give = free_for_run},
+      .node = node,
+      .context = context,
+      .scratch = {.link = &link, .context = context, .memory_info = node->memory_info, .slabs = node->slabs},
   };
   struct Run* run = &node_run.run;
   struct Scratch* scratch = &node_run.scratch;
+
+  struct ThreadPool thread_pool = {ortgpu_api.KernelContext_ParallelFor, context};
+  _Alignas(SCRATCH_ALIGNMENT) char stack_scratch[STACK_SCRATCH_BYTES];
   void* status = NULL;
-  if (link.driver->wait)
+  if (has_streams(link.driver)) {
     status = ortgpu_api.KernelContext_GetGPUComputeStream(context, &run->stream);
-  else
-    run->stream = &node_run.ort, scratch->small = (word)stack, scratch->small_bytes = sizeof stack;
-  scratch->stream = run->stream;
-  if (!status && !(status = look_up(self, context, NULL, tables + AREAS, &run->entry))) {
-    bool done;
-    status = status_of(ortgpu_replay(run, &done));
-    if (!status && !done) status = node->take_over(self, run, context);
-    ortgpu_end(run);
+  } else {
+    run->stream = &thread_pool;
+    scratch->buffer = (word)stack_scratch;
+    scratch->buffer_bytes = sizeof stack_scratch;
   }
-  end_scratch(scratch);
+  scratch->stream = run->stream;
+  if (!status) status = run_loop(self, context, run);
+
+  void* wait_status = end_scratch(scratch);
   free(tables);
-  if (status && scratch->failure) ortgpu_api.ReleaseStatus(scratch->failure);
-  return status ? status : scratch->failure;
+  if (!status) return wait_status;
+  if (wait_status) ortgpu_api.ReleaseStatus(wait_status);
+  return status;
 }
 
-// ort/switch.py
-struct Switch {
-  void* fused;
-  const int64_t* sources;
-};
+// The switch node
 
-// Only the length of its output counts.
+// Holds the fused node's entry for the shapes that it would get.
+static void* look_up_sources(const struct Switch* node, void* context, struct Entry** entry) {
+  const struct Node* fused = fields_of(node->fused_node);
+  const int64_t* source = node->sources;
+  struct Key key;
+  begin_key(&key);
+  void* status = NULL;
+  for (size_t k = 0; k < fused->inputs && !status; k++) {
+    const bool is_constant = *source >= 0;
+    if (is_constant) {
+      const size_t rank = *source;
+      status = append_shape(&key, source + 1, rank);
+      source += 1 + rank;
+    } else {
+      word unused_address;
+      status = append_input(&key, context, ~*source, &unused_address);
+      source += 1;
+    }
+  }
+  if (!status) status = hold_plan(node->fused_node, &key, entry);
+  end_key(&key);
+  return status;
+}
+
+// OrtKernelImpl.Compute of a switch node. The answer is the length of its output: 1 to fuse, and 0 not to.
+// A value would not do, as ORT would wait for the GPU before it read one.
 EXPORT void* ortgpu_switch_node(void* self, void* context) {
-  const struct Switch* node = own(self);
   struct Entry* entry;
-  TRY(look_up(node->fused, context, node->sources, NULL, &entry));
-  const int64_t fuses = !((const struct Plan*)plan_in(entry))->refused;
-  drop_entry(entry);
-  return ortgpu_api.KernelContext_GetOutput(context, 0, &fuses, 1, &(void*){NULL});
+  TRY(look_up_sources(fields_of(self), context, &entry));
+  const struct Plan* plan = plan_of(entry);
+  const int64_t length = plan->refused ? 0 : 1;
+  release_entry(entry);
+  void* output;
+  return ortgpu_api.KernelContext_GetOutput(context, 0, &length, 1, &output);
 }

@@ -1,146 +1,222 @@
-// Standalone mode's stream-ordered OrtAllocator.
+// The OrtAllocator of a session in standalone mode: a pool of GPU blocks that respects the order of streams.
 //
-// ONNX Runtime frees a block as soon as the last kernel that uses it is queued. The block is stamped
-// with that moment, and is handed out again only where the work up to then is known to come first.
+// ONNX Runtime (ORT) frees a block as soon as the last kernel that uses it is queued, which may be long before that
+// kernel has run. So a freed block gets a timestamp (standalone.h), and goes only to a stream whose next work is
+// known to follow all work up to then. Blocks are never split or merged: each size class has its own free list.
 #include <pthread.h>
 #include <search.h>
 #include <stdlib.h>
 
 #include "standalone.h"
 
-enum { MOST_WAITING = 16 };  // With this many free blocks of a size still in use, wait instead of growing.
-enum { CLASSES = 64 * 8 };
+enum {
+  MIN_BLOCK_BYTES = 256,  // Sizes are multiples of this, which is cudaMalloc's alignment.
+  // Each power of two is divided into 2^3 size classes, so that nearby shapes share blocks, and rounding adds at most
+  // an eighth to a large request.
+  CLASS_BITS = 3,
+  CLASSES_PER_DOUBLING = 1 << CLASS_BITS,
+  SIZE_CLASSES = 64 * CLASSES_PER_DOUBLING,
+  // When this many free blocks of a size are all still in use, the host is far ahead of the GPU. It then waits for
+  // one of them, so that the pool does not grow without bound.
+  MAX_BUSY_BLOCKS = 16,
+  // Shapes that keep changing leave blocks that nothing asks for again. The pool is emptied when its free blocks
+  // come to this many times its peak use, which counts as at least MIN_PEAK_BYTES so that small pools are left alone.
+  MAX_FREE_PER_PEAK = 4,
+  MIN_PEAK_BYTES = 64 << 20,
+};
+static const size_t MAX_REQUEST_BYTES = SIZE_MAX / 4;  // No device has this much, and rounding it cannot overflow.
 
 struct Block {
-  word address;
+  word address;  // It comes first, as it is the tree's key.
   size_t size;
-  struct Moment freed;
-  struct Block* next;
+  struct Timestamp freed;
+  struct Block* next;  // in its free list
 };
 
 struct Pool {
-  pthread_mutex_t lock;
-  void* by_address;  // every block, free or not
-  struct Block* free[CLASSES];
-  size_t held, used, peak;
+  pthread_mutex_t lock;  // guards all the rest
+  void* by_address;      // a tsearch tree of every block, free or not
+  struct Block* free_lists[SIZE_CLASSES];
+  size_t total_bytes, used_bytes, peak_used_bytes;
 };
 
-// ort/standalone/allocator.py
+// The allocator's fields. The twin is `Allocator` in ort/capi/fields.py, and ort/standalone/allocator.py fills it.
 struct Allocator {
   const struct Link* link;
-  word (*grow)(void* self, size_t size);  // It makes room and tries again.
-  void (*shrink)(void* self, word address);
+  // Python releases cached memory, and tries once more to allocate a block. It throws if that fails too.
+  word (*retry_allocation)(void* self, size_t size);
+  // Python gives a block back to the device.
+  void (*free_block)(void* self, word address);
   struct Pool* pool;
 };
 
-static int by_address(const void* a, const void* b) { return (*(word*)a > *(word*)b) - (*(word*)a < *(word*)b); }
-static int top_bit(size_t size) { return 63 - __builtin_clzll(size); }
+_Thread_local struct StreamHint* stream_hint;
 
-// Rounds up by at most an eighth, so that nearby shapes share blocks.
-static size_t rounded(size_t bytes) {
-  const size_t step = bytes < 2048 ? 256 : (size_t)1 << (top_bit(bytes) - 3);
-  return bytes ? (bytes + step - 1) / step * step : step;
+static int compare_addresses(const void* a, const void* b) {
+  const word first = *(const word*)a, second = *(const word*)b;
+  return first < second ? -1 : first > second;
 }
 
-static struct Block** free_list(struct Pool* pool, size_t size) {
-  return &pool->free[8 * top_bit(size) + (size >> (top_bit(size) - 3) & 7)];
+static int floor_log2(size_t size) { return 63 - __builtin_clzll(size); }
+
+// Returns the size of the blocks that serve a request.
+static size_t round_to_class(size_t bytes) {
+  if (bytes == 0) return MIN_BLOCK_BYTES;
+  if (bytes > MAX_REQUEST_BYTES) bytes = MAX_REQUEST_BYTES;
+  size_t step = MIN_BLOCK_BYTES;
+  if (bytes >= MIN_BLOCK_BYTES * CLASSES_PER_DOUBLING) step = (size_t)1 << (floor_log2(bytes) - CLASS_BITS);
+  return (bytes + step - 1) / step * step;
 }
 
+// A size's class is given by the position of its top bit, and the CLASS_BITS bits below that.
+static struct Block** free_list_for(struct Pool* pool, size_t size) {
+  const int doubling = floor_log2(size);
+  const size_t fraction = (size >> (doubling - CLASS_BITS)) % CLASSES_PER_DOUBLING;
+  return &pool->free_lists[CLASSES_PER_DOUBLING * doubling + fraction];
+}
+
+// The caller holds the lock.
+static void note_use(struct Pool* pool, size_t size) {
+  pool->used_bytes += size;
+  if (pool->used_bytes > pool->peak_used_bytes) pool->peak_used_bytes = pool->used_bytes;
+}
+
+// The caller holds the lock.
+static bool has_too_much_free(const struct Pool* pool) {
+  const size_t peak = pool->peak_used_bytes > MIN_PEAK_BYTES ? pool->peak_used_bytes : MIN_PEAK_BYTES;
+  return pool->total_bytes - pool->used_bytes > MAX_FREE_PER_PEAK * peak;
+}
+
+// Returns an empty pool, or null if there is no memory.
 EXPORT struct Pool* ortgpu_new_pool(void) {
   struct Pool* pool = calloc(1, sizeof *pool);
   if (pool) pthread_mutex_init(&pool->lock, NULL);
   return pool;
 }
 
-// Gives every free block back to the device.
+// Takes a free block of one class out of the pool altogether. Returns null if there is none.
+static struct Block* remove_free_block(struct Pool* pool, size_t size_class) {
+  pthread_mutex_lock(&pool->lock);
+  struct Block* block = pool->free_lists[size_class];
+  if (block) {
+    pool->free_lists[size_class] = block->next;
+    pool->total_bytes -= block->size;
+    tdelete(block, &pool->by_address, compare_addresses);
+  }
+  pthread_mutex_unlock(&pool->lock);
+  return block;
+}
+
+// Gives every free block back to the device, once the work that may use it is over.
 EXPORT void ortgpu_trim(void* self) {
-  const struct Allocator* allocator = own(self);
-  struct Pool* pool = allocator->pool;
-  for (size_t k = 0; k < CLASSES;) {
-    pthread_mutex_lock(&pool->lock);
-    struct Block* block = pool->free[k];
-    if (block)
-      pool->free[k] = block->next, pool->held -= block->size, tdelete(block, &pool->by_address, by_address);
-    else
-      k++;
-    pthread_mutex_unlock(&pool->lock);
-    if (!block) continue;
-    outwait(allocator->link, block->freed, true);
-    allocator->shrink(self, block->address);
-    free(block);
+  const struct Allocator* allocator = fields_of(self);
+  for (size_t size_class = 0; size_class < SIZE_CLASSES; size_class++) {
+    struct Block* block;
+    while ((block = remove_free_block(allocator->pool, size_class))) {
+      wait_for_timestamp(allocator->link, block->freed, DEFER_ERROR);
+      allocator->free_block(self, block->address);
+      free(block);
+    }
   }
 }
 
+// Frees an allocator's pool. ORT has freed all its blocks by then.
 EXPORT void ortgpu_free_pool(void* self) {
-  struct Pool* pool = ((struct Allocator*)own(self))->pool;
+  const struct Allocator* allocator = fields_of(self);
   ortgpu_trim(self);
-  pthread_mutex_destroy(&pool->lock);
-  free(pool);
+  pthread_mutex_destroy(&allocator->pool->lock);
+  free(allocator->pool);
 }
 
-static void note_use(struct Pool* pool, size_t size) {
-  if ((pool->used += size) > pool->peak) pool->peak = pool->used;
-}
-
-static word grow(void* self, size_t size) {
-  const struct Allocator* allocator = own(self);
-  struct Pool* pool = allocator->pool;
-  word address = allocate_block(allocator->link, size);
-  if (!address && !(address = allocator->grow(self, size))) return 0;
+// Records a new block, which is in use. Returns false if the host has no memory for the record.
+static bool add_block(struct Pool* pool, word address, size_t size) {
   struct Block* block = malloc(sizeof *block);
-  if (block) *block = (struct Block){address, size};
+  if (!block) return false;
+  *block = (struct Block){.address = address, .size = size};
   pthread_mutex_lock(&pool->lock);
-  const bool known = block && tsearch(block, &pool->by_address, by_address);
-  if (known) pool->held += size, note_use(pool, size);
+  const bool added = tsearch(block, &pool->by_address, compare_addresses) != NULL;
+  if (added) {
+    pool->total_bytes += size;
+    note_use(pool, size);
+  }
   pthread_mutex_unlock(&pool->lock);
-  if (!known) free(block), allocator->shrink(self, address);
-  return known ? address : out_of_memory();
+  if (!added) free(block);
+  return added;
 }
 
+// Gets a new block from the device. Throws if there is no memory.
+static word allocate_new_block(void* self, size_t size) {
+  const struct Allocator* allocator = fields_of(self);
+  word address = allocate_block(allocator->link, size);
+  if (!address) address = allocator->retry_allocation(self, size);
+  if (add_block(allocator->pool, address, size)) return address;
+  allocator->free_block(self, address);
+  return throw_out_of_memory();
+}
+
+// Returns a block that `stream` may use from now on. With no stream, it is one that no queued work can be using.
 static word allocate(void* self, size_t bytes, const struct Stream* stream) {
-  const struct Allocator* allocator = own(self);
+  const struct Allocator* allocator = fields_of(self);
   struct Pool* pool = allocator->pool;
-  struct Streams* streams = allocator->link->streams;
-  const size_t size = rounded(bytes < SIZE_MAX / 4 ? bytes : SIZE_MAX / 4);  // No device has that much.
-  size_t waiting = 0;
+  const size_t size = round_to_class(bytes);
+
   pthread_mutex_lock(&pool->lock);
-  struct Block** link = free_list(pool, size);
-  while (*link && !precedes(streams, (*link)->freed, stream) && ++waiting < MOST_WAITING) link = &(*link)->next;
+  struct Block** link = free_list_for(pool, size);
+  size_t busy_blocks = 0;
+  while (*link && !is_safe_to_reuse(allocator->link->streams, (*link)->freed, stream)) {
+    busy_blocks++;
+    if (busy_blocks == MAX_BUSY_BLOCKS) break;  // Take this one, and wait for it below.
+    link = &(*link)->next;
+  }
   struct Block* block = *link;
-  if (block) *link = block->next, note_use(pool, size);
-  // Shapes that keep changing leave blocks that nothing asks for again.
-  const bool hoards = pool->held - pool->used > 4 * (pool->peak > 64 << 20 ? pool->peak : 64 << 20);
+  if (block) {
+    *link = block->next;
+    note_use(pool, size);
+  }
+  const bool should_trim = has_too_much_free(pool);
   pthread_mutex_unlock(&pool->lock);
-  if (waiting == MOST_WAITING) outwait(allocator->link, block->freed, true);
-  if (block) return block->address;
-  if (hoards) ortgpu_trim(self);
-  return grow(self, size);
+
+  if (!block) {
+    if (should_trim) ortgpu_trim(self);
+    return allocate_new_block(self, size);
+  }
+  if (busy_blocks == MAX_BUSY_BLOCKS) wait_for_timestamp(allocator->link, block->freed, DEFER_ERROR);
+  return block->address;
 }
 
-static struct Streams* streams_of(void* self) { return ((const struct Allocator*)own(self))->link->streams; }
-
-EXPORT word ortgpu_allocate_on_stream(void* self, size_t bytes, const void* outer) {
-  return allocate(self, bytes, stream_inside(streams_of(self), outer));
+static struct Streams* streams_of(void* self) {
+  const struct Allocator* allocator = fields_of(self);
+  return allocator->link->streams;
 }
 
-_Thread_local struct StreamHint* stream_hint;
+// OrtAllocator.AllocOnStream
+EXPORT word ortgpu_allocate_on_stream(void* self, size_t bytes, const void* ort_stream) {
+  return allocate(self, bytes, stream_inside(streams_of(self), ort_stream));
+}
 
+// OrtAllocator.Alloc
 EXPORT word ortgpu_allocate(void* self, size_t bytes) {
   struct StreamHint* hint = stream_hint;
-  stream_hint = NULL;  // Growing may run any Python code.
-  if (hint) hint->taken = true;
-  return allocate(self, bytes, hint ? stream_of(streams_of(self), hint->handle) : NULL);
+  if (!hint) return allocate(self, bytes, NULL);
+  stream_hint = NULL;  // A retry runs Python, where anything may allocate for another stream.
+  hint->was_read = true;
+  return allocate(self, bytes, stream_with_handle(streams_of(self), hint->handle));
 }
 
+// OrtAllocator.Free. An address that is not one of the pool's, such as null, is ignored.
 EXPORT void ortgpu_free(void* self, word address) {
-  const struct Allocator* allocator = own(self);
+  const struct Allocator* allocator = fields_of(self);
   struct Pool* pool = allocator->pool;
-  const struct Moment now = moment_now(allocator->link->streams);
+  const struct Timestamp now = timestamp_now(allocator->link->streams);
   pthread_mutex_lock(&pool->lock);
-  struct Block** found = tfind(&address, &pool->by_address, by_address);
-  if (found) {
-    struct Block *block = *found, **list = free_list(pool, block->size);
-    block->freed = now, block->next = *list, *list = block, pool->used -= block->size;
+  struct Block** node = tfind(&address, &pool->by_address, compare_addresses);
+  if (node) {
+    struct Block* block = *node;
+    struct Block** free_list = free_list_for(pool, block->size);
+    block->freed = now;
+    block->next = *free_list;
+    *free_list = block;
+    pool->used_bytes -= block->size;
   }
   pthread_mutex_unlock(&pool->lock);
 }

@@ -1,10 +1,14 @@
-"""The positions, in pointers, of the members that we use of ONNX Runtime's C structs.
+"""Where to find the members that we use in the C structs of ONNX Runtime (ORT).
 
-`tools/check_abi.py` holds them against ORT's headers.
+ORT's wheels have no headers, so we keep each member's position, counted in pointers. ORT only ever
+appends to these structs, so a position holds for all later releases. To use another member, add it
+here and run `tools/check_abi.py`, which compares this file with the headers.
 """
 
 VERSION = 25
+"""The version of the C API that we ask for and declare, which is that of ORT 1.25."""
 
+# The tables of the functions that we call.
 FUNCTIONS = {
     "OrtApi": {
         "CreateStatus": 0,
@@ -126,6 +130,7 @@ FUNCTIONS = {
     },
 }
 
+# The structs that we fill, and that ORT calls. Position 0 of each holds the version.
 STRUCTS = {
     "OrtLoopKernelHelper": {
         "Release": 1,

@@ -1,8 +1,13 @@
-"""How users declare a custom op."""
+"""Lets users declare a Python function or class as an ONNX operator.
+
+`custom_op` checks a declaration, and returns it as a `CustomOp`. `structs` shows that to ONNX
+Runtime (ORT), and `kernel` runs it.
+"""
 
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,8 +18,12 @@ import onnx
 from ..capi.values import PLAIN_TYPES
 
 ANY = onnx.TensorProto.UNDEFINED
+"""The element type by which ORT knows that any type will do."""
 LAST_VERSION = 2**31 - 1
-RESERVED = ("out", "context")  # keywords that are not attributes
+"""The end of a range of opsets that has no end."""
+_MAX_FIRST_VERSION = 1000  # ORT takes no later opset of a custom domain.
+RESERVED = ("out", "context")
+"""The keywords that we pass to an op, which no attribute may therefore have as its name."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +54,16 @@ class OpContext:
 
 
 def element_type(arg: OpArg) -> int:
+    """Return the ONNX element type of an input or output, or `ANY`."""
     if isinstance(arg.dtype, str) and arg.dtype == "any":
         return ANY
-    try:
-        found = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(arg.dtype or "?none"))
-    except (TypeError, ValueError, KeyError):
-        found = ANY
-    if found not in PLAIN_TYPES:
+    onnx_type = None
+    if arg.dtype:  # NumPy would take None for float64.
+        with suppress(TypeError, ValueError, KeyError):
+            onnx_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(arg.dtype))
+    if onnx_type is None or onnx_type not in PLAIN_TYPES:
         raise ValueError(f"{arg.dtype!r} is not 'any' or a NumPy type with whole-byte items")
-    return found
+    return onnx_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +88,10 @@ class CustomOp:
         return f"custom op {self.domain}::{self.name}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The decorator took the function's name, which is how pickle finds a function."""
+        """Pickle the op, by its name if possible.
+
+        Pickle finds a function by its name, but a decorated function's name leads to this object.
+        """
         module = getattr(self.function, "__module__", "")
         name = getattr(self.function, "__qualname__", "")
         try:
@@ -93,9 +106,11 @@ class CustomOp:
 
     @property
     def single_output(self) -> bool:
+        """Whether the function returns one array, not a tuple."""
         return len(self.outputs) == 1 and not self.outputs[0].variadic
 
     def input_at(self, index: int) -> OpArg:
+        """Return the declaration of a node's input. A variadic one covers all later positions."""
         return self.inputs[min(index, len(self.inputs) - 1)]
 
 
@@ -144,12 +159,13 @@ def custom_op(
     return decorate
 
 
-def _arguments(side: str, given: Sequence[Any]) -> tuple[OpArg, ...]:
-    if isinstance(given, str | OpArg):
-        raise TypeError(f"{side} must be a list, such as [{given!r}]")
-    args = tuple(arg if isinstance(arg, OpArg) else OpArg(arg) for arg in given)
+def _arguments(side: str, declared: Sequence[Any]) -> tuple[OpArg, ...]:
+    """Check the declarations of the "inputs" or the "outputs", and return each as an `OpArg`."""
+    if isinstance(declared, str | OpArg):
+        raise TypeError(f"{side} must be a list, such as [{declared!r}]")
+    args = tuple(arg if isinstance(arg, OpArg) else OpArg(arg) for arg in declared)
     for index, arg in enumerate(args):
-        element_type(arg)
+        element_type(arg)  # It raises for a type that we cannot take.
         if arg.variadic and (index < len(args) - 1 or arg.optional or arg.host):
             raise ValueError(f"{side}[{index}] is variadic, so it must be last, and nothing else")
         if arg.min_arity < 0:
@@ -160,6 +176,7 @@ def _arguments(side: str, given: Sequence[Any]) -> tuple[OpArg, ...]:
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Return a function's parameters by name, or none if it has no signature."""
     try:
         return inspect.signature(function).parameters
     except ValueError:  # Built-in functions, such as NumPy's, may have none.
@@ -167,6 +184,7 @@ def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
 
 
 def _check(op: CustomOp) -> None:
+    """Raise `TypeError` or `ValueError` if the parts of a declaration do not fit together."""
     for text in op.domain, op.name:
         if not isinstance(text, str) or not text or "\0" in text:
             raise ValueError("the domain and the name must be non-empty text")
@@ -176,21 +194,31 @@ def _check(op: CustomOp) -> None:
         raise TypeError("the op and its shape function must be callable")
     if not op.outputs:
         raise ValueError("it needs at least one output")
-    if not 1 <= op.versions[0] <= op.versions[1] <= LAST_VERSION or op.versions[0] > 1000:
-        raise ValueError(f"versions {op.versions} is not a range that starts in 1 to 1000")
+    first, last = op.versions
+    if not 1 <= first <= last <= LAST_VERSION or first > _MAX_FIRST_VERSION:
+        raise ValueError(
+            f"versions {op.versions} is not a range that starts in 1 to {_MAX_FIRST_VERSION}"
+        )
     if op.kernel_api not in (1, 2):
         raise ValueError(f"kernel_api must be 1 or 2, not {op.kernel_api!r}")
-    open_inputs = sum(element_type(arg) == ANY for arg in op.inputs)
-    if not open_inputs and any(element_type(a) == ANY and not a.variadic for a in op.outputs):
+    has_any_input = any(element_type(arg) == ANY for arg in op.inputs)
+    has_any_output = any(element_type(arg) == ANY and not arg.variadic for arg in op.outputs)
+    if has_any_output and not has_any_input:
         raise ValueError("an 'any' output takes its type from an 'any' input, and there is none")
-    for source, to in [*op.inplace.items(), *op.aliases.items()]:
-        if not (0 <= source < len(op.inputs) and 0 <= to < len(op.outputs)):
-            raise ValueError(f"there is no input {source} and output {to} to share memory")
-        if op.inputs[source].host or (
-            element_type(op.inputs[source]) != element_type(op.outputs[to])
-        ):
-            raise ValueError(f"input {source} and output {to} differ in type or place")
+    for input_index, output_index in [*op.inplace.items(), *op.aliases.items()]:
+        _check_shared_memory(op, input_index, output_index)
     call = op.function.__call__ if inspect.isclass(op.function) else op.function
     out = parameters(call).get("out")
     if out and out.default is out.empty and op.shape is None:
         raise ValueError("it takes `out`, so it needs a `shape` function")
+
+
+def _check_shared_memory(op: CustomOp, input_index: int, output_index: int) -> None:
+    """Raise `ValueError` unless that input and that output can be the same memory."""
+    if not (0 <= input_index < len(op.inputs) and 0 <= output_index < len(op.outputs)):
+        raise ValueError(
+            f"there is no input {input_index} and output {output_index} to share memory"
+        )
+    source, target = op.inputs[input_index], op.outputs[output_index]
+    if source.host or element_type(source) != element_type(target):
+        raise ValueError(f"input {input_index} and output {output_index} differ in type or place")

@@ -1,54 +1,80 @@
-"""A custom node's attributes, as Python values."""
+"""Reads the attributes of a custom op's node, as the keywords for the user's function.
+
+Numbers and strings become Python's own, lists become lists, and a tensor becomes a NumPy array.
+"""
 
 import ctypes
 from collections.abc import Iterable
-from ctypes import byref, c_size_t
+from ctypes import byref, c_float, c_int64, c_size_t
 from typing import Any
 
 from ...device.views import host_view
 from ..capi import api, values
+from ..capi.values import AttributeType
 
 
-def read_all(info: int, kinds: Iterable[tuple[str, int]]) -> dict[str, Any]:
-    """`kinds` has the names and types seen on any node of this operator; this one may lack some."""
-    found = {}
-    for name, kind in kinds:
+def read_all(kernel_info: int, candidates: Iterable[tuple[str, int]]) -> dict[str, Any]:
+    """Return the attributes of a kernel's node, by name.
+
+    An OrtKernelInfo cannot list them. So `candidates` has the name and type of every attribute that
+    was seen on any node of this operator, and those that this node lacks are left out.
+    """
+    attributes = {}
+    for name, kind in candidates:
         try:
-            found[name] = _read(info, name.encode(), kind)
+            attributes[name] = _read(kernel_info, name.encode(), kind)
         except api.OrtError:
             continue
-    return found
+    return attributes
 
 
-def _text(data: bytes) -> str:
+def _decode(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
 def _read(info: int, name: bytes, kind: int) -> Any:
-    number = ctypes.c_int64 if kind in (values.INT, values.INTS) else ctypes.c_float
-    suffix = "int64" if number is ctypes.c_int64 else "float"
-    if kind in (values.INT, values.FLOAT):
-        return api.get(f"KernelInfoGetAttribute_{suffix}", info, name, kind=number)
-    if kind in (values.INTS, values.FLOATS):
-        return list(api.get_array(f"KernelInfoGetAttributeArray_{suffix}", info, name, kind=number))
-    if kind == values.STRING:
-        return _text(api.get_bytes("KernelInfoGetAttribute_string", info, name))
+    """Return one attribute. Raise `OrtError` if the node has none of that name and type."""
+    match kind:
+        case AttributeType.INT:
+            return api.get("KernelInfoGetAttribute_int64", info, name, kind=c_int64)
+        case AttributeType.FLOAT:
+            return api.get("KernelInfoGetAttribute_float", info, name, kind=c_float)
+        case AttributeType.INTS:
+            return list(
+                api.get_array("KernelInfoGetAttributeArray_int64", info, name, kind=c_int64)
+            )
+        case AttributeType.FLOATS:
+            return list(
+                api.get_array("KernelInfoGetAttributeArray_float", info, name, kind=c_float)
+            )
+        case AttributeType.STRING:
+            return _decode(api.get_bytes("KernelInfoGetAttribute_string", info, name))
+        case AttributeType.STRINGS:
+            return _read_strings(info, name)
+        case _:
+            return _read_tensor(info, name)
+
+
+def _read_strings(info: int, name: bytes) -> list[str]:
     allocator = api.get("GetAllocatorWithDefaultOptions")
-    if kind == values.STRINGS:
-        array, count = c_size_t(), c_size_t()
-        api.call(
-            "KernelInfoGetAttributeArray_string", info, name, allocator, byref(array), byref(count)
-        )
-        items = api.words_at(array.value, count.value)
-        texts = [_text(ctypes.string_at(item)) for item in items]
-        for address in filter(None, [*items, array.value]):
-            api.call("AllocatorFree", allocator, address)
-        return texts
+    array, count = c_size_t(), c_size_t()
+    api.call(
+        "KernelInfoGetAttributeArray_string", info, name, allocator, byref(array), byref(count)
+    )
+    addresses = api.words_at(array.value, count.value)
+    texts = [_decode(ctypes.string_at(address)) for address in addresses]
+    for address in filter(None, [*addresses, array.value]):
+        api.call("AllocatorFree", allocator, address)
+    return texts
+
+
+def _read_tensor(info: int, name: bytes) -> Any:
+    allocator = api.get("GetAllocatorWithDefaultOptions")
     value = api.get("KernelInfoGetAttribute_tensor", info, name, allocator)
     try:
         tensor = values.tensor(value)
-        if problem := values.unfit_type(tensor.type):
-            raise TypeError(f"attribute {_text(name)!r} is {problem}")
+        if problem := values.why_not_plain(tensor.type):
+            raise TypeError(f"attribute {_decode(name)!r} is {problem}")
         return host_view(tensor.address, tensor.shape, values.dtype_of(tensor.type), None).copy()
     finally:
         api.value("ReleaseValue", value)

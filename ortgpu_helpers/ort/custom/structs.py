@@ -1,4 +1,7 @@
-"""The `OrtCustomOp` of a declared op. ORT keeps pointers to these, so they last for good."""
+"""Shows declared custom ops to ONNX Runtime (ORT), as `OrtCustomOp` structs grouped in domains.
+
+ORT keeps pointers to these and never releases them, so each is made once and lasts for good.
+"""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -6,23 +9,30 @@ from functools import cache
 
 from ...fuse.context.stored import SOURCE
 from ..capi import api, native
-from ..capi.native import Struct, slot
+from ..capi.native import Returns, Struct, slot
 from . import CustomOp, OpArg, element_type, shapes
 from .kernel import OpKernel
 
-_REQUIRED, _OPTIONAL, _VARIADIC = range(3)
-_HOST_INPUT = -2 & 0xFFFFFFFF
+_REQUIRED, _OPTIONAL, _VARIADIC = range(3)  # OrtCustomOpInputOutputCharacteristic
+_DEFAULT_MEMORY, _HOST_INPUT = 0, -2 & 0xFFFFFFFF  # OrtMemType, as the 32 bits that C returns
+_KERNEL_SLOTS = {1: ("CreateKernel", "KernelCompute"), 2: ("CreateKernelV2", "KernelComputeV2")}
+"""The slots of each `kernel_api`. Those of the other must be null."""
 
 
 def _characteristic(arg: OpArg) -> int:
-    return _VARIADIC if arg.variadic else _OPTIONAL if arg.optional else _REQUIRED
+    if arg.variadic:
+        return _VARIADIC
+    return _OPTIONAL if arg.optional else _REQUIRED
 
 
 class OpStruct(Struct):
+    """Answers ORT's questions about one op, and makes the kernels of its nodes."""
+
     layout = "OrtCustomOp"
 
     def __init__(self, op: CustomOp) -> None:
-        last_input, last_output = (op.inputs or op.outputs)[-1], op.outputs[-1]
+        last_output = op.outputs[-1]
+        last_input = op.inputs[-1] if op.inputs else last_output  # With no input, ORT never asks.
         super().__init__(
             GetName=op.name,
             GetExecutionProviderType=SOURCE,
@@ -36,11 +46,10 @@ class OpStruct(Struct):
             GetEndVersion=op.versions[1],
         )
         self.op = op
-        self.lent_maps: dict[int, object] = {}  # arrays that ORT has yet to release
-        for name, address in _kernel_slots().items():
-            self.fill(name, address)
-        unused = ("CreateKernel", "KernelCompute")
-        for name in unused if op.kernel_api == 2 else (f"{name}V2" for name in unused):
+        self.lent_maps: dict[int, object] = {}  # the arrays that ORT has yet to release, by address
+        for name, gate in _kernel_gates().items():
+            self.fill(name, gate)
+        for name in _KERNEL_SLOTS[1 if op.kernel_api == 2 else 2]:
             self.fill(name, 0)
         if not shapes.can_infer(op):
             self.fill("InferOutputShapeFn", 0)
@@ -48,13 +57,17 @@ class OpStruct(Struct):
         self._offer_map("AliasMap", op.aliases)
 
     def _offer_map(self, name: str, pairs: Mapping[int, int]) -> None:
-        """These slots get no `this`, so each op has functions of its own."""
+        """Fill the two slots that lend ORT a map from inputs to outputs, and take it back.
 
-        def get(inputs: int, outputs: int) -> int:
-            arrays = [(ctypes.c_int * len(pairs))(*side) for side in (pairs, pairs.values())]
-            self.lent_maps[ctypes.addressof(arrays[0])] = arrays
-            api.put(inputs, ctypes.addressof(arrays[0]))
-            api.put(outputs, ctypes.addressof(arrays[1]))
+        ORT does not pass these slots the struct, so each op needs C functions of its own.
+        """
+
+        def get(out_inputs: int, out_outputs: int) -> int:
+            inputs = (ctypes.c_int * len(pairs))(*pairs.keys())
+            outputs = (ctypes.c_int * len(pairs))(*pairs.values())
+            self.lent_maps[ctypes.addressof(inputs)] = inputs, outputs
+            api.put(out_inputs, ctypes.addressof(inputs))
+            api.put(out_outputs, ctypes.addressof(outputs))
             return len(pairs)
 
         def release(inputs: int, _outputs: int) -> int:
@@ -65,33 +78,33 @@ class OpStruct(Struct):
             self.fill(f"Get{name}", native.c_function(get, 2))
             self.fill(f"Release{name}", native.c_function(release, 2))
 
-    @slot("GetInputType", native.PLAIN)
+    @slot("GetInputType", Returns.PLAIN)
     def input_type(self, index: int) -> int:
         return element_type(self.op.inputs[index])
 
-    @slot("GetOutputType", native.PLAIN)
+    @slot("GetOutputType", Returns.PLAIN)
     def output_type(self, index: int) -> int:
         return element_type(self.op.outputs[index])
 
-    @slot("GetInputCharacteristic", native.PLAIN)
+    @slot("GetInputCharacteristic", Returns.PLAIN)
     def input_characteristic(self, index: int) -> int:
         return _characteristic(self.op.inputs[index])
 
-    @slot("GetOutputCharacteristic", native.PLAIN)
+    @slot("GetOutputCharacteristic", Returns.PLAIN)
     def output_characteristic(self, index: int) -> int:
         return _characteristic(self.op.outputs[index])
 
-    @slot("GetInputMemoryType", native.PLAIN)
+    @slot("GetInputMemoryType", Returns.PLAIN)
     def input_memory(self, index: int) -> int:
-        return _HOST_INPUT if self.op.inputs[index].host else 0
+        return _HOST_INPUT if self.op.inputs[index].host else _DEFAULT_MEMORY
 
     @slot("InferOutputShapeFn")
     def infer_shapes(self, context: int) -> None:
         shapes.infer(self.op, context)
 
-    @slot("CreateKernel", native.PLAIN)
+    @slot("CreateKernel", Returns.PLAIN)
     def create_kernel_v1(self, _api: int, info: int) -> int:
-        """It has no status: an error reaches the session that is being made, which then fails."""
+        """Return a kernel's handle. This slot has no status, but our sessions raise its error."""
         return _adopt(OpKernel(self.op, info))
 
     @slot("CreateKernelV2")
@@ -99,31 +112,41 @@ class OpStruct(Struct):
         api.put(out, _adopt(OpKernel(self.op, info)))
 
 
-_kernels: dict[int, OpKernel] = {}
+_kernels: dict[int, OpKernel] = {}  # by the handles that ORT has for them
 
 
 def _adopt(kernel: OpKernel) -> int:
+    """Keep a kernel alive until ORT destroys it, and return the handle to give to ORT."""
     _kernels[id(kernel)] = kernel
     return id(kernel)
 
 
+def _compute(handle: int, context: int) -> None:
+    _kernels[handle].compute(context)
+
+
+def _compute_v1(handle: int, context: int) -> None:
+    _kernels[handle].compute_v1(context)
+
+
 def _destroy(handle: int) -> None:
-    if handle:
+    if handle:  # It is null if `create_kernel_v1` has failed.
         _kernels.pop(handle).close()
 
 
 @cache
-def _kernel_slots() -> dict[str, int]:
-    """The slots whose first parameter is the kernel, not the op."""
+def _kernel_gates() -> dict[str, int]:
+    """Return the functions of the slots whose first parameter is a kernel's handle, not the op."""
     return {
-        "KernelCompute": native.gate(lambda k, c: _kernels[k].compute_v1(c), 2, native.PLAIN),
-        "KernelComputeV2": native.gate(lambda k, c: _kernels[k].compute(c), 2),
-        "KernelDestroy": native.gate(_destroy, 1, native.PLAIN),
+        "KernelCompute": native.gate(_compute_v1, 2, Returns.PLAIN),
+        "KernelComputeV2": native.gate(_compute, 2),
+        "KernelDestroy": native.gate(_destroy, 1, Returns.PLAIN),
     }
 
 
 @cache
 def struct_of(op: CustomOp) -> OpStruct:
+    """Return the one struct of an op."""
     return OpStruct(op)
 
 
@@ -136,5 +159,6 @@ def _domain(name: str, ops: tuple[CustomOp, ...]) -> int:
 
 
 def domains_of(ops: Sequence[CustomOp]) -> list[int]:
+    """Return an OrtCustomOpDomain for each domain that these ops are in."""
     names = dict.fromkeys(op.domain for op in ops)
     return [_domain(name, tuple(op for op in ops if op.domain == name)) for name in names]

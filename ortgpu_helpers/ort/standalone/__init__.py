@@ -1,1 +1,4 @@
-"""Memory and streams, for a GPU that no CUDA provider manages."""
+"""The allocators and streams of standalone mode, in which a GPU has no CUDA provider to give them.
+
+These classes only build the structs. The work of a run is done in native/standalone/.
+"""

@@ -1,31 +1,44 @@
-"""Standalone mode's allocators. A session's own works in native/standalone/allocator.c."""
+"""The `OrtAllocator`s that we give to ONNX Runtime (ORT)."""
 
 from ctypes import byref
 from typing import ClassVar
 
 from ...device import Gpu
 from ...device.native import DeviceLink, allocated, function
-from ..capi import native
-from ..capi.native import Struct, hook, slot
+from ..capi import fields
+from ..capi.native import Returns, Struct, hook, slot
 from .streams import Streams
 
 
 class Allocator(Struct):
+    """A session's pool of GPU memory, which native/standalone/allocator.c manages."""
+
     layout = "OrtAllocator"
-    in_shim: ClassVar = {"Alloc": "allocate", "AllocOnStream": "allocate_on_stream", "Free": "free"}
+    shim_slots: ClassVar = {
+        "Alloc": "allocate",
+        "AllocOnStream": "allocate_on_stream",
+        "Free": "free",
+    }
 
-    def __init__(self, gpu: Gpu, way: DeviceLink, info: int) -> None:
-        super().__init__(Info=info)
+    def __init__(self, gpu: Gpu, link: DeviceLink, memory_info: int) -> None:
+        super().__init__(Info=memory_info)
         self._gpu = gpu
-        self.set_own(way, self.grow, self.shrink, allocated(function("new_pool", 0)()))
+        self.set_fields(
+            fields.Allocator,
+            link=link,
+            retry_allocation=self.retry_allocation,
+            free_block=self.free_block,
+            pool=allocated(function("new_pool", 0)()),
+        )
 
-    @hook(native.MEMORY)
-    def grow(self, nbytes: int) -> int:
+    @hook(Returns.MEMORY)
+    def retry_allocation(self, nbytes: int) -> int:
+        """Give the pool's free blocks back to the device, and then ask it again for a new one."""
         function("trim", 1)(self.address)
         return self._gpu.malloc(nbytes)
 
-    @hook(native.PLAIN)
-    def shrink(self, address: int) -> None:
+    @hook(Returns.PLAIN)
+    def free_block(self, address: int) -> None:
         self._gpu.free(address)
 
     def release(self) -> None:
@@ -33,33 +46,36 @@ class Allocator(Struct):
         super().release()
 
 
-class Shared(Struct):
+class SharedAllocator(Struct):
     """The allocator that ORT shares among sessions and users, whose streams we cannot see.
 
-    It keeps no pool: the driver's free waits for whatever still uses the memory.
+    It keeps no pool, because only the driver's own free waits for all that may use the memory.
     """
 
     layout = "OrtAllocator"
 
-    def __init__(self, streams: Streams, info: int) -> None:
-        super().__init__(Info=info)
+    def __init__(self, streams: Streams, memory_info: int) -> None:
+        super().__init__(Info=memory_info)
         self._streams = streams
 
-    @slot("Alloc", native.MEMORY)
+    @slot("Alloc", Returns.MEMORY)
     def allocate(self, nbytes: int) -> int:
-        return self._streams.gpu.malloc(max(nbytes, 1))
+        return self._streams.gpu.malloc(max(nbytes, 1))  # A null address would mean failure.
 
-    @slot("Free", native.PLAIN)
+    @slot("Free", Returns.PLAIN)
     def free(self, address: int) -> None:
         if address:
-            function("outwait", 1)(byref(self._streams.link))
+            function("wait_before_free", 1)(byref(self._streams.link))
             self._streams.gpu.free(address)
 
 
-class Decoy(Struct):
-    """What a guest offers: ORT insists on an allocator, but this one's device is nobody's."""
+class PlaceholderAllocator(Struct):
+    """An allocator that is never used, for a device that does not exist.
+
+    ORT insists that a GPU provider offer one, but a guest works in the CUDA provider's memory.
+    """
 
     layout = "OrtAllocator"
 
-    def __init__(self, info: int) -> None:
-        super().__init__(Info=info, Alloc=0, Free=0)
+    def __init__(self, memory_info: int) -> None:
+        super().__init__(Info=memory_info, Alloc=0, Free=0)

@@ -236,7 +236,7 @@ def concatenate(
     call = _Arguments(arrays, out, stream, device)
     if axis is not None:
         return call.join(call.inputs, normalize_axis_index(axis, len(call.inputs[0].shape), "axis"))
-    if any(view.strides for view in call.inputs):
+    if any(view.strides for view in call.inputs):  # Only a dense array can be seen as flat.
         pairs = zip(arrays, call.inputs, strict=True)
         dense = [
             transpose(a, range(len(v.shape)), stream=stream, device=device) if v.strides else a
@@ -277,6 +277,7 @@ def stack(
         return call.result()
 
     def widened(view: View) -> View:
+        """Give the view the new axis, with size 1, so that stacking is concatenating."""
         strides = view.strides and (*view.strides[:axis], 0, *view.strides[axis:])
         return view._replace(shape=(*shape[:axis], 1, *shape[axis:]), strides=strides)
 

@@ -22,6 +22,7 @@ from .fuse import aot
 from .fuse.context import stored
 from .graph import io, ops
 from .graph.io import wire
+from .graph.io.weights import MAX_EMBEDDED_BYTES
 from .moves.plan import variants
 from .ort import interrupts, loader, state
 from .ort.capi.runs import OrtCall
@@ -255,7 +256,7 @@ def _is_huge(model: ir.Model) -> bool:
     """Return whether the weights are too large to be embedded in one file."""
     graphs = model.graphs()
     tensors = (value.const_value for graph in graphs for value in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > io.MOST_EMBEDDED
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > MAX_EMBEDDED_BYTES
 
 
 def _session_options(entries: dict[str, str], used: tuple[CustomOp, ...]) -> Any:

@@ -1,4 +1,8 @@
-"""Session options and provider lists: the caller's, with what our provider needs added."""
+"""Takes the caller's `SessionOptions` and providers, and gives them with our needs added.
+
+The caller's own options are changed only where a copy would lose something, and then only while
+the session is made.
+"""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,13 +21,15 @@ from .ort.custom import CustomOp
 Providers = dict[str, dict[str, str]]  # in order, each with its options
 
 NO_CPU_ENTRY = "session.disable_cpu_ep_fallback"
+_ORT_DOMAINS = "ai.onnx.ml", "com.microsoft"  # ORT has their operators built in.
 
-_editing = threading.RLock()
+_editing = threading.RLock()  # It is held while a caller's own options are changed.
+# ONNX Runtime (ORT) cannot remove ops from options, so we remember which each object has.
 _ops_added: WeakKeyDictionary[Any, tuple[CustomOp, ...]] = WeakKeyDictionary()
 
 
 def providers_of(providers: Any, provider_options: Any) -> Providers:
-    """The caller's providers by ORT's own rules, less ours."""
+    """Return the caller's providers, checked by ORT's own rules, without ours."""
     from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
     if isinstance(providers, str):
@@ -38,6 +44,7 @@ def providers_of(providers: Any, provider_options: Any) -> Providers:
 
 
 def entry(options: Any, key: str) -> str:
+    """Return a config entry, or "" if it is not set or there are no options."""
     try:
         return str(options.get_session_config_entry(key)) if options is not None else ""
     except RuntimeError:
@@ -45,6 +52,7 @@ def entry(options: Any, key: str) -> str:
 
 
 def checked_ops(custom_ops: Sequence[CustomOp]) -> tuple[CustomOp, ...]:
+    """Return each of the caller's `custom_ops` once. Raises `TypeError` for anything else."""
     if isinstance(custom_ops, CustomOp):
         raise TypeError("custom_ops must be a list of ops")
     ops = tuple(dict.fromkeys(custom_ops))
@@ -55,7 +63,7 @@ def checked_ops(custom_ops: Sequence[CustomOp]) -> tuple[CustomOp, ...]:
 
 
 def ops_for(model: onnx.ModelProto, given: Sequence[CustomOp]) -> tuple[tuple[CustomOp, ...], bool]:
-    """The ops that the model uses, and whether it has any from another custom-op library."""
+    """Return our ops that the model uses, and whether it also uses another library's."""
     used = {(node.domain, node.op_type) for node in protos.nodes(model)}
     used -= {(function.domain, function.name) for function in model.functions}
     opsets = [opset for function in model.functions for opset in function.opset_import]
@@ -65,16 +73,20 @@ def ops_for(model: onnx.ModelProto, given: Sequence[CustomOp]) -> tuple[tuple[Cu
     fitting = [op for op in ops if op.versions[0] <= imports.get(op.domain, 0) <= op.versions[1]]
     served = {(op.domain, op.name) for op in fitting}
     chosen = tuple(op for op in ops if op in fitting or (op.domain, op.name) not in served)
-    others = {domain for domain, _ in used - {(op.domain, op.name) for op in ops}}
-    return chosen, any(d and not d.startswith(("ai.onnx.ml", "com.microsoft")) for d in others)
+    other_domains = {domain for domain, _ in used - {(op.domain, op.name) for op in ops}}
+    return chosen, any(domain and not domain.startswith(_ORT_DOMAINS) for domain in other_domains)
 
 
 def can_copy(options: Any) -> bool:
+    """Return whether `copy_of` works on these options, and loses no provider."""
     return not options.has_providers() and entry(options, "session.load_model_format") != "ORT"
 
 
 def copy_of(options: Any) -> Any:
-    """ORT hands out a copy of a session's options, less their providers and custom-op libraries."""
+    """Return a copy of the options, without their providers and custom-op libraries.
+
+    ORT has no call for that. But a session hands out a copy of its own, so a tiny one is made.
+    """
     from onnxruntime.capi import _pybind_state
 
     with _editing:
@@ -97,7 +109,11 @@ def extended(
     foreign_ops: bool = False,
     **properties: object,
 ) -> Iterator[Any]:
-    """Options with these added or changed: a copy, unless the copy would lose something."""
+    """Yield options with these config entries, ops and properties.
+
+    They are a copy if possible. Otherwise the caller's own are changed, and put back afterwards but
+    for the ops. `foreign_ops` says that the model needs a custom-op library, which a copy loses.
+    """
     if not entries and not ops and not properties:
         yield options
         return
@@ -116,6 +132,7 @@ def extended(
 
 
 def add(options: Any, entries: Mapping[str, str], ops: tuple[CustomOp, ...]) -> None:
+    """Add config entries and custom ops to the options themselves."""
     for key, value in entries.items():
         if entry(options, key) != value:
             options.add_session_config_entry(key, value)

@@ -1,8 +1,13 @@
-"""From a user's model to the one that ONNX Runtime gets: load, rewrite, fuse, repair."""
+"""Takes a user's model, and gives the one that ONNX Runtime (ORT) gets.
+
+`load` reads it, and `transform` edits it in three steps. Rewrites make its loops faster. Fusion
+wraps each loop that can be compiled in a node that only our provider runs. Repairs work round the
+faults of ORT in the loops that remain.
+"""
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +41,8 @@ class UnfusedError(ValueError):
 
 @dataclass
 class Staged:
+    """A loaded model, with the records of the edits that it has had so far."""
+
     model: ir.Model
     folder: Path | None  # of the model's file
     has_loops: bool
@@ -48,7 +55,10 @@ class Staged:
 def load(
     model: Model | io.Source, folder: Path | None = None, extra: io.Given | None = None
 ) -> Staged:
-    """`folder` holds the side files of a model that is given in memory."""
+    """Read a model, with the `extra` sizes and weights from a session's options.
+
+    `folder` holds the side files of a compiled model that is given in memory.
+    """
     source = model if isinstance(model, io.Source) else io.Source(model)
     loaded = io.load(source, given=extra)
     has_loops = any(ops.iterates(node) or stored.is_ours(node) for node in ops.nodes(loaded.graph))
@@ -56,26 +66,33 @@ def load(
 
 
 def files_of(source: io.Source) -> set[Path]:
-    """The model's own file, its weights' and its side files."""
-    found = {source.path} if source.path else set()
-    with suppress(OSError, io.ModelError):  # It is for loading to say so.
-        found |= source.data_files()
-        names: list[str | bytes] = [
-            attributes["ep_cache_context"].s
-            for node in protos.nodes(source.proto)
-            if node.op_type == "EPContext"
-            for attributes in [{a.name: a for a in node.attribute}]
-            if {"embed_mode", "ep_cache_context"} <= attributes.keys()
-            and not attributes["embed_mode"].i
-        ]
-        texts = (p.value for p in source.proto.metadata_props if p.key == stored.KERNELS_KEY)
-        names += (text[5:] for text in texts if text[:5] == "file:")
+    """Return the model's own file, its files of external data, and its side files."""
+    files = {source.path} if source.path else set()
+    with suppress(OSError, io.ModelError):  # Loading will report a damaged model.
+        files |= source.data_files()
         folder = source.path.parent if source.path else source.folder
-        found |= {folder / os.fsdecode(name) for name in names}
-    return found
+        files |= {folder / name for name in _side_file_names(source.proto)}
+    return files
+
+
+def _side_file_names(proto: onnx.ModelProto) -> Iterator[str]:
+    """Yield the files that hold a compiled model's contexts and its copy kernels."""
+    for node in protos.nodes(proto):
+        if node.op_type != "EPContext":
+            continue
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        embed_mode, context = attributes.get("embed_mode"), attributes.get("ep_cache_context")
+        if embed_mode is not None and context is not None and embed_mode.i == 0:
+            yield os.fsdecode(context.s)
+    for entry in proto.metadata_props:
+        if entry.key == stored.KERNELS_KEY:
+            scheme, _, name = os.fsdecode(entry.value).partition(":")
+            if scheme == "file":
+                yield name
 
 
 def check_loops(loops: str) -> None:
+    """Raise `ValueError` for a bad value of the argument `loops`."""
     if loops not in LOOPS:
         raise ValueError(f"loops must be 'auto', 'fused' or 'helpers', not {loops!r}")
 
@@ -89,26 +106,30 @@ def transform(
     switches: Mode | None = None,
     ort_runs: Callable[[bytes], bool] = lambda _: True,
 ) -> None:
-    """`backend` judges what is worth fusing, by default as on an H100, or says why nothing is.
+    """Rewrite, fuse and repair the model in place, and note each edit in `staged`.
 
-    `switches` is a session's mode. There a loop that some shapes leave unfused keeps both forms.
-    A stored loop that ORT does not run, as `ort_runs` tells, is fused whatever its speed.
+    Args:
+        backend: judges which loops are worth fusing, by default as on an H100. If it is text,
+            nothing is fused, and that is the reason.
+        switches: the mode of the session that will run the model, or None for a model to be saved.
+            In a session, a loop that some shapes leave unfused keeps both of its forms.
+        ort_runs: tells whether ORT can run a stored loop. If not, it is fused whatever its speed.
     """
     check_loops(loops)
     if not staged.has_loops:
         return
     model = staged.model
-    no_fusion = backend if isinstance(backend, str) else ""
+    why_unfused = backend if isinstance(backend, str) else ""
     if loops == "helpers":
-        no_fusion = "loops='helpers' was asked for"
+        why_unfused = "loops='helpers' was asked for"
     prepared = model.metadata_props.get(PREPARED_KEY)
-    if no_fusion:
+    if why_unfused:
         unwrap(model, staged.folder)
     if optimize and prepared is None:
         staged.rewrites = rewrite(model)
-    if no_fusion:
+    if why_unfused:
         names = (node.name or "" for node in model.graph.all_nodes() if ops.is_loop(node))
-        staged.unfused = dict.fromkeys(names, no_fusion)
+        staged.unfused = dict.fromkeys(names, why_unfused)
     elif prepared is None or loops == "fused":
         judge = backend if isinstance(backend, Backend) else CudaBackend(aot.limits_of("sm_90"))
         verdicts = wrap(model, loops == "fused", judge, ort_runs)
@@ -127,6 +148,7 @@ def transform(
 
 
 def _read_reasons(text: str) -> dict[str, str]:
+    """Return why each loop of a prepared model is not fused, from its metadata."""
     try:
         return {str(name): str(why) for name, why in json.loads(text).items()}
     except (ValueError, AttributeError):
@@ -134,7 +156,7 @@ def _read_reasons(text: str) -> dict[str, str]:
 
 
 def plain(model: Model | io.Source) -> Staged:
-    """Rewritten and repaired, with no node of ours."""
+    """Return the model rewritten and repaired, with no node of ours."""
     staged = load(model)
     transform(staged, optimize=True, loops="helpers")
     if not staged.has_loops:
@@ -145,6 +167,7 @@ def plain(model: Model | io.Source) -> Staged:
 
 
 def for_provider(model: Model | io.Source, *, optimize: bool = True, loops: str = "auto") -> Staged:
+    """Return the model with its loops fused, and with no need of the source's side files."""
     staged = load(model)
     transform(staged, optimize=optimize, loops=loops)
     if not staged.has_loops:  # A custom op may need a repair too.
@@ -160,10 +183,10 @@ def for_provider(model: Model | io.Source, *, optimize: bool = True, loops: str 
 
 
 def optimize(model: Model) -> onnx.ModelProto:
-    """The model with its loops rewritten, as plain ONNX that any runtime loads."""
+    """Return the model with its loops rewritten, as plain ONNX that any runtime loads."""
     return io.to_proto(plain(model).model)
 
 
 def prepare(model: Model) -> onnx.ModelProto:
-    """The model rewritten, and with its loops wrapped for fusion. Only our provider runs it."""
+    """Return the model rewritten, with its loops wrapped for fusion. Only our provider runs it."""
     return io.to_proto(for_provider(model).model)

@@ -34,7 +34,7 @@ def transpose(
     device: str = "cuda",
 ) -> None:
     """Write the array at `src` to `dst` with its axes permuted, as `numpy.transpose` does."""
-    if device == "cpu" and stream is None:  # Each call on the way would show in a small move.
+    if device == "cpu" and stream is None:  # This skips calls that would show in a small move.
         return host.transpose(src, dst, shape, axes, itemsize, src_strides)
     handle = stream_handle(stream)
     dispatch.transpose(get(device), src, dst, shape, axes, itemsize, src_strides, handle)
@@ -76,7 +76,7 @@ def plan_transpose(
     *,
     src_strides: Sequence[int] | None = None,
 ) -> Plan:
-    """What `transpose` would launch on a GPU."""
+    """Return what `transpose` would launch on a GPU."""
     job, srcs, dst = checks.transpose(src, dst, shape, axes, itemsize, src_strides)
     task = f"transpose {job.shape} by {job.axes}, {job.itemsize}-byte items"
     return bind(task, transpose_steps(job, alignment(int(srcs[0])), alignment(dst)), srcs, dst)
@@ -91,15 +91,17 @@ def plan_concatenate(
     *,
     src_strides: Sequence[Sequence[int] | None] | None = None,
 ) -> Plan:
-    """What `concatenate` would launch on a GPU."""
-    job, pointers, dst, least = checks.concatenate(srcs, dst, shapes, axis, itemsize, src_strides)
+    """Return what `concatenate` would launch on a GPU."""
+    job, pointers, dst, source_alignment = checks.concatenate(
+        srcs, dst, shapes, axis, itemsize, src_strides
+    )
     task = f"concatenate {job.inputs:,} inputs on axis {job.axis} into {job.shape}"
     task += f", {job.itemsize}-byte items"
-    return bind(task, concatenate_steps(job, least, alignment(dst)), pointers, dst)
+    return bind(task, concatenate_steps(job, source_alignment, alignment(dst)), pointers, dst)
 
 
 def plan_stack(srcs: Addresses, dst: int, nbytes: int) -> Plan:
-    """What `stack` would launch on a GPU."""
-    pointers, dst, size, least = checks.stack(srcs, dst, nbytes)
+    """Return what `stack` would launch on a GPU."""
+    pointers, dst, size, source_alignment = checks.stack(srcs, dst, nbytes)
     task = f"stack {len(pointers):,} inputs of {nbytes:,} bytes"
-    return bind(task, stack_steps(len(pointers), size, least), pointers, dst)
+    return bind(task, stack_steps(len(pointers), size, source_alignment), pointers, dst)

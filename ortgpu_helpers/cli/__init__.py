@@ -2,12 +2,16 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
 from .. import __version__
+
+FATAL_ONLY = 4  # ONNX Runtime's quietest log level
+_SIGNALLED = 128  # Shells report a process that a signal ended as this plus the signal's number.
 
 _COMMANDS = {
     "demo": "Build a Loop and a Scan model, run them, check them, and say what ran where.",
@@ -22,12 +26,14 @@ _COMMANDS = {
 
 
 def _positive(text: str) -> int:
+    """Parse a flag's value that must be 1 or more."""
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Return the parser of all subcommands."""
     parser = argparse.ArgumentParser(
         prog="ortgpu-helpers",
         description="Run ONNX Loop and Scan fast on NVIDIA GPUs.",
@@ -35,9 +41,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands = {n: group.add_parser(n, help=t, description=t) for n, t in _COMMANDS.items()}
+    commands = {
+        name: group.add_parser(name, help=text, description=text)
+        for name, text in _COMMANDS.items()
+    }
 
     def add(names: str, *flags: str, **settings: object) -> None:
+        """Give one argument to each of the subcommands that `names` lists."""
         for name in names.split():
             commands[name].add_argument(*flags, **settings)  # type: ignore[arg-type]
 
@@ -143,21 +153,23 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit status."""
     args = _parser().parse_args(argv)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         if args.command not in ("doctor", "optimize") and not args.debug:
             from ..ort.loader import runtime
 
-            runtime().set_default_logger_severity(4)  # Its errors reach us as exceptions.
+            runtime().set_default_logger_severity(FATAL_ONLY)  # Its errors reach us as exceptions.
         status: int = import_module(f".{args.command}", __name__).main(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
-        return 130
+        return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
+        # Python would otherwise fail once more, as it flushes the stream at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _SIGNALLED + signal.SIGPIPE
     except Exception as error:
         if args.debug:
             raise

@@ -1,4 +1,4 @@
-"""`check`: folders in ONNX's test layout.
+"""`check`: takes folders in ONNX's test layout, and prints whether each model gives its outputs.
 
 A data set with `refuse.txt` in place of outputs must end in an error.
 """
@@ -18,6 +18,8 @@ from .run import open_session
 
 @dataclass
 class _Result:
+    """The verdict on one model, over all its data sets."""
+
     folder: str
     passed: bool = False
     problems: list[str] = field(default_factory=list)
@@ -30,23 +32,27 @@ class _Result:
             paths = (f"{n.path} ({n.scope})" if n.scope else n.path for n in self.report.nodes)
             calls = (f"{key}={self.report.counts[key]}" for key in ("concat_output", "transpose"))
             line += f"  [{self.report.device}] {', '.join(paths) or 'no loops'}  {' '.join(calls)}"
-        refusals = [f"refused, as expected: {text}" for text in self.refusals]
-        why = self.report.untouched if self.report else ""
-        notes = [f"ONNX Runtime had it untouched: {printable(why)}"] * bool(why)
-        return "\n     ".join([line, *notes, *self.problems, *refusals])
+        lines = [line]
+        if self.report and self.report.untouched:
+            lines.append(f"ONNX Runtime had it untouched: {printable(self.report.untouched)}")
+        lines += self.problems
+        lines += [f"refused, as expected: {text}" for text in self.refusals]
+        return "\n     ".join(lines)
 
 
 def _model_folders(given: Path) -> list[Path]:
+    """Return this folder if it holds a model, or else those in it that do."""
     if not given.is_dir():
         raise NotADirectoryError(f"{str(given)!r} is not a folder")
     if (given / "model.onnx").exists():
         return [given]
-    if found := sorted(model.parent for model in given.glob("*/model.onnx")):
-        return found
+    if folders := sorted(model.parent for model in given.glob("*/model.onnx")):
+        return folders
     raise FileNotFoundError(f"neither {str(given)!r} nor a folder in it holds a model.onnx")
 
 
 def _check_set(args: Namespace, session: InferenceSession, data: Path, result: _Result) -> str:
+    """Run one data set, and return what is wrong with the outcome, or ""."""
     feeds = files.read_inputs(session, [str(data)])
     must_refuse = (data / "refuse.txt").exists()
     try:
@@ -67,9 +73,11 @@ def _check_set(args: Namespace, session: InferenceSession, data: Path, result: _
 
 
 def _check(args: Namespace, folder: Path) -> _Result:
+    """Run every data set of one model. Errors become part of the verdict, unless debugging."""
     result = _Result(str(folder))
     try:
-        if not (sets := files.numbered(folder, "test_data_set")):
+        sets = files.numbered(folder, "test_data_set")
+        if not sets:
             raise FileNotFoundError("there is no test_data_set_N folder")
         session = open_session(args, folder / "model.onnx", exact=True)
     except Exception as error:
@@ -92,11 +100,11 @@ def _check(args: Namespace, folder: Path) -> _Result:
 
 def main(args: Namespace) -> int:
     results = []
-    for folder in [found for given in args.folders for found in _model_folders(given)]:
+    for folder in [folder for given in args.folders for folder in _model_folders(given)]:
         results.append(_check(args, folder))
         if not args.json:
             print(results[-1], flush=True)
     failed = sum(not result.passed for result in results)
     totals = {"passed": len(results) - failed, "failed": failed}
     show(args, {"models": results, **totals}, "{passed} passed, {failed} failed".format(**totals))
-    return int(failed > 0)
+    return 1 if failed else 0

@@ -1,4 +1,4 @@
-"""`compile`: machine code for a model's loops, ahead of time."""
+"""`compile`: saves a model with machine code for its loops, and prints how each is stored."""
 
 import json
 from argparse import Namespace
@@ -24,12 +24,10 @@ def main(args: Namespace) -> int:
             optimize=args.optimize,
         )
     written = pipeline.load(args.output)
-    kernels = {
-        stored.name_of(node): sum(
-            map(len, stored.read_node(node, written.folder).binaries.values())
-        )
-        for node in filter(stored.is_ours, written.model.graph.all_nodes())
-    }
+    kernels = {}  # how many each fused loop has, over all architectures
+    for node in filter(stored.is_ours, written.model.graph.all_nodes()):
+        by_arch = stored.read_node(node, written.folder).binaries
+        kernels[stored.name_of(node)] = sum(map(len, by_arch.values()))
     unfused = json.loads(written.model.metadata_props.get(pipeline.PREPARED_KEY, "{}"))
     rows = [(name, f"fused, with {count} compiled kernels") for name, count in kernels.items()]
     rows += [(name, f"an ordinary node: {why}") for name, why in unfused.items()]

@@ -1,10 +1,10 @@
-"""`demo`: a Loop and a Scan through our helper slots, then fused, and what fusing gains."""
+"""`demo`: runs a Loop and a Scan step by step and then fused, and prints what fusing gains."""
 
 import timeit
 from argparse import Namespace
 from functools import partial
 
-from .. import device, plugin
+from .. import device
 from ..fuse.backends import backend_for
 from ..ort import loader
 from ..session import InferenceSession
@@ -12,10 +12,13 @@ from ..session.report import Report
 from . import samples
 from .compare import difference
 from .output import busy, show
+from .run import stock_provider
+
+_TIMED_STEPS = 2000  # They make a run's fixed cost small beside the loop's.
 
 
 def try_sample(sample: samples.Sample, where: str, loops: str) -> tuple[str, Report]:
-    """What is wrong with the result, if anything, and the session's report."""
+    """Run a sample. Return what is wrong with the result, or "", and the session's report."""
     with busy(sample.title):
         session = InferenceSession(sample.model, device=where, loops=loops)
         got = session.run(None, sample.feeds)
@@ -24,13 +27,13 @@ def try_sample(sample: samples.Sample, where: str, loops: str) -> tuple[str, Rep
 
 
 def _gain(where: str) -> tuple[dict[str, float], str]:
-    sample = samples.loop(steps=2000)
+    """Time a fused loop and stock ONNX Runtime. Return the milliseconds, and the text to show."""
+    sample = samples.loop(steps=_TIMED_STEPS)
     ours = InferenceSession(sample.model, device=where, loops="fused")
     report = ours.report()
-    provider = plugin.CUDA_PROVIDER if report.mode == "guest" else "CPUExecutionProvider"
-    usual = {"device_id": report.device[5:]} if report.mode == "guest" else {}
+    provider, provider_options = stock_provider(report)
     stock = loader.runtime().InferenceSession(
-        sample.model.SerializeToString(), providers=[(provider, usual)]
+        sample.model.SerializeToString(), providers=[(provider, provider_options)]
     )
     with busy("Timing"):
         ms = {
@@ -46,9 +49,11 @@ def _gain(where: str) -> tuple[dict[str, float], str]:
 
 
 def main(args: Namespace) -> int:
-    here = device.get(args.device)
-    lack = backend if isinstance(backend := backend_for(here), str) else ""
-    ways = [args.loops] if args.loops else ["helpers"] if lack else ["helpers", "fused"]
+    chosen = device.get(args.device)
+    backend = backend_for(chosen)
+    why_unfused = backend if isinstance(backend, str) else ""
+    default_ways = ["helpers"] if why_unfused else ["helpers", "fused"]
+    ways = [args.loops] if args.loops else default_ways
     results, parts, gain = [], [], None
     for loops in ways:
         for sample in samples.loop(), samples.scan():
@@ -59,12 +64,12 @@ def main(args: Namespace) -> int:
             verdict = f"WRONG: {problem}" if problem else "The result matches NumPy."
             parts.append(f"== {sample.title} (loops={loops!r})\n{report}\n\n{verdict}\n")
     passed = not any(result["problem"] for result in results)
-    if lack:
-        parts.append(f"No loop was fused: {lack}.")
-    elif passed and "fused" in ways and not here.is_emulated:
+    if why_unfused:
+        parts.append(f"No loop was fused: {why_unfused}.")
+    elif passed and "fused" in ways and not chosen.is_emulated:
         gain, text = _gain(args.device)
         parts.append(text)
-    if not isinstance(here, device.Gpu):
+    if not isinstance(chosen, device.Gpu):
         parts.append("No GPU kernel ran. To run the CUDA sources here, add --device emulator.")
     show(args, {"passed": passed, "runs": results, "best_ms": gain}, "\n".join(parts).rstrip())
-    return int(not passed)
+    return 0 if passed else 1

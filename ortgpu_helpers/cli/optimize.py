@@ -1,4 +1,4 @@
-"""`optimize`: saves the rewritten model."""
+"""`optimize`: saves a model with its loops rewritten, and prints each rewrite."""
 
 from argparse import Namespace
 
@@ -9,7 +9,8 @@ from .output import busy, rewrites_table, show
 
 def main(args: Namespace) -> int:
     with busy(f"Rewriting {args.model}"):
-        inputs = pipeline.files_of(source := io.Source(args.model))
+        source = io.Source(args.model)
+        inputs = pipeline.files_of(source)
         io.refuse_overwrite([args.output], inputs)
         staged = pipeline.plain(source)
         io.save(staged.model, args.output, inputs)

@@ -16,10 +16,12 @@ from ..tables import printable, table
 
 
 def show(args: Namespace, data: object, text: str) -> None:
+    """Print a command's result: `data` under `--json`, and otherwise `text`."""
     print(json.dumps(data, indent=2, default=asdict) if args.json else text)
 
 
 def describe(error: BaseException) -> str:
+    """Return an error's message in a form that is safe to print."""
     text = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.filename:
         text = f"{str(error.filename)!r}: {error.strerror}"
@@ -27,7 +29,7 @@ def describe(error: BaseException) -> str:
 
 
 def busy(doing: str) -> AbstractContextManager[Any]:
-    """A spinner, on a terminal only."""
+    """Show a spinner during a block, if standard error is a terminal."""
     return Status(Text(printable(doing)), console=Console(stderr=True))
 
 

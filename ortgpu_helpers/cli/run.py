@@ -1,11 +1,12 @@
-"""`run`: a model on inputs from files."""
+"""`run`: takes a model and inputs from files, prints the report, and saves the outputs."""
 
 from argparse import Namespace
 from pathlib import Path
 
-from .. import pipeline, plugin
+from .. import device, pipeline, plugin
 from ..graph import io
 from ..session import InferenceSession
+from ..session.report import Report
 from ..tables import table
 from . import files
 from .compare import NO_TF32
@@ -13,7 +14,10 @@ from .output import busy, show
 
 
 def open_session(args: Namespace, model: Path, *, exact: bool = False) -> InferenceSession:
-    """With `exact`, the CUDA provider keeps float32's precision, for results that are checked."""
+    """Open a model as the command's flags say.
+
+    With `exact`, the CUDA provider keeps float32's precision, for results that are checked.
+    """
     with busy(f"Loading {model}"):
         guest = exact and plugin.choose_target(args.device)[0].mode == "guest"
         return InferenceSession(
@@ -23,6 +27,14 @@ def open_session(args: Namespace, model: Path, *, exact: bool = False) -> Infere
             loops=args.loops,
             optimize=args.optimize,
         )
+
+
+def stock_provider(report: Report) -> tuple[str, dict[str, str]]:
+    """Return the provider, and its options, on which stock ONNX Runtime is a fair rival."""
+    gpu = device.get(report.device)
+    if report.mode == "guest" and isinstance(gpu, device.Gpu):
+        return plugin.CUDA_PROVIDER, {"device_id": str(gpu.index)}
+    return plugin.CPU_PROVIDER, {}
 
 
 def main(args: Namespace) -> int:

@@ -9,6 +9,8 @@ _HEAD = '<ir_version: 8, opset_import: ["": 17]>'
 
 
 class Sample(NamedTuple):
+    """A model, its inputs, and the outputs that NumPy gives for them."""
+
     title: str
     model: onnx.ModelProto
     feeds: dict[str, Any]
@@ -16,12 +18,14 @@ class Sample(NamedTuple):
 
 
 def _parse(text: str, name: str) -> onnx.ModelProto:
+    """Parse a graph of one node, and give that node a name for the report."""
     model = onnx.parser.parse_model(_HEAD + text)
     model.graph.node[0].name = name
     return model
 
 
 def loop(steps: int = 12) -> Sample:
+    """Return a Loop that keeps each step, which takes ConcatOutput."""
     text = """
     g (int64 steps, float[B, 32] start) => (float[B, 32] last, float[T, B, 32] path) {
       last, path = Loop(steps, "", start) <body = step (int64 i, bool go, float[B, 32] x)
@@ -42,6 +46,7 @@ def loop(steps: int = 12) -> Sample:
 
 
 def scan() -> Sample:
+    """Return a Scan along an inner axis, which takes a Transpose in and another out."""
     text = """
     g (float[B, 32] start, float[B, T, 32] xs) => (float[B, 32] last, float[B, T, 32] sums) {
       last, sums = Scan(start, xs) <num_scan_inputs = 1, scan_input_axes = [1],

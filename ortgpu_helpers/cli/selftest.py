@@ -21,6 +21,7 @@ def _compare(
     move: Callable[[list[int], int, int], None],
     reference: Callable[[list[Any]], Any],
 ) -> str:
+    """Run `move(sources, target, itemsize)` on random arrays. Return what is wrong, or ""."""
     random = np.random.default_rng(0)
     arrays = [random.integers(1, 255, shape).astype(dtype) for shape in shapes]
     buffers = [gpu.allocate(array.nbytes, 0) for array in arrays]
@@ -57,7 +58,7 @@ def _stack(gpu: Gpu, count: int, length: int, dtype: str) -> str:
 
 
 def tests(gpu: Gpu) -> dict[str, Callable[[], str]]:
-    """Each returns what is wrong, or nothing."""
+    """Return the tests by title. Each returns what is wrong, or "". Shapes pick the kernel."""
     return {
         "rows": partial(_transpose, gpu, (9, 20, 256), (1, 0, 2), "f4"),
         "tiles": partial(_transpose, gpu, (256, 384), (1, 0), "f4"),

@@ -1,4 +1,8 @@
-"""`InferenceSession`: ONNX Runtime's session, with our provider in front."""
+"""`InferenceSession`: ONNX Runtime's (ORT's) session, with our provider in front.
+
+The class itself only runs models and reports on them. `staging` edits the model, and `opening`
+chooses the providers and has ORT make the session.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +17,7 @@ from ..device import driver, signals
 from ..graph.io.source import snapshot
 from ..ort import interrupts, loader
 from ..ort.custom import CustomOp
-from . import background, gpu_feeds, narrow, opening, pickling, probes
+from . import background, gpu_feeds, ml_dtypes_feeds, opening, pickling, probes
 from .binding import Binding
 from .report import Report
 from .staging import Recipe
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
 else:
     onnxruntime = loader.runtime()
 
-_Stock, _RunOptions = onnxruntime.InferenceSession, onnxruntime.RunOptions
+_OrtSession, _RunOptions = onnxruntime.InferenceSession, onnxruntime.RunOptions
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -37,7 +41,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         custom_ops: ops made with `custom_op`.
     """
 
-    _weights: object
+    _weights: object  # It keeps the weights of an unpickled session's options alive.
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._open(providers, provider_options)
 
     def _open(self, providers: Any, provider_options: Any) -> None:
+        """Open the recipe, and warn of whatever had to be left out."""
         # Opening recovers from many errors, and must not take a signal handler's for one of them.
         signals.deferred(lambda: self._replace(options.providers_of(providers, provider_options)))
         for provider, cause in self._opened.passed_over.items():
@@ -76,28 +81,48 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 stacklevel=3,
             )
 
-    def _replace(self, theirs: options.Providers) -> None:
+    def _replace(self, providers: options.Providers) -> None:
         """Make ORT's session, with these providers behind ours, in place of any earlier one."""
+        self._opened = opening.open_session(self._recipe, providers, super().__init__)
+        self._listed_providers = providers
+        self._runs = self._opened.state.runs
+        self._hide_our_changes()
+        self._prepare_runs()
+
+    def _hide_our_changes(self) -> None:
+        """Make ORT's own attributes show the caller's model and options, and not our versions."""
         model, settings = self._recipe.model, self._recipe.settings
-        self._opened = opened = opening.open_session(self._recipe, theirs, super().__init__)
-        self._their_providers, self._runs = theirs, opened.state.runs
         self._model_path = str(model) if isinstance(model, Path) else None
         self._model_bytes = model if isinstance(model, bytes) else None
         self._sess_options_initial = settings
-        if opened.changed_options:  # What we added is for this model alone.
-            own = settings or onnxruntime.SessionOptions()
-            self._sess_options = options.copy_of(own) if settings and options.can_copy(own) else own
-        self._narrow_outputs = narrow.among(self.get_outputs())
-        self._repeatable = not opened.has_ops
-        self._moves_gpu = plugin.CUDA_PROVIDER in self.get_providers() and driver.probe().count > 1
+        if not self._opened.changed_options:
+            return
+        if settings is None:
+            self._sess_options = onnxruntime.SessionOptions()
+        else:
+            self._sess_options = (
+                options.copy_of(settings) if options.can_copy(settings) else settings
+            )
+
+    def _prepare_runs(self) -> None:
+        """Work out once what each run would otherwise have to ask."""
+        providers = self.get_providers()
         inputs = *self.get_inputs(), *self.get_overridable_initializers()
-        self._plain = not (self._narrow_outputs or narrow.among(inputs) or self._moves_gpu)
-        self._plain &= "WebGpuExecutionProvider" not in self.get_providers()  # It has more checks.
         self._required = frozenset(meta.name for meta in self.get_inputs())
         self._output_names = [meta.name for meta in self.get_outputs()]
+        self._ml_dtype_outputs = ml_dtypes_feeds.ml_dtypes_of(self.get_outputs())
+        # A run that Ctrl-C stopped may start again, unless a custom op could have had side effects.
+        self._repeatable = not self._opened.has_ops
+        self._changes_current_gpu = plugin.CUDA_PROVIDER in providers and driver.probe().count > 1
+        self._takes_fast_path = not (
+            self._ml_dtype_outputs
+            or ml_dtypes_feeds.ml_dtypes_of(inputs)
+            or self._changes_current_gpu
+            or "WebGpuExecutionProvider" in providers  # ORT's Python makes more checks for it.
+        )
 
     def report(self) -> Report:
-        """Which device and path each Loop and Scan takes, why, and the counts so far."""
+        """Return which device and path each Loop and Scan takes, why, and the counts so far."""
         opened = self._opened
         state, target, plan = opened.state, opened.target, opened.plan
         return Report(
@@ -116,10 +141,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _call(
         self, run_options: Any, repeatable: bool, method: Callable[..., Any], *args: Any
     ) -> Any:
-        """One of ORT's methods, whose last parameter is the run's options."""
+        """Call a run method of ORT's, which takes `run_options` last, so that signals stop it."""
         if run_options is not None and not isinstance(run_options, _RunOptions):
             raise TypeError(f"run_options must be RunOptions, not {run_options!r}")
-        if self._moves_gpu:
+        if self._changes_current_gpu:
             method = driver.keeping_current()(method)
         return interrupts.run(self._runs, run_options, repeatable, method, (self, *args))
 
@@ -131,11 +156,12 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         *,
         stream: object = None,
     ) -> Any:
-        """As ORT's. If any input is a GPU array, the outputs are CuPy arrays.
+        """Run the model as ORT does. If any input is a GPU array, the outputs are CuPy arrays.
 
         The run then follows the work queued on `stream`, by default CuPy's current one.
         """
-        if self._plain and (run_options is None or type(run_options) is _RunOptions):
+        # With only NumPy's own arrays, skip ORT's Python, which would show in a short run.
+        if self._takes_fast_path and (run_options is None or type(run_options) is _RunOptions):
             for value in input_feed.values():
                 if type(value) is not ndarray:
                     break
@@ -149,22 +175,29 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             self._validate_input(list(input_feed))
             device = self._opened.target.device
             return gpu_feeds.run(self, device, output_names, input_feed, run_options, stream)
-        feeds = {name: narrow.to_ort(value) for name, value in input_feed.items()}
-        if not (dtypes := self._narrow_outputs):
-            return self._call(run_options, self._repeatable, _Stock.run, output_names, feeds)
-        names = output_names or [meta.name for meta in self.get_outputs()]
-        if not narrow.need_binding(dtypes, names):
-            results = self._call(run_options, self._repeatable, _Stock.run, names, feeds)
-            return list(map(narrow.viewed, results, map(dtypes.get, names)))
+        return self._run_on_host(output_names, input_feed, run_options)
+
+    def _run_on_host(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any
+    ) -> Any:
+        """Run on any feeds in host memory, converting the types that NumPy lacks."""
+        feeds = {name: ml_dtypes_feeds.to_ort(value) for name, value in input_feed.items()}
+        dtypes = self._ml_dtype_outputs
+        if not dtypes:
+            return self._call(run_options, self._repeatable, _OrtSession.run, output_names, feeds)
+        names = output_names or self._output_names
+        if not ml_dtypes_feeds.need_binding(dtypes, names):
+            results = self._call(run_options, self._repeatable, _OrtSession.run, names, feeds)
+            return list(map(ml_dtypes_feeds.from_bytes, results, map(dtypes.get, names)))
         self._validate_input(list(feeds))
-        binding, _held = narrow.bind(self, names, feeds)
-        self._call(run_options, False, _Stock.run_with_iobinding, binding)
-        outputs = binding.get_outputs_as_ortvaluevector()  # `get_outputs` crashes on an empty one.
-        found = dict(zip(dict.fromkeys(names), outputs, strict=True))
-        return [narrow.result(self, name, found[name], name in dtypes) for name in names]
+        binding, _bound_inputs = ml_dtypes_feeds.bind(self, names, feeds)
+        self._call(run_options, False, _OrtSession.run_with_iobinding, binding)
+        vector = binding.get_outputs_as_ortvaluevector()  # `get_outputs` crashes on an empty value.
+        outputs = dict(zip(dict.fromkeys(names), vector, strict=True))
+        return [ml_dtypes_feeds.from_binding(self, x, outputs[x], x in dtypes) for x in names]
 
     def io_binding(self) -> Any:
-        """As ORT's. An output may be bound onto the memory of an input."""
+        """Return an IOBinding, in which an output may be bound onto the memory of an input."""
         opened = self._opened
         has_loops = opened.state.outcomes or opened.plan.rewrites
         return Binding(self, opened.target.device) if has_loops else super().io_binding()
@@ -172,23 +205,23 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def run_with_iobinding(
         self, iobinding: Any, run_options: Any = None, *, stream: object = None
     ) -> None:
-        """As ORT's, but after the work queued on `stream`, by default CuPy's current one."""
+        """Run as ORT does, but after the work queued on `stream`, by default CuPy's current one."""
         gpu_feeds.wait_for_caller(self._opened.target.device, stream)
         in_place = isinstance(iobinding, Binding) and iobinding.outputs_on_inputs()
         with iobinding.outputs_apart() if in_place else nullcontext():
-            self._call(run_options, False, _Stock.run_with_iobinding, iobinding)
+            self._call(run_options, False, _OrtSession.run_with_iobinding, iobinding)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
     ) -> Any:
-        method = _Stock.run_with_ort_values
+        method = _OrtSession.run_with_ort_values
         return self._call(
             run_options, self._repeatable, method, output_names, input_dict_ort_values
         )
 
     def run_with_ortvaluevector(self, run_options: Any, *args: Any, **keywords: Any) -> None:
         def method(session: Any, chosen: Any) -> None:
-            _Stock.run_with_ortvaluevector(session, chosen, *args, **keywords)
+            _OrtSession.run_with_ortvaluevector(session, chosen, *args, **keywords)
 
         self._call(run_options, False, method)
 
@@ -200,7 +233,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         user_data: Any,
         run_options: Any = None,
     ) -> None:
-        """As ORT's, but on a Python thread, which keeps the session alive until it is done."""
+        """Run as ORT does, but on a Python thread, which keeps the session alive meanwhile."""
         self._validate_input(list(input_feed))
         feeds = dict(input_feed)
         if gpu_feeds.has_gpu_arrays(feeds):
@@ -219,19 +252,20 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         """A session pickles as its recipe, and is made again where it is loaded."""
         recipe = self._recipe
         keywords = {
-            "providers": list(self._their_providers.items()) or None,
+            "providers": list(self._listed_providers.items()) or None,
             "device": recipe.device,
             "loops": recipe.loops,
             "optimize": recipe.optimize,
             "custom_ops": recipe.ops,
             **recipe.keywords,
         }
-        if not self._their_providers and recipe.settings and recipe.settings.has_providers():
+        if not self._listed_providers and recipe.settings and recipe.settings.has_providers():
             keywords["providers"] = list(probes.providers(recipe.settings).items())
         return _reopen, (type(self), recipe.model, pickling.to_plain(recipe), keywords)
 
 
 def _reopen(kind: type[InferenceSession], source: Any, plain: Any, keywords: Any) -> Any:
+    """Unpickle a session, without calling a subclass's own constructor."""
     session = kind.__new__(kind)
     settings, weights = pickling.from_plain(plain)
     InferenceSession.__init__(session, source, settings, **keywords)

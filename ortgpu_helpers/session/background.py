@@ -1,4 +1,7 @@
-"""The threads of `run_async`. Python would wait for a `ThreadPoolExecutor`'s without end."""
+"""The threads that do the work of `run_async`.
+
+A `ThreadPoolExecutor` will not do: at exit Python waits for its threads, even in an endless loop.
+"""
 
 import atexit
 import os
@@ -9,20 +12,25 @@ from collections.abc import Callable
 from functools import cache
 from queue import SimpleQueue
 
-_MOST_THREADS = min(32, (os.cpu_count() or 1) + 4)
+_MAX_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as in a `ThreadPoolExecutor`
 _GRACE = 5.0  # seconds that unfinished work gets when the program ends
 
 
 class _Pool:
+    """Daemon threads that are started as they are needed, and then kept."""
+
     def __init__(self) -> None:
         self._waiting = SimpleQueue[Callable[[], object]]()
         self._changed = threading.Condition()
         self._threads = self._unfinished = 0
-        atexit.register(self._finish)  # It runs before what stops all runs.
+        # It is registered after the hook that stops all runs, and so is called before that one.
+        atexit.register(self._finish)
 
     def submit(self, work: Callable[[], object]) -> None:
+        """Have a thread call `work`. Its exception is printed, as nobody waits for it."""
         with self._changed:
-            if self._threads <= min(self._unfinished, _MOST_THREADS - 1):
+            all_busy = self._threads <= self._unfinished
+            if all_busy and self._threads < _MAX_THREADS:
                 threading.Thread(target=self._serve, name="ortgpu-run", daemon=True).start()
                 self._threads += 1
             self._unfinished += 1
@@ -41,6 +49,7 @@ class _Pool:
                 self._changed.notify_all()
 
     def _finish(self) -> None:
+        """At exit, give unfinished work some time, unless Ctrl-C ended the program."""
         if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             with self._changed:
                 self._changed.wait_for(lambda: not self._unfinished, _GRACE)

@@ -25,10 +25,11 @@ _NOWHERE = range(0)
 
 
 def _addresses(value: Any) -> range:
-    """Those of the bytes of an OrtValue, if it is a tensor that can be copied as bytes."""
+    """Return the addresses of an OrtValue's bytes, or none unless it is a tensor of numbers."""
     if not (value.has_value() and value.is_tensor()) or value.data_type() == "tensor(string)":
         return _NOWHERE
-    return range(start := value.data_ptr(), start + value.tensor_size_in_bytes())
+    start = value.data_ptr()
+    return range(start, start + value.tensor_size_in_bytes())
 
 
 def _overlap(a: range, b: range) -> bool:
@@ -36,7 +37,7 @@ def _overlap(a: range, b: range) -> bool:
 
 
 class Binding(onnxruntime.IOBinding):  # type: ignore[misc]
-    """It notes where the inputs lie, which ORT's own cannot be asked."""
+    """An IOBinding that notes where its inputs lie, since ORT's own cannot be asked that."""
 
     def __init__(self, session: Any, device: Device) -> None:
         super().__init__(session)
@@ -46,7 +47,12 @@ class Binding(onnxruntime.IOBinding):  # type: ignore[misc]
         self._on_inputs: dict[str, Any] | None = None  # None until worked out for these bindings
 
     def _note_input(self, name: str, locate: Callable[[], range]) -> None:
-        self._locate_input[name], self._on_inputs = locate, None
+        self._locate_input[name] = locate
+        self._on_inputs = None
+
+    def _note_output(self, name: str) -> None:
+        self._output_names[name] = None
+        self._on_inputs = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         def locate() -> range:
@@ -81,11 +87,11 @@ class Binding(onnxruntime.IOBinding):  # type: ignore[misc]
 
     def bind_output(self, name: str, *args: Any, **keywords: Any) -> None:
         super().bind_output(name, *args, **keywords)
-        self._output_names[name] = self._on_inputs = None
+        self._note_output(name)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         super().bind_ortvalue_output(name, ortvalue)
-        self._output_names[name] = self._on_inputs = None
+        self._note_output(name)
 
     def clear_binding_inputs(self) -> None:
         super().clear_binding_inputs()
@@ -96,32 +102,41 @@ class Binding(onnxruntime.IOBinding):  # type: ignore[misc]
         self._output_names, self._on_inputs = {}, None
 
     def outputs_on_inputs(self) -> dict[str, Any]:
-        """The OrtValues, by name. ORT also writes into the outputs that an earlier run made."""
+        """Return, by name, the OrtValues of the outputs that overlap an input."""
         if self._on_inputs is None:
-            # Iterating over the vector would give values that change with the next binding.
-            vector = self.get_outputs_as_ortvaluevector()
-            outputs = zip(self._output_names, (vector[k] for k in range(len(vector))), strict=False)
-            placed = [(name, value) for name, value in outputs if value.has_value()]
-            inputs = [locate() for locate in self._locate_input.values()] if placed else []
-            self._on_inputs = {
-                name: onnxruntime.OrtValue(value)
-                for name, value in placed
-                for written in [_addresses(value)]
-                if any(_overlap(written, read) for read in inputs)
-                and (value.device_name().lower() == "cpu" or isinstance(self._device, Gpu))
-            }
+            self._on_inputs = self._find_outputs_on_inputs()
         return self._on_inputs
+
+    def _find_outputs_on_inputs(self) -> dict[str, Any]:
+        # Outputs that an earlier run allocated count too, as ORT writes into them again. The vector
+        # is indexed, as iterating over it would give values that change with the next binding.
+        vector = self.get_outputs_as_ortvaluevector()
+        outputs = zip(self._output_names, (vector[k] for k in range(len(vector))), strict=False)
+        allocated = [(name, value) for name, value in outputs if value.has_value()]
+        inputs = [locate() for locate in self._locate_input.values()] if allocated else []
+        overlapping = {}
+        for name, value in allocated:
+            written = _addresses(value)
+            if any(_overlap(written, read) for read in inputs):
+                can_copy = value.device_name().lower() == "cpu" or isinstance(self._device, Gpu)
+                if can_copy:
+                    overlapping[name] = onnxruntime.OrtValue(value)
+        return overlapping
 
     @contextmanager
     def outputs_apart(self) -> Iterator[None]:
-        """Wraps a run. If that fails, the outputs that lie on inputs are left as they were."""
+        """Have the run inside the block write overlapping outputs elsewhere, and then copy them.
+
+        If the run fails, those outputs are left as they were.
+        """
         targets, device = self.outputs_on_inputs(), self._device
         try:
             elsewhere = {name: self._redirect(name, value) for name, value in targets.items()}
             yield
             self.synchronize_outputs()  # The run's options may have told it not to wait.
             for name, value in targets.items():
-                copy = value.data_ptr(), elsewhere[name][0], value.tensor_size_in_bytes()
+                address, _owner = elsewhere[name]
+                copy = value.data_ptr(), address, value.tensor_size_in_bytes()
                 if value.device_name() == "cpu":
                     ctypes.memmove(*copy)
                 else:
@@ -132,7 +147,7 @@ class Binding(onnxruntime.IOBinding):  # type: ignore[misc]
                 super().bind_ortvalue_output(name, value)
 
     def _redirect(self, name: str, value: Any) -> tuple[int, object]:
-        """Binds an output to new memory. Gives its address, and its owner."""
+        """Bind an output to new memory, and return that memory's address and its owner."""
         device, nbytes = self._device, value.tensor_size_in_bytes()
         owner: Any
         if isinstance(device, Gpu) and device.is_cuda and value.device_name() != "cpu":

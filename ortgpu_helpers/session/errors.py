@@ -1,4 +1,7 @@
-"""Errors on loading, which are of ONNX Runtime's type and of ours at once."""
+"""Takes an error of ours and one of ONNX Runtime's (ORT's), and gives one that is of both types.
+
+A program written for ORT catches ORT's types, such as `InvalidProtobuf`. Ours name the fault.
+"""
 
 from functools import cache
 from typing import Any
@@ -8,6 +11,8 @@ from ..graph import io
 
 @cache
 def _type_of_both(first: type[Exception], second: type[Exception]) -> type[Exception]:
+    """Return a subclass of both, which has the name of the first and can be pickled."""
+
     def reduce(error: Exception) -> tuple[Any, ...]:
         return _make, (first, second, super(kind, error).__reduce__()[1])  # type: ignore[arg-type]
 
@@ -21,7 +26,7 @@ def _make(first: Any, second: Any, args: Any) -> Exception:
 
 
 def also(error: Exception, kind: type[Exception]) -> Exception:
-    """The same error, which `except kind` catches too if Python allows it."""
+    """Return the same error so that `except kind` catches it too, if the two types can mix."""
     if isinstance(error, kind):
         return error
     try:
@@ -33,7 +38,11 @@ def also(error: Exception, kind: type[Exception]) -> Exception:
 
 
 def joined(ours: Exception, theirs: Exception) -> Exception:
-    """`theirs` is ORT's refusal of the model as given, and `ours` what went wrong before."""
+    """Return one error for a model that neither we nor ORT could load.
+
+    `theirs` is ORT's refusal of the model as given, and `ours` is what went wrong before that. Ours
+    leads if it names a fault in the model or its files.
+    """
     if isinstance(ours, io.ModelError):
         ours.args = (f"{ours} ONNX Runtime says: {one_line(theirs)}",)
     if isinstance(ours, io.ModelError | OSError):
@@ -43,4 +52,5 @@ def joined(ours: Exception, theirs: Exception) -> Exception:
 
 
 def one_line(error: Exception) -> str:
+    """Return an error's message without its line breaks."""
     return " ".join(str(error).split())

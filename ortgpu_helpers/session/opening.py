@@ -126,7 +126,7 @@ class _Opener:
         recipe, outline, fault = self.recipe, Outline(self.recipe.ops), None
         try:
             outline = staging.outline(recipe)
-            if (outline.is_ours and not outline.sealed) or staging.is_huge(recipe):
+            if (outline.is_ours and not outline.ort_format_needs_us) or staging.is_huge(recipe):
                 return self._open_edited(outline)
         except (StringLoopError, OverwriteError, pipeline.UnfusedError):
             raise
@@ -155,7 +155,7 @@ class _Opener:
                 reason = "ONNX Runtime has the model untouched"
                 declined = (Outcome(*loop, "declined", reason) for loop in outline.loops)
                 opened.state.outcomes = {str(k): node for k, node in enumerate(declined)}
-        elif outline.sealed and opened.state.outcomes:
+        elif outline.ort_format_needs_us and opened.state.outcomes:
             opened.untouched = _ORT_FORMAT
         if opened.untouched and self.recipe.loops == "fused":
             raise pipeline.UnfusedError(

@@ -1,4 +1,4 @@
-"""Session options as plain data. ORT's own cannot be pickled."""
+"""Takes a session's options and gives plain data, and back. ONNX Runtime's cannot be pickled."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from .. import options
 from ..graph import io
 from ..ort import loader
-from . import narrow, probes
+from . import ml_dtypes_feeds, probes
 from .staging import Recipe
 
 _PROPERTIES = """enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse
@@ -18,15 +18,18 @@ _PROPERTIES = """enable_cpu_mem_arena enable_mem_pattern enable_mem_reuse
 
 
 def to_plain(recipe: Recipe) -> dict[str, Any] | None:
-    if (settings := recipe.settings) is None:
+    """Return all that can be read of the recipe's SessionOptions, or None if it has none."""
+    settings = recipe.settings
+    if settings is None:
         return None
     with recipe.source() as source:
         given = io.Given() if source.is_ort_format else recipe.given(source)
     if given.holds_external:
         raise TypeError("a session cannot be pickled if its options hold external initializers")
+    entries = {key: recipe.entry(key) for key in probes.entry_keys(settings)}
     return {
         "properties": {name: getattr(settings, name) for name in _PROPERTIES},
-        "entries": {key: x for key in probes.entry_keys(settings) if (x := recipe.entry(key))},
+        "entries": {key: value for key, value in entries.items() if value},
         "sizes_by_name": given.sizes_by_name,
         "sizes_by_denotation": given.sizes_by_denotation,
         "weights": given.weights,
@@ -34,21 +37,22 @@ def to_plain(recipe: Recipe) -> dict[str, Any] | None:
 
 
 def from_plain(plain: dict[str, Any] | None) -> tuple[Any, object]:
-    """The options, and what must live as long as their sessions."""
+    """Return new SessionOptions, and the weights that must live as long as their sessions."""
     if plain is None:
         return None, None
-    runtime, kept = loader.runtime(), []
+    runtime, weights = loader.runtime(), []
     settings = runtime.SessionOptions()
     for name, value in plain["properties"].items():
         setattr(settings, name, value)
     options.add(settings, plain["entries"], ())
-    for key in "name", "denotation":
-        for axis in plain.get(f"sizes_by_{key}", {}).items():
-            getattr(settings, f"add_free_dimension_override_by_{key}")(*axis)
+    for name, size in plain.get("sizes_by_name", {}).items():
+        settings.add_free_dimension_override_by_name(name, size)
+    for denotation, size in plain.get("sizes_by_denotation", {}).items():
+        settings.add_free_dimension_override_by_denotation(denotation, size)
     for name, array in plain.get("weights", {}).items():
-        value = narrow.to_ort(array)
-        kept.append(
-            runtime.OrtValue.ortvalue_from_numpy(value) if isinstance(value, np.ndarray) else value
-        )
-        settings.add_initializer(name, kept[-1])
-    return settings, kept
+        value = ml_dtypes_feeds.to_ort(array)
+        if isinstance(value, np.ndarray):
+            value = runtime.OrtValue.ortvalue_from_numpy(value)
+        settings.add_initializer(name, value)
+        weights.append(value)
+    return settings, weights

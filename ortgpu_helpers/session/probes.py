@@ -1,4 +1,9 @@
-"""Finds what `SessionOptions` hold but do not show, by opening tiny models with them."""
+"""Takes the caller's `SessionOptions`, and gives what they hold but have no getter for.
+
+That is their providers, config keys, sizes for open axes, and replacement weights. Each is found
+by opening a tiny model, called a probe, with those options, and seeing what ONNX Runtime (ORT)
+makes of it.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,10 +18,12 @@ from ..graph import io
 from ..graph.io import given, protos, weights
 from ..ort import loader, state
 from ..ort.state import State, Target
-from . import narrow
+from . import ml_dtypes_feeds
 
+_FATAL_ONLY = 4  # ORT's quietest log level
+_Axis = onnx.TensorShapeProto.Dimension
 _BYTE = onnx.TensorProto.UINT8
-# Entries that are about the real model, and what stands for them here.
+# These entries are about the real model. If one is set, a probe gets this harmless value instead.
 _NEUTRAL = {
     "ep.context_enable": "0",
     "session.collect_node_memory_stats_to_file": "",
@@ -27,19 +34,19 @@ _NEUTRAL = {
 
 @contextmanager
 def overruling_providers() -> Iterator[None]:
-    """ORT warns when `providers=` replaces those in the options. Ours include them."""
+    """Silence ORT's warning that `providers=` replaces those in the options. Ours include them."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Specified 'providers'")
         yield
 
 
 def _open(model: bytes, settings: Any, entries: dict[str, str], **keywords: Any) -> Any:
-    """It leaves no file, and logs nothing."""
+    """Open a probe with the caller's options, but so that it leaves no file and logs nothing."""
     entries = entries | {key: x for key, x in _NEUTRAL.items() if options.entry(settings, key)}
     quiet: Any = {
         "enable_profiling": False,
         "optimized_model_filepath": "",
-        "log_severity_level": 4,
+        "log_severity_level": _FATAL_ONLY,
     }
     with options.extended(settings, entries, **quiet) as changed, overruling_providers():
         return loader.runtime().InferenceSession(
@@ -48,42 +55,76 @@ def _open(model: bytes, settings: Any, entries: dict[str, str], **keywords: Any)
 
 
 def providers(settings: Any) -> options.Providers:
-    """Those from `add_provider`, `add_provider_for_devices` or a selection policy."""
+    """Return the providers that were added to the options, or that their policy selects."""
     with plugin.keeping_gpu():
         session = _open(loader.empty_model(), settings, {})
-        names, found = session.get_providers(), session.get_provider_options()
+        names, provider_options = session.get_providers(), session.get_provider_options()
         del session
     names = names[:-1] or names  # ORT adds the CPU provider by itself.
-    return options.providers_of([(name, found.get(name, {})) for name in names], None)
+    return options.providers_of([(name, provider_options.get(name, {})) for name in names], None)
 
 
 def entry_keys(settings: Any) -> list[str]:
-    """Only a provider is shown them."""
+    """Return the keys of the options' config entries. ORT lists them only to a provider."""
     ours = plugin.register_target(Target(device.get("cpu"), "host"))
-    token = state.pending.set(made := State())
+    provider_state = State()
+    token = state.pending.set(provider_state)
     with suppress(Exception):  # By then the provider has been made.
         _open(loader.empty_model(), settings, {}, providers=[ours])
     state.pending.reset(token)
-    return list(made.config)
+    return list(provider_state.config)
 
 
 def given_for(source: io.Source, settings: Any, disabled_optimizers: Any) -> io.Given:
-    """The sizes and weights that the options give this model."""
-    held = _holds_external(settings)
-    own = source.proto.graph.initializer if held else ()
-    external = [x for x in own if weights.location_of(x) not in ("", weights.INSIDE)]
-    needs_folder = external and not options.entry(settings, io.FOLDER_ENTRY)
-    entries = {io.FOLDER_ENTRY: str(source.folder)} if needs_folder else {}
-    return _ask(source.proto, settings, disabled_optimizers, external, entries, held)
+    """Return the sizes and weights that the options give this model.
+
+    The probe has one input with an axis for each open size, and an empty weight for each of the
+    model's. ORT fixes the former and replaces the latter wherever the options say so.
+    """
+    proto, holds_external = source.proto, _holds_external(settings)
+    # Options that hold external weights make ORT refuse any model that lacks one of them.
+    external = _external_initializers(proto) if holds_external else []
+    entries = {}
+    if external and not options.entry(settings, io.FOLDER_ENTRY):
+        entries[io.FOLDER_ENTRY] = str(source.folder)
+    axes = _distinct_open_axes(proto)
+    external_names = {tensor.name for tensor in external}
+    names = [name for name in _weight_names(proto) if name not in external_names]
+
+    session = _open(
+        _probe_model(proto.ir_version, axes, external, names),
+        settings,
+        entries,
+        providers=_cheapest(settings),
+        disabled_optimizers=disabled_optimizers,
+    )
+    shape = session.get_inputs()[0].shape
+    sizes = [(axis, size) for axis, size in zip(axes, shape, strict=True) if isinstance(size, int)]
+    # ORT's Python would insist on being fed the input.
+    values = session._sess.run_with_ort_values({}, names, None) if names else ()
+    return io.Given(
+        {axis.dim_param: size for axis, size in sizes if axis.dim_param},
+        {axis.denotation: size for axis, size in sizes if axis.denotation},
+        {
+            name: ml_dtypes_feeds.to_numpy(value)
+            for name, value in zip(names, values, strict=True)
+            if (value.element_type(), value.shape()) != (_BYTE, [0])
+        },
+        holds_external,
+    )
 
 
 def _holds_external(settings: Any) -> bool:
-    """If they do, ORT objects to a stranger's weights before it looks for their file."""
+    """Return whether the options hold external weights, from `add_external_initializers`.
+
+    The probe has one external weight whose file is missing. If the options hold any, ORT objects
+    that they do not match the model, before it looks for that file. Only its text tells which.
+    """
     probe = onnx.ModelProto.FromString(loader.empty_model())
     probe.graph.output.append(helper.make_tensor_value_info("ortgpu ?", _BYTE, None))
-    stranger = probe.graph.initializer.add(name="ortgpu ?", data_type=_BYTE, dims=[1])
-    stranger.data_location = stranger.EXTERNAL
-    stranger.external_data.add(key="location", value="ortgpu has no such file")
+    missing = probe.graph.initializer.add(name="ortgpu ?", data_type=_BYTE, dims=[1])
+    missing.data_location = missing.EXTERNAL
+    missing.external_data.add(key="location", value="ortgpu has no such file")
     try:
         _open(probe.SerializeToString(), settings, {}, providers=_cheapest(settings))
     except Exception as error:
@@ -92,57 +133,55 @@ def _holds_external(settings: Any) -> bool:
 
 
 def _cheapest(settings: Any) -> list[str] | None:
-    """Naming a provider keeps an accelerator of the options' from starting."""
+    """Return the `providers` that keep an accelerator in the options from starting for a probe."""
     on_cpu = settings.has_providers() and options.entry(settings, options.NO_CPU_ENTRY) != "1"
-    return ["CPUExecutionProvider"] if on_cpu else None
+    return [plugin.CPU_PROVIDER] if on_cpu else None
 
 
-def _ask(
-    proto: onnx.ModelProto,
-    settings: Any,
-    disabled_optimizers: Any,
-    external: list[onnx.TensorProto],
-    entries: dict[str, str],
-    held: bool,
-) -> io.Given:
-    """The probe has an input for each open size, and an empty output for each weight's name."""
+def _external_initializers(proto: onnx.ModelProto) -> list[onnx.TensorProto]:
+    embedded = "", weights.INSIDE
+    return [x for x in proto.graph.initializer if weights.location_of(x) not in embedded]
+
+
+def _distinct_open_axes(proto: onnx.ModelProto) -> list[_Axis]:
+    """Return one axis for each name, and one for each denotation, of the inputs' open axes."""
+    axes = list(given.open_axes(proto))
+    by_name = [_Axis(dim_param=text) for text in _texts(axis.dim_param for axis in axes)]
+    return by_name + [_Axis(denotation=text) for text in _texts(axis.denotation for axis in axes)]
+
+
+def _weight_names(proto: onnx.ModelProto) -> list[str]:
+    """Return the names of the initializers and Constants of every graph."""
+    names = [tensor.name for graph in protos.graphs(proto) for tensor in graph.initializer]
+    for node in protos.nodes(proto):
+        if node.op_type == "Constant":
+            names += node.output
+    return _texts(names)
+
+
+def _probe_model(
+    ir_version: int, axes: list[_Axis], external: list[onnx.TensorProto], names: list[str]
+) -> bytes:
+    """Return a model with one input of these axes, whose outputs are that and all its weights."""
     probe = onnx.ModelProto.FromString(loader.empty_model())
-    graph, taken = probe.graph, {tensor.name for tensor in external}
-    probe.ir_version = max(probe.ir_version, proto.ir_version)
-    axis_of, sizes_open = onnx.TensorShapeProto.Dimension, list(given.open_axes(proto))
-    axes = [axis_of(dim_param=text) for text in _texts(a.dim_param for a in sizes_open)]
-    axes += [axis_of(denotation=text) for text in _texts(a.denotation for a in sizes_open)]
-    del graph.output[:], graph.input[0].type.tensor_type.shape.dim[:]
-    graph.input[0].name = "ortgpu sizes"
-    graph.input[0].type.tensor_type.shape.dim.extend(axes)
-    found = [tensor.name for inner in protos.graphs(proto) for tensor in inner.initializer]
-    found += (x for n in protos.nodes(proto) if n.op_type == "Constant" for x in n.output)
-    names = _texts(found)
-    blanks = (onnx.TensorProto(name=x, data_type=_BYTE, dims=[0]) for x in names if x not in taken)
-    graph.initializer.extend([*external, *blanks])
-    graph.output.extend(
-        helper.make_tensor_value_info(t.name, t.data_type, None) for t in graph.initializer
-    )
-    graph.output.append(graph.input[0])
-    keywords = {"providers": _cheapest(settings), "disabled_optimizers": disabled_optimizers}
-    session = _open(probe.SerializeToString(), settings, entries, **keywords)
-    shape = session.get_inputs()[0].shape
-    sizes = [(axis, size) for axis, size in zip(axes, shape, strict=True) if isinstance(size, int)]
-    asked = [name for name in names if name not in taken]
-    # ORT's Python would insist on the input.
-    values = session._sess.run_with_ort_values({}, asked, None) if asked else ()
-    return io.Given(
-        {axis.dim_param: size for axis, size in sizes if axis.dim_param},
-        {axis.denotation: size for axis, size in sizes if axis.denotation},
-        {
-            name: narrow.to_numpy(value)
-            for name, value in zip(asked, values, strict=True)
-            if (value.element_type(), value.shape()) != (_BYTE, [0])
-        },
-        held,
-    )
+    probe.ir_version = max(probe.ir_version, ir_version)
+    graph = probe.graph
+    (sizes,) = graph.input
+    sizes.name = "ortgpu sizes"
+    del sizes.type.tensor_type.shape.dim[:]
+    sizes.type.tensor_type.shape.dim.extend(axes)
+    graph.initializer.extend(external)
+    graph.initializer.extend(onnx.TensorProto(name=x, data_type=_BYTE, dims=[0]) for x in names)
+    del graph.output[:]
+    for tensor in graph.initializer:
+        graph.output.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, None))
+    graph.output.append(sizes)
+    return probe.SerializeToString()
 
 
-def _texts(found: Iterable[object]) -> list[str]:
-    """Protobuf gives bytes for a name that is not UTF-8, which Python could not pass to ORT."""
-    return [text for text in dict.fromkeys(found) if text and isinstance(text, str)]
+def _texts(names: Iterable[object]) -> list[str]:
+    """Return each name once, but not one that is empty or that Python could not pass to ORT.
+
+    Protobuf gives bytes for a name that is not UTF-8.
+    """
+    return [text for text in dict.fromkeys(names) if text and isinstance(text, str)]

@@ -1,4 +1,4 @@
-"""What ran where, and why."""
+"""The `Report` of a session: what ran where and why, as fields, as text and as HTML."""
 
 import html
 from collections.abc import Iterator, Sequence
@@ -25,13 +25,16 @@ class Report:
     untouched: str = ""  # why ORT got the model as it was given, although it has loops
 
     def _heading(self) -> list[str]:
-        return [
+        lines = [
             f"Device: {self.device}, in {self.mode} mode ({self.device_reason})",
             f"Providers: {', '.join(self.providers)}",
-            *[f"Untouched: {printable(self.untouched)}"] * bool(self.untouched),
         ]
+        if self.untouched:
+            lines.append(f"Untouched: {printable(self.untouched)}")
+        return lines
 
     def _tables(self) -> Iterator[tuple[Sequence[str], Rows]]:
+        """Yield the header and the rows of each table."""
         rows = [(n.name, n.op_type, n.path, n.scope or "", n.reason) for n in self.nodes]
         yield ("node", "op", "path", "scope", "reason"), rows or [("no Loop or Scan",)]
         if changes := self.rewrites + self.repairs:

@@ -1,4 +1,9 @@
-"""What ONNX Runtime is to load for a session: the model with our edits, or as it was given."""
+"""Takes a `Recipe`, and gives a `Loading`: the model that ONNX Runtime (ORT) is to load.
+
+A `Recipe` holds the arguments of a session. `outline` takes a quick look at its model, to see
+whether there is work for us. If so, `edited` rewrites, fuses and repairs the model. If not,
+`untouched` passes it on as it was given.
+"""
 
 import gc
 import os
@@ -9,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from .. import options, pipeline
@@ -18,8 +24,8 @@ from ..fuse import aot
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
 from ..graph import io, ops
-from ..graph.io import given, outermost, protos, weights
-from ..graph.io.source import MOST_BYTES
+from ..graph.io import given, outermost, protos
+from ..graph.io.source import MAX_MODEL_BYTES
 from ..graph.records import Rewrite
 from ..graph.repair import repair
 from ..ort import loader
@@ -28,25 +34,26 @@ from ..ort.fallback import Stepwise
 from ..ort.state import Branch, State, Target
 from . import probes
 
-_LOOPS = ops.ITERATING
 _CONTEXT_PATH = "ep.context_file_path"
 _DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
-_HOPELESS = 20 * protos.MAX_NODES  # ORT would run out of memory while it inlines functions.
-_MUCH_GARBAGE = 2**24
+# Past this many nodes, ORT would run out of memory while it inlines a model's functions.
+_MAX_NODES_FOR_ORT = 20 * protos.MAX_NODES
+# A graph of this size, without its weights, leaves enough garbage to be worth a full collection.
+_MIN_COLLECTED_BYTES = 2**24
 
 
 def _folder_serves_paths() -> bool:
-    """Older ORTs heed the entry that names the weights' folder only for a model in memory."""
+    """Return whether ORT heeds the entry for the weights' folder if the model is a path too."""
     return loader.version_of(loader.runtime().__version__) >= (1, 28)
 
 
 class NotForOrt(io.ModelError):
-    """Handed the model, ORT could crash or never return."""
+    """The model must not reach ORT even untouched, as ORT could crash or never return."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What the caller asked for."""
+    """The arguments of a session, from which it can be opened any number of times."""
 
     model: Path | bytes
     settings: Any  # its SessionOptions, or None
@@ -58,16 +65,18 @@ class Recipe:
     tries_loops: bool = False  # Before a loop is left to ORT, see whether ORT can open it alone.
 
     def entry(self, key: str) -> str:
+        """Return a config entry of the options, or "" if it is not set."""
         return options.entry(self.settings, key)
 
     @property
     def folder(self) -> Path | None:
-        """That of the model's side files."""
+        """The folder of a compiled model's side files, if it is known."""
         path = self.model if isinstance(self.model, Path) else self.entry(_CONTEXT_PATH)
         return Path(path).parent if path else None
 
     @property
     def saves(self) -> bool:
+        """Whether the options have ORT save the optimized model."""
         return bool(self.settings and self.settings.optimized_model_filepath)
 
     @property
@@ -84,30 +93,32 @@ class Recipe:
 
     @property
     def reads_config(self) -> bool:
-        """Then ORT may replace the session's options, and what we add to them, by the model's."""
+        """Whether ORT may replace the options, and our additions, by those in the model."""
         default = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
         return int(self.keywords.get("read_config_from_model", default)) == 1
 
     def source(self) -> io.Source:
+        """Return the model, with its external data where ORT would look for it."""
         folder = self.entry(io.FOLDER_ENTRY)
         if isinstance(self.model, bytes):
             return io.Source(self.model, folder or self.folder)
         return io.Source(self.model, folder if _folder_serves_paths() else None)
 
     def given(self, source: io.Source) -> io.Given:
+        """Return the sizes and weights that the options give the model."""
         if self.settings is None:
             return io.Given()
         return probes.given_for(source, self.settings, self.keywords.get("disabled_optimizers"))
 
     def context_path(self) -> str:
-        """Where ORT saves a compiled model, if it is to."""
+        """Return where the options have ORT save a compiled model, or "" if they do not."""
         if self.entry("ep.context_enable") != "1":
             return ""
         stem = self.model.with_suffix("") if isinstance(self.model, Path) else None
         return self.entry(_CONTEXT_PATH) or (f"{stem}_ctx.onnx" if stem else "")
 
     def outputs(self) -> Iterator[Path]:
-        """The files that the options have ORT write."""
+        """Yield the files that the options have ORT write."""
         optimized = self.settings.optimized_model_filepath if self.settings else ""
         for path, kind in (optimized, "session.optimized"), (self.context_path(), "ep.context"):
             if path:
@@ -120,30 +131,31 @@ class Recipe:
 class Outline:
     """What a first look at a model tells."""
 
-    ops: tuple[CustomOp, ...] = ()  # those of ours that it uses
-    foreign_ops: bool = True  # It may use another library's.
-    loops: list[tuple[str, str]] = field(default_factory=list)  # names and operators
+    ops: tuple[CustomOp, ...] = ()  # the custom ops of ours that it uses
+    foreign_ops: bool = True  # It may use another library's custom ops.
+    loops: list[tuple[str, str]] = field(default_factory=list)  # each one's name and operator
     stored: bool = False  # It has loops that only our provider runs.
-    sealed: bool = False  # It is in ORT's format, and has work for our provider.
+    ort_format_needs_us: bool = False  # It is in ORT's format, and has work for our provider.
 
     @property
     def is_ours(self) -> bool:
+        """Whether the model has any work for us."""
         return bool(self.ops or self.loops or self.stored)
 
 
 def outline(recipe: Recipe) -> Outline:
-    """A model with nothing for us in it is not even parsed."""
+    """Take a first look at the model. One with no work for us is not even parsed."""
     with recipe.source() as source:
         if outputs := list(recipe.outputs()):
             io.refuse_overwrite(outputs, pipeline.files_of(source))
-        wanted = [*_LOOPS, "EPContext", *(op.name for op in recipe.ops)]
+        wanted = [*ops.ITERATING, "EPContext", *(op.name for op in recipe.ops)]
         built_in = source.may_import(BUILT_IN[0].domain)
         if source.is_ort_format:
-            return Outline(recipe.ops, sealed=built_in or source.may_use(wanted))
+            return Outline(recipe.ops, ort_format_needs_us=built_in or source.may_use(wanted))
         if source.has_functions:
             parsed = source.proto
             try:
-                protos.check_limits(parsed, _HOPELESS, _HOPELESS)
+                protos.check_limits(parsed, _MAX_NODES_FOR_ORT, _MAX_NODES_FOR_ORT)
             except io.ModelError as error:
                 raise NotForOrt(*error.args) from None
         if not built_in and not source.may_use(wanted):
@@ -151,53 +163,63 @@ def outline(recipe: Recipe) -> Outline:
         nodes = list(protos.nodes(source.proto))
         return Outline(
             *options.ops_for(source.proto, recipe.ops),
-            [(str(node.name), node.op_type) for node in nodes if node.op_type in _LOOPS],
-            any(
-                a.name == "source" and a.s == stored.SOURCE.encode()
-                for node in nodes
-                if node.op_type == "EPContext"
-                for a in node.attribute
-            ),
+            [(str(node.name), node.op_type) for node in nodes if node.op_type in ops.ITERATING],
+            any(map(_is_stored_loop, nodes)),
         )
+
+
+def _is_stored_loop(node: onnx.NodeProto) -> bool:
+    """Return whether this is an EPContext node that we made."""
+    if node.op_type != "EPContext":
+        return False
+    return any(a.name == "source" and a.s == stored.SOURCE.encode() for a in node.attribute)
 
 
 @dataclass
 class Loading:
+    """The model for ORT, what its session needs, and the records of our edits for the report."""
+
     model: str | bytes
-    entries: dict[str, str] = field(default_factory=dict)  # to add to the session's
+    entries: dict[str, str] = field(default_factory=dict)  # config entries to add to the options
     with_us: bool = False  # Our provider is in the session.
-    claims: bool = True  # It may take nodes.
+    claims: bool = True  # Our provider may take nodes.
     rewrites: list[Rewrite] = field(default_factory=list)
     repairs: list[Rewrite] = field(default_factory=list)
-    unfused: dict[str, str] = field(default_factory=dict)
+    unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
     switches: dict[str, Branch] = field(default_factory=dict)
 
 
-def untouched(recipe: Recipe, found: Outline) -> Loading:
+def untouched(recipe: Recipe, model_outline: Outline) -> Loading:
+    """Return the model as it was given."""
     model = recipe.model if isinstance(recipe.model, bytes) else str(recipe.model)
-    return Loading(model, with_us=bool(found.ops) or found.sealed)
+    return Loading(model, with_us=bool(model_outline.ops) or model_outline.ort_format_needs_us)
 
 
 def is_huge(recipe: Recipe) -> bool:
-    """ORT cannot read it as it is."""
-    return isinstance(recipe.model, bytes) and len(recipe.model) > MOST_BYTES
+    """Return whether the model is past protobuf's limit, so that ORT cannot read it as it is."""
+    return isinstance(recipe.model, bytes) and len(recipe.model) > MAX_MODEL_BYTES
 
 
 @contextmanager
-def edited(recipe: Recipe, found: Outline, target: Target, *, saved: bool) -> Iterator[Loading]:
-    """With `saved`, it is a model that ORT can save: unfused, with its weights as given."""
+def edited(
+    recipe: Recipe, model_outline: Outline, target: Target, *, saved: bool
+) -> Iterator[Loading]:
+    """Yield the model with our edits. Its session must be made inside the block.
+
+    With `saved`, it is a model that ORT can save: unfused, and with its weights where they were.
+    """
     with ExitStack() as stack:
         with recipe.source() as source, _without_collections():
-            plan = _edit(recipe, found, target, saved, source, stack)
+            plan = _edit(recipe, model_outline, target, saved, source, stack)
             garbage = source.parsed_bytes
-        if garbage > _MUCH_GARBAGE:
+        if garbage > _MIN_COLLECTED_BYTES:
             gc.collect()  # A graph is full of cycles, and ORT's own peak comes next.
         yield plan
 
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """They would take nearly half of the time for a large model, and free little."""
+    """Pause the garbage collector, which would take nearly half of the time and free little."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -208,60 +230,84 @@ def _without_collections() -> Iterator[None]:
 
 
 def _edit(
-    recipe: Recipe, found: Outline, target: Target, saved: bool, source: io.Source, stack: ExitStack
+    recipe: Recipe,
+    model_outline: Outline,
+    target: Target,
+    saved: bool,
+    source: io.Source,
+    stack: ExitStack,
 ) -> Loading:
-    extra = recipe.given(source)
-    staged = signals.interruptible(partial(pipeline.load, source, recipe.folder, extra))
+    """Load and edit the model. `stack` keeps any temporary file until ORT has read it."""
+    from_options = recipe.given(source)
+    staged = signals.interruptible(partial(pipeline.load, source, recipe.folder, from_options))
     model = staged.model
     if target.gpu:
         kernels = stored.read_kernels(model, staged.folder)
         target.gpu.preload(aot.matching(kernels, target.gpu.limits.arch))
-    loops = "helpers" if saved else recipe.loops
     transform = partial(
         pipeline.transform,
         staged,
         optimize=recipe.optimize,
-        loops=loops,
+        loops="helpers" if saved else recipe.loops,
         backend=backend_for(target.device, standalone=target.mode == "standalone"),
         switches=target.mode if _allows_switches(recipe) else None,
         ort_runs=lambda loop: not recipe.tries_loops or Stepwise(loop, target, State()).is_possible,
     )
     signals.interruptible(transform)
-    given.release(model, extra)
+    given.release(model, from_options)
     if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
         staged.repairs = repair(model)
     if not (staged.has_loops or staged.repairs or is_huge(recipe)):
-        return untouched(recipe, found)
-    as_given = saved or extra.holds_external or recipe.reads_config
+        return untouched(recipe, model_outline)
+
+    as_given = saved or from_options.holds_external or recipe.reads_config
     if recipe.folds_constants and not as_given:
-        outermost.restore(model, weights.Embedded)
-    ready = stack.enter_context(
+        outermost.restore_embedded(model)
+    for_ort = stack.enter_context(
         io.for_ort(model, as_given=as_given, folder_serves_paths=_folder_serves_paths())
     )
-    entries = dict(ready.config)
+    return Loading(
+        for_ort.data,
+        _entries(recipe, for_ort),
+        with_us=True,
+        claims=bool(model_outline.ops) or any(map(_may_be_claimed, model.graph.all_nodes())),
+        rewrites=staged.rewrites,
+        repairs=staged.repairs,
+        unfused=staged.unfused,
+        switches={
+            name: Branch(switch.sources, switch.choice.name or "", switch.loops())
+            for name, switch in staged.switches.items()
+        },
+    )
+
+
+def _entries(recipe: Recipe, for_ort: io.OrtModel) -> dict[str, str]:
+    """Return the config entries that make up for ORT not knowing the model's own path."""
+    entries = dict(for_ort.config)
     if entries and recipe.reads_config:
         raise io.ModelError("With read_config_from_model, only the file leads to external weights.")
-    theirs = recipe.entry(io.FOLDER_ENTRY)
-    if theirs and str(Path(theirs).resolve()) == entries.get(io.FOLDER_ENTRY):
+    callers_folder = recipe.entry(io.FOLDER_ENTRY)
+    if callers_folder and str(Path(callers_folder).resolve()) == entries.get(io.FOLDER_ENTRY):
         del entries[io.FOLDER_ENTRY]  # ORT logs a warning for an entry that is set twice.
     if path := recipe.context_path():
         entries[_CONTEXT_PATH] = path
-    nodes = list(model.graph.all_nodes())
-    claims = any(stored.is_ours(n) or (ops.is_loop(n) and _of_tensors(n)) for n in nodes)
-    branches = {
-        name: Branch(s.sources, s.choice.name or "", s.loops())
-        for name, s in staged.switches.items()
-    }
-    records = staged.rewrites, staged.repairs, staged.unfused, branches
-    return Loading(ready.data, entries, True, claims or bool(found.ops), *records)
+    return entries
 
 
 def _allows_switches(recipe: Recipe) -> bool:
-    """A compiled model may hold none. A plain loop needs the CPU, if only for its sizes."""
+    """Return whether a fused loop may keep its plain form beside it, for shapes that it refuses.
+
+    The stored format has no place for that. And a plain loop needs the CPU, if only for its sizes.
+    """
     return "1" not in (recipe.entry("ep.context_enable"), recipe.entry(options.NO_CPU_ENTRY))
 
 
-def _of_tensors(loop: ir.Node) -> bool:
-    """False only for a loop that the provider is sure to decline."""
-    held = [*ops.reads(loop), *loop.outputs, *(x for g in ops.subgraphs(loop) for x in g.inputs)]
-    return not any(isinstance(value.type, ir.SequenceType | ir.OptionalType) for value in held)
+def _may_be_claimed(node: ir.Node) -> bool:
+    """Return whether a node is a fused loop, or a plain one that our provider may take."""
+    if stored.is_ours(node):
+        return True
+    if not ops.is_loop(node):
+        return False
+    body_inputs = [value for graph in ops.subgraphs(node) for value in graph.inputs]
+    values = [*ops.reads(node), *node.outputs, *body_inputs]
+    return not any(isinstance(value.type, ir.SequenceType | ir.OptionalType) for value in values)

@@ -10,6 +10,7 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers.graph import io
+from ortgpu_helpers.graph.io import handover
 from ortgpu_helpers.ort import loader
 from tests.front.cells import EYE, FEEDS, cell, check_cell, no_loop, options, paths, saved
 from tests.support import assert_same, model
@@ -25,9 +26,8 @@ def way(request):
 
 @pytest.fixture
 def spilling(monkeypatch):
-    """Every weight counts as large."""
-    monkeypatch.setattr(io, "_MOST_HANDED_OVER", 0)
-    monkeypatch.setattr(io, "_OWN_FILE", 0)
+    """Every model reaches ORT through a file."""
+    monkeypatch.setattr(handover, "_MAX_IN_MEMORY_BYTES", 0)
 
 
 @pytest.mark.parametrize("where", ["main", "body", "constant"])

@@ -4,6 +4,8 @@ import signal
 import tempfile
 import time
 
+import ml_dtypes
+import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
@@ -13,7 +15,7 @@ from ortgpu_helpers import cli
 from ortgpu_helpers.graph import io
 from tests.front.cells import EYE, cell, check_cell, options, paths, saved
 from tests.front.test_untouched import check_table, table
-from tests.support import python
+from tests.support import model, python
 
 
 def linked(path):
@@ -36,6 +38,24 @@ def test_stock_ort_reads_an_optimized_model_through_links(tmp_path, make):
     onnx.save(oh.optimize(make()), path, save_as_external_data=True, convert_attribute=True)
     check_cell(ort.InferenceSession(linked(path)))
     assert paths(check_cell(oh.InferenceSession(path, device="cpu", loops="fused"))) == ["fused"]
+
+
+@pytest.mark.parametrize("dtype", ["i1", ml_dtypes.int4])
+def test_stock_ort_reads_optimized_quantised_weights_through_links(tmp_path, dtype):
+    made = model(
+        """g (float[B, 64] h, float[T, B, 64] x) => (float[B, 64] y) {
+          y = Scan(h, x) <num_scan_inputs = 1,
+              body = b (float[B, 64] s, float[B, 64] v) => (float[B, 64] next) {
+            w = DequantizeLinear<axis = 0, block_size = 32>(q, scales)
+            m = MatMul(s, w)  next = Add(m, v) }> }""",
+        21,
+    )
+    for name, array in ("q", np.eye(64).astype(dtype)), ("scales", np.ones((2, 64), "f4")):
+        made.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    (path := tmp_path / "snapshot" / "m.onnx").parent.mkdir()
+    onnx.save(oh.optimize(made), path, save_as_external_data=True, convert_attribute=True)
+    feeds = {"h": np.ones((1, 64), "f4"), "x": np.ones((2, 1, 64), "f4")}
+    np.testing.assert_allclose(ort.InferenceSession(linked(path)).run(None, feeds)[0], 3, 1e-2)
 
 
 @pytest.mark.parametrize("where", ["main", "body", "constant"])

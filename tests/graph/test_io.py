@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from ortgpu_helpers.graph import io
-from ortgpu_helpers.graph.io import protos, wire
+from ortgpu_helpers.graph.io import handover, protos, weights, wire
 from ortgpu_helpers.graph.repair import repair
 from ortgpu_helpers.graph.rewrite.engine import rewrite
 from tests.graph.support import assert_same, data, optimized, parse, run, session
@@ -70,15 +70,15 @@ def test_files_that_are_links_into_a_store(tmp_path):
 
 
 def test_large_embedded_weights_go_through_a_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(io, "_MOST_HANDED_OVER", 1000)
+    monkeypatch.setattr(handover, "_MAX_IN_MEMORY_BYTES", 1000)
     got, size = results(io.load(weighted()))
     assert_same(got, WANT)
     assert size < OUTER.nbytes
 
 
 def test_embedded_weights_that_no_model_can_hold_go_through_files(monkeypatch):
-    monkeypatch.setattr(io, "MOST_EMBEDDED", 1000)
-    monkeypatch.setattr(io, "_OWN_FILE", 1000)
+    monkeypatch.setattr(weights, "MAX_EMBEDDED_BYTES", 1000)
+    monkeypatch.setattr(handover, "_MIN_FILE_BYTES", 1000)
     got, size = results(io.load(weighted()))
     assert_same(got, WANT)
     assert size < OUTER.nbytes

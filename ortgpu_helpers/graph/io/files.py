@@ -1,4 +1,4 @@
-"""Keeps what is written away from what is read."""
+"""Takes the paths that a command reads and writes, and keeps outputs from replacing inputs."""
 
 import os
 from collections.abc import Collection, Iterable
@@ -10,12 +10,14 @@ class OverwriteError(ValueError):
 
 
 def same_file(path: Path, among: Iterable[Path]) -> Path | None:
-    """The one that is this file, by whatever name or link."""
-    existing = filter(os.path.exists, among) if path.exists() else ()
-    return next(filter(path.samefile, existing), None)
+    """Return the path that leads to the same file, by whatever name or link, or None."""
+    if not path.exists():
+        return None
+    return next(filter(path.samefile, filter(os.path.exists, among)), None)
 
 
 def refuse_overwrite(outputs: Iterable[Path], inputs: Collection[Path]) -> None:
+    """Raise `OverwriteError` if any output is one of the inputs."""
     for output in outputs:
-        if found := same_file(output, inputs):
-            raise OverwriteError(f"Cannot write {str(output)!r}: it is the input {str(found)!r}.")
+        if victim := same_file(output, inputs):
+            raise OverwriteError(f"Cannot write {str(output)!r}: it is the input {str(victim)!r}.")

@@ -1,4 +1,8 @@
-"""What a caller gives beside the model: sizes for open axes, and weights."""
+"""Takes the sizes and weights that a session's options give, and writes them into the model.
+
+ONNX Runtime (ORT) would apply them only after our edits. By then a rewrite may have renamed or
+folded a weight, and the loop compiler would have missed the sizes.
+"""
 
 from __future__ import annotations
 
@@ -17,68 +21,86 @@ from ..edit.build import new_value
 
 @dataclass(frozen=True)
 class Given:
+    """What the caller's SessionOptions hold for one model."""
+
     sizes_by_name: Mapping[str, int] = field(default_factory=dict)
     sizes_by_denotation: Mapping[str, int] = field(default_factory=dict)
-    weights: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # in place of the model's
-    # ORT will fill in the main graph's external weights, which it finds by name or location.
+    weights: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """These take the place of the model's weights with the same names."""
     holds_external: bool = False
+    """Whether ORT will fill in the main graph's external weights, by their names or locations."""
 
 
 def open_axes(proto: onnx.ModelProto) -> Iterator[onnx.TensorShapeProto.Dimension]:
+    """Yield each axis of the model's inputs that has no fixed size."""
     for value in proto.graph.input:
         yield from (d for d in value.type.tensor_type.shape.dim if not d.HasField("dim_value"))
 
 
 def fix_sizes(proto: onnx.ModelProto, given: Given) -> None:
     """Put the sizes into the inputs, and what ORT would infer from them into the outputs."""
-    fixed = False
+    any_fixed = False
     for axis in open_axes(proto):
         by_name = given.sizes_by_name.get(axis.dim_param)
-        if (size := given.sizes_by_denotation.get(axis.denotation, by_name)) is not None:
-            axis.dim_value, fixed = size, True
-    if not fixed:
+        size = given.sizes_by_denotation.get(axis.denotation, by_name)
+        if size is not None:
+            axis.dim_value = size
+            any_fixed = True
+    if not any_fixed:
         return
-    inferred = onnx.shape_inference.infer_shapes(proto).graph.output
-    for output, found in zip(proto.graph.output, inferred, strict=True):
-        axes = (value.type.tensor_type.shape.dim for value in (output, found))
-        for declared, known in zip(*axes, strict=False):
-            if known.HasField("dim_value"):
-                declared.dim_value = known.dim_value
+    inferred_outputs = onnx.shape_inference.infer_shapes(proto).graph.output
+    for output, inferred in zip(proto.graph.output, inferred_outputs, strict=True):
+        axes = output.type.tensor_type.shape.dim
+        for axis, inferred_axis in zip(axes, inferred.type.tensor_type.shape.dim, strict=False):
+            if inferred_axis.HasField("dim_value"):
+                axis.dim_value = inferred_axis.dim_value
 
 
 def substitute(model: ir.Model, weights: Mapping[str, NDArray[Any]]) -> None:
-    """ORT would only do it for a weight that keeps its name and stays in host memory."""
-    for graph in model.graphs() if weights else ():
+    """Put these arrays in place of the initializers and Constants with the same names.
+
+    ORT would do that only for a weight that keeps its name and stays in host memory.
+    """
+    if not weights:
+        return
+    for graph in model.graphs():
         for name in weights.keys() & graph.initializers.keys():
-            value, tensor = graph.initializers[name], ir.tensor(weights[name], name=name)
-            value.const_value = tensor
+            value = graph.initializers[name]
+            value.const_value = ir.tensor(weights[name], name=name)
             if not value.is_graph_input():
-                value.shape = ir.Shape(tensor.shape.numpy())
+                value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in graph:
-            if ops.op(node) == "Constant" and (found := node.outputs[0].name or "") in weights:
+            constant_name = node.outputs[0].name if ops.op(node) == "Constant" else None
+            if constant_name and constant_name in weights:
+                tensor = ir.tensor(weights[constant_name])
                 node.attributes.clear()
-                node.attributes["value"] = ir.AttrTensor("value", ir.tensor(weights[found]))
+                node.attributes["value"] = ir.AttrTensor("value", tensor)
 
 
 def pin(model: ir.Model) -> None:
-    """Until `release`, external weights pass for inputs, which no rule reads, moves or renames."""
-    model.meta["pinned"] = pinned = [
+    """List external weights as inputs until `release`, so no rule reads, moves or renames them."""
+    pinned = [
         value
         for value in model.graph.initializers.values()
         if isinstance(value.const_value, ir.ExternalTensor) and not value.is_graph_input()
     ]
+    model.meta["pinned"] = pinned
     model.graph.inputs.extend(pinned)
 
 
 def release(model: ir.Model, given: Given) -> None:
-    """After the edits: undo `pin`, and keep new constants from taking a given weight's name."""
+    """Undo `pin` once the edits are done, and free the names of the given weights.
+
+    If a node's output had such a name, and ORT folded it to a constant, ORT would replace that too.
+    """
     if given.weights:
-        for value in (x for node in model.graph.all_nodes() for x in node.outputs):
-            if value.name in given.weights and not value.is_graph_output():
-                value.name = new_value().name
+        for node in model.graph.all_nodes():
+            for value in node.outputs:
+                if value.name in given.weights and not value.is_graph_output():
+                    value.name = new_value().name
         names.make_unique(model)
     pinned = dict.fromkeys(model.meta.pop("pinned", ()))
     model.graph.inputs[:] = [value for value in model.graph.inputs if value not in pinned]
     for value in pinned:
-        if not ops.is_used(value):  # ORT would drop it, and then miss it.
+        if not ops.is_used(value):  # ORT would drop the weight, and then fail to fill it in.
             model.graph.append(ir.node("Shape", [value], name=""))

@@ -1,4 +1,8 @@
-"""What is done on the ModelProto itself: limits, and what onnx-ir cannot represent."""
+"""Takes a `ModelProto`, and makes it safe for onnx-ir to read.
+
+It refuses models past our limits, and removes what onnx-ir cannot represent: text that is not
+UTF-8, sparse tensors, and the map and opaque types, which this module calls "exotic".
+"""
 
 from __future__ import annotations
 
@@ -13,47 +17,54 @@ from onnx import numpy_helper
 from ..records import ModelError
 
 MAX_NODES = 500_000
-"""Over all graphs, with local functions counted at each call."""
+"""The nodes in all graphs, with a function's counted at each call. It bounds time and memory."""
 
 MAX_NESTING = 28
-"""Graphs within graphs. A Scan counts twice, for its guard. Protobuf reads about 32 levels."""
+"""Levels of graphs within graphs, of which protobuf reads about 32.
+
+A Scan counts twice, as its repair may put it inside an If.
+"""
 
 MAX_CALL_DEPTH = 100
+"""Calls within calls. It stops a function that calls itself, well within Python's stack."""
+
 MAX_SPARSE_ELEMENTS = 2**31
+"""The elements of a sparse tensor, which a few bytes could otherwise inflate without bound."""
 
 
-def _inner(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
 
 
-def _within(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+def _nested_graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
     for node in nodes:
-        for graph in _inner(node):
+        for graph in _subgraphs(node):
             yield graph
-            yield from _within(graph.node)
+            yield from _nested_graphs(graph.node)
 
 
 def graphs(proto: onnx.ModelProto) -> list[onnx.GraphProto]:
-    """The main graph and every subgraph."""
+    """Return the main graph and every subgraph."""
     tops = [proto.graph.node, *(function.node for function in proto.functions)]
-    return [proto.graph, *(graph for top in tops for graph in _within(top))]
+    return [proto.graph, *(graph for top in tops for graph in _nested_graphs(top))]
 
 
 def nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """Those of every graph and function."""
+    """Yield the nodes of every graph and function."""
     yield from (node for graph in graphs(proto) for node in graph.node)
     yield from (node for function in proto.functions for node in function.node)
 
 
 def messages(message: Message) -> Iterator[Message]:
-    """A message, and all that are inside it."""
+    """Yield a message, and all that are inside it."""
     waiting = [message]
     while waiting:
-        yield (found := waiting.pop())
-        for field, value in found.ListFields():
+        current = waiting.pop()
+        yield current
+        for field, value in current.ListFields():
             if field.message_type:
                 waiting += [value] if isinstance(value, Message) else value
 
@@ -75,31 +86,37 @@ def mend_text(message: Message) -> None:
 
 
 def check_limits(
-    proto: onnx.ModelProto, most_nodes: int = MAX_NODES, deepest: int = MAX_NESTING
+    proto: onnx.ModelProto, max_nodes: int = MAX_NODES, max_nesting: int = MAX_NESTING
 ) -> None:
     """Refuse a model that is too large or too deep, without expanding it."""
     functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
-    measured: dict[tuple[str, str, str], tuple[int, int]] = {}
+    measured: dict[tuple[str, str, str], tuple[int, int]] = {}  # so each function is walked once
 
     def measure(nodes: list[onnx.NodeProto], level: int, calls: int) -> tuple[int, int]:
+        """Return how many nodes these stand for, and how many levels of graphs lie below them."""
         if calls > MAX_CALL_DEPTH:
             raise ModelError(
                 f"The model's local functions call themselves, or nest more than {MAX_CALL_DEPTH} "
                 "calls deep."
             )
         count, depth = len(nodes), 0
-        for node in nodes if count <= most_nodes and level <= deepest else ():
-            cost = 2 if node.op_type == "Scan" else 1
-            for graph in _inner(node):
-                size, below = measure(list(graph.node), level + cost, calls)
-                count, depth = count + size, max(depth, below + cost)
-            if (key := (node.domain, node.op_type, node.overload)) in functions:
-                if key not in measured:
-                    measured[key] = measure(list(functions[key].node), level, calls + 1)
-                count, depth = count + measured[key][0], max(depth, measured[key][1])
-        if count > most_nodes:
+        if count <= max_nodes and level <= max_nesting:
+            for node in nodes:
+                levels = 2 if node.op_type == "Scan" else 1
+                for graph in _subgraphs(node):
+                    inner_count, inner_depth = measure(list(graph.node), level + levels, calls)
+                    count += inner_count
+                    depth = max(depth, inner_depth + levels)
+                key = node.domain, node.op_type, node.overload
+                if key in functions:
+                    if key not in measured:
+                        measured[key] = measure(list(functions[key].node), level, calls + 1)
+                    inner_count, inner_depth = measured[key]
+                    count += inner_count
+                    depth = max(depth, inner_depth)
+        if count > max_nodes:
             raise ModelError(f"The model has {count:,} nodes or more. The limit is {MAX_NODES:,}.")
-        if level + depth > deepest:
+        if level + depth > max_nesting:
             raise ModelError(
                 f"The model nests Loop, Scan and If {level + depth} levels deep or more, where a "
                 f"Scan counts as two. The limit is {MAX_NESTING}."
@@ -115,6 +132,7 @@ def _declarations(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
 
 
 def _is_exotic(kind: onnx.TypeProto) -> bool:
+    """Return whether a type is, or holds, a map or an opaque type."""
     which = kind.WhichOneof("value")
     if which in ("sequence_type", "optional_type"):
         return _is_exotic(getattr(kind, which).elem_type)
@@ -128,9 +146,10 @@ def _sparse_constants(proto: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
 
 
 def remove_exotic_parts(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """Make sparse weights dense, as ORT does, and take map types out, for `restore_types`.
+    """Make sparse weights dense, as ONNX Runtime does, and take out the exotic types.
 
-    Classifiers from scikit-learn give maps.
+    Returns those types by their values' names, for `restore_types`. They are not rare, as
+    classifiers from scikit-learn give maps.
     """
     for graph in graphs(proto):
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
@@ -147,20 +166,24 @@ def remove_exotic_parts(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
 
 def restore_types(proto: onnx.ModelProto, types: dict[str, onnx.TypeProto]) -> None:
     """Put back the types that `remove_exotic_parts` took."""
-    for info in _declarations(proto) if types else ():
+    if not types:
+        return
+    for info in _declarations(proto):
         if info.name in types:
             info.type.CopyFrom(types[info.name])
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    if (size := math.prod(sparse.dims)) > MAX_SPARSE_ELEMENTS:
+    """Return the ordinary tensor that a sparse one stands for."""
+    size = math.prod(sparse.dims)
+    if size > MAX_SPARSE_ELEMENTS:
         raise ModelError(
             f"Sparse tensor {sparse.values.name!r} stands for {size:,} elements. "
             f"The limit is {MAX_SPARSE_ELEMENTS:,}."
         )
     values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
     dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
-    dense.flat[
-        indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
-    ] = values
+    if indices.ndim != 1:  # Each row holds one element's coordinates.
+        indices = np.ravel_multi_index(tuple(indices.T), dense.shape)
+    dense.flat[indices] = values
     return numpy_helper.from_array(dense, sparse.values.name)

@@ -1,4 +1,8 @@
-"""Where a model's tensors are: in memory, or in files of external data."""
+"""Finds, checks and swaps a model's tensors, wherever their data is.
+
+A tensor is one of three kinds. An `Embedded` one is a span of the source model's bytes. An
+`ir.ExternalTensor` is a span of another file. Any other is an ordinary tensor in memory.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,23 @@ from .. import ops
 from ..records import ModelError
 
 SMALL_BYTES = 1024
-"""Smaller tensors are always embedded: shape inference cannot read external ones."""
+"""Smaller tensors are always kept in memory, as shape inference cannot read external ones."""
+
+MAX_EMBEDDED_BYTES = 2**31 - 2**27
+"""The weights that one model can embed: protobuf's limit of 2 GiB, less 128 MiB for the graph."""
+
+GIVEN_LOCATION = "location"
+"""The key in an external tensor's `meta` of its location as the source spelled it."""
 
 INSIDE = "/in the model"
 """The location of data that stands in the model's own bytes. No valid location is absolute."""
 
-_PAGE = 65536  # Large tensors start on a boundary at which any system can map them.
+_PAGE_BYTES = 65536  # Any system can map a tensor that starts on such a boundary.
+_MIN_MAPPED_BYTES = 16 * _PAGE_BYTES  # For a smaller tensor, that padding would waste too much.
+_CACHE_LINE_BYTES = 64  # Smaller tensors are aligned to this.
 
 Change = Callable[[ir.TensorProtocol], ir.TensorProtocol]
+"""Takes a tensor, and returns the one to put in its place."""
 
 
 class Embedded(ir.LazyTensor):
@@ -51,12 +64,12 @@ class Embedded(ir.LazyTensor):
         return self._data[self.span]
 
     def tofile(self, file: Any) -> None:
-        with memoryview(self._data) as whole, whole[self.span] as part:
+        with memoryview(self._data) as model, model[self.span] as part:
             file.write(part)
 
 
 def location_of(tensor: onnx.TensorProto) -> str:
-    """Empty unless its data is external."""
+    """Return the name of the file that holds a tensor's data, or "" if the data is embedded."""
     entries = tensor.external_data if tensor.data_location == tensor.EXTERNAL else ()
     return next((os.fsdecode(entry.value) for entry in entries if entry.key == "location"), "")
 
@@ -69,33 +82,40 @@ def replace(model: ir.Model, change: Change) -> None:
                 if value.const_value is not None:
                     value.const_value = change(value.const_value)
         for node in top.all_nodes():
-            for name, found in list(node.attributes.items()):
-                if found.type == ir.AttributeType.TENSOR and not found.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, change(found.value))
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, change(attribute.value))
 
 
 def tensors(model: ir.Model) -> list[ir.TensorProtocol]:
-    """Every tensor, in the order in which `replace` meets them."""
-    found: list[ir.TensorProtocol] = []
+    """Return every tensor, in the order in which `replace` meets them."""
+    seen: list[ir.TensorProtocol] = []
 
     def note(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        found.append(tensor)
+        seen.append(tensor)
         return tensor
 
     replace(model, note)
-    return found
+    return seen
 
 
 def tensors_of(graph: ir.Graph) -> list[ir.TensorProtocol]:
-    """The initializers and Constants of one graph, without those of its subgraphs."""
+    """Return the initializers and Constants of one graph, without those of its subgraphs."""
     constants = (ops.attribute(node, "value") for node in graph if ops.op(node) == "Constant")
     initializers = (value.const_value for value in graph.initializers.values())
     return [tensor for tensor in (*initializers, *constants) if tensor is not None]
 
 
+def survey(model: ir.Model) -> tuple[list[ir.ExternalTensor], int]:
+    """Return the large external tensors, and the total bytes of the other large tensors."""
+    large = [tensor for tensor in tensors(model) if is_large(tensor)]
+    external = [tensor for tensor in large if isinstance(tensor, ir.ExternalTensor)]
+    return external, sum(t.nbytes for t in large) - sum(t.nbytes for t in external)
+
+
 @contextlib.contextmanager
 def replaced(model: ir.Model, change: Change) -> Iterator[None]:
-    """`replace`, for a while."""
+    """Do as `replace` for the length of a block, and then put the original tensors back."""
     before = tensors(model)
     try:
         replace(model, change)
@@ -106,12 +126,12 @@ def replaced(model: ir.Model, change: Change) -> Iterator[None]:
 
 
 def is_large(tensor: ir.TensorProtocol) -> bool:
-    """Whether a tensor is worth keeping outside the model, and can be."""
+    """Return whether a tensor is worth keeping outside the model, and can be."""
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes > SMALL_BYTES
 
 
-def lazy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """The same data under a name of its own. It is embedded when the model is serialised."""
+def to_embed(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Return a stand-in whose data is read, and embedded, when the model is serialised."""
     if tensor.dtype == ir.DataType.STRING:
         return tensor
     return ir.LazyTensor(
@@ -122,48 +142,62 @@ def lazy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def pointer(
     tensor: ir.TensorProtocol, location: str | Path, offset: int | None
 ) -> ir.ExternalTensor:
-    """A reference to this tensor's bytes in a file."""
+    """Return a reference to this tensor's bytes in a file."""
     shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(
         location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or ""
     )
 
 
-def locate(tensor: ir.TensorProtocol, folder: Path, also: Path) -> ir.TensorProtocol:
-    """Check a reference to external data, and give it its file's real, absolute path.
-
-    A link may lead into `also`, the folder of the real model file, as in the Hugging Face cache.
-    """
+def at_given_location(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Return an external tensor under the location that the source gave it, and others as is."""
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
+    return pointer(tensor, tensor.meta[GIVEN_LOCATION], tensor.offset)
+
+
+def locate(tensor: ir.ExternalTensor, folder: Path, real_folder: Path) -> ir.TensorProtocol:
+    """Check a reference to external data, and return one with its file's real, absolute path.
+
+    The file must be in the model's `folder`. A link there may also lead into `real_folder`, where
+    the model's own link leads, as in a Hugging Face cache. A small tensor is read at once.
+    """
     location = Path(tensor.location)
-    what = f"Tensor {tensor.name!r} has its data in {str(location)!r}"
+    claim = f"Tensor {tensor.name!r} has its data in {str(location)!r}"
     path = (folder / location).resolve()
-    leaves = location.is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
-    if leaves or not (path.is_relative_to(folder) or path.is_relative_to(also)):
-        raise ModelError(f"{what}, which is outside the model's folder, {folder}.")
+    escapes = location.is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
+    if escapes or not (path.is_relative_to(folder) or path.is_relative_to(real_folder)):
+        raise ModelError(f"{claim}, which is outside the model's folder, {folder}.")
     if not path.is_file():
-        raise ModelError(f"{what}, but there is no such file in {folder}.")
+        raise ModelError(f"{claim}, but there is no such file in {folder}.")
     if tensor.length not in (None, 0, tensor.nbytes):
-        raise ModelError(f"{what}: {tensor.length} bytes, where its shape needs {tensor.nbytes}.")
-    if (end := (tensor.offset or 0) + tensor.nbytes) > (size := path.stat().st_size):
-        raise ModelError(f"{what}, up to byte {end}, but that file has only {size} bytes.")
-    found = pointer(tensor, path, tensor.offset)
-    if is_large(found):
-        found.meta["location"] = location
-        return found
+        raise ModelError(f"{claim}: {tensor.length} bytes, where its shape needs {tensor.nbytes}.")
+    end, file_size = (tensor.offset or 0) + tensor.nbytes, path.stat().st_size
+    if end > file_size:
+        raise ModelError(f"{claim}, up to byte {end}, but that file has only {file_size} bytes.")
+    located = pointer(tensor, path, tensor.offset)
+    if not is_large(located):
+        return _read(located, path)
+    located.meta[GIVEN_LOCATION] = location
+    return located
+
+
+def _read(tensor: ir.ExternalTensor, path: Path) -> ir.TensorProtocol:
+    """Return a copy in memory of an external tensor."""
+    proto = ir.serde.serialize_tensor(tensor)
+    proto.ClearField("external_data")
+    proto.ClearField("data_location")
     with path.open("rb") as file:
         file.seek(tensor.offset or 0)
-        embedded = ir.serde.serialize_tensor(found)
-        embedded.ClearField("external_data")
-        embedded.ClearField("data_location")
-        embedded.raw_data = file.read(tensor.nbytes)
-    return ir.serde.deserialize_tensor(embedded)
+        proto.raw_data = file.read(tensor.nbytes)
+    return ir.serde.deserialize_tensor(proto)
 
 
 def append(tensor: ir.TensorProtocol, file: BinaryIO, location: Path) -> ir.ExternalTensor:
     """Write a tensor at the end of `file`, and return the reference that a model holds."""
-    offset = file.seek(-file.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64), os.SEEK_CUR)
+    alignment = _PAGE_BYTES if tensor.nbytes >= _MIN_MAPPED_BYTES else _CACHE_LINE_BYTES
+    padding = -file.tell() % alignment
+    offset = file.seek(padding, os.SEEK_CUR)
     if isinstance(tensor, ir.ExternalTensor | Embedded):
         tensor.tofile(file)
     else:

@@ -1,4 +1,14 @@
-"""Skims a serialised model, so that its weights never pass through protobuf."""
+"""Edits a serialised model in protobuf's wire format, so that its weights are never parsed.
+
+Parsing would copy every embedded weight, and serialising would copy it twice more. So `skim` takes
+a model's bytes, and gives a small model in which each large tensor only points at its data:
+
+    tensor { name: "w", raw_data: <4 MB> }
+    ->  tensor { name: "w", external_data: {location: INSIDE, offset: 812, length: 4194304} }
+
+`fill` does the reverse. It gives a list of pieces to be written in order, of which the weights are
+views of the original bytes.
+"""
 
 from __future__ import annotations
 
@@ -6,169 +16,241 @@ import contextlib
 import mmap
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import EncodeError, Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from .weights import INSIDE, SMALL_BYTES, location_of
 
 Data = bytes | mmap.mmap
 Piece = bytes | memoryview
 
-FUNCTIONS = onnx.ModelProto.FUNCTIONS_FIELD_NUMBER
+# A field starts with a tag: its number, and in the low three bits its wire type.
+_WIRE_TYPE_BITS = 3
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}  # the bytes of each other wire type
+_MAX_VARINT_BITS = 70  # Ten bytes of seven bits hold any 64-bit number.
+_MAX_DEPTH = 100  # Protobuf refuses messages that nest deeper.
 
-_Tensor = onnx.TensorProto
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # wire types
-_DEEPEST = 100  # Protobuf refuses deeper messages.
-# The fields that lead to tensors.
-_CHILDREN = {
-    "model": {7: "graph", FUNCTIONS: "function"},
-    "function": {7: "node"},
-    "graph": {1: "node", 5: "tensor"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 11: "graph"},
+# For each type of message, these are the fields that can lead to a tensor, and their types.
+_CHILDREN: dict[type[Message], dict[int, type[Message]]] = {
+    ModelProto: {
+        ModelProto.GRAPH_FIELD_NUMBER: GraphProto,
+        ModelProto.FUNCTIONS_FIELD_NUMBER: FunctionProto,
+    },
+    FunctionProto: {FunctionProto.NODE_FIELD_NUMBER: NodeProto},
+    GraphProto: {
+        GraphProto.NODE_FIELD_NUMBER: NodeProto,
+        GraphProto.INITIALIZER_FIELD_NUMBER: TensorProto,
+    },
+    NodeProto: {NodeProto.ATTRIBUTE_FIELD_NUMBER: AttributeProto},
+    AttributeProto: {
+        AttributeProto.T_FIELD_NUMBER: TensorProto,
+        AttributeProto.G_FIELD_NUMBER: GraphProto,
+        AttributeProto.GRAPHS_FIELD_NUMBER: GraphProto,
+    },
 }
-_ATTRIBUTE_LISTS = 7, 8, 9  # Each item is a field, and a forest has millions.
-_DATA_TYPE, _RAW_DATA = 2, 9
-_LABELS = 1, _DATA_TYPE, 8, 12, 16  # dims, name, doc_string, metadata_props
-# float_data and double_data are laid out as raw_data is, for the types that they serve.
-_AS_RAW = {4: (_Tensor.FLOAT, _Tensor.COMPLEX64), 10: (_Tensor.DOUBLE, _Tensor.COMPLEX128)}
-_DATA_LOCATION = 14
-_GRAPH, _OUTPUT, _VALUE_INFO = 7, 12, 13
+# Each item of such a list is a field of its own, and a tree ensemble has millions.
+_ATTRIBUTE_LISTS = (
+    AttributeProto.FLOATS_FIELD_NUMBER,
+    AttributeProto.INTS_FIELD_NUMBER,
+    AttributeProto.STRINGS_FIELD_NUMBER,
+)
+# These fields describe a tensor, and so stay when its data is taken out.
+_DESCRIPTIVE_FIELDS = (
+    TensorProto.DIMS_FIELD_NUMBER,
+    TensorProto.DATA_TYPE_FIELD_NUMBER,
+    TensorProto.NAME_FIELD_NUMBER,
+    TensorProto.DOC_STRING_FIELD_NUMBER,
+    TensorProto.METADATA_PROPS_FIELD_NUMBER,
+)
+_RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
+# For these element types, the typed field is laid out just as `raw_data` is.
+_LIKE_RAW_DATA = {
+    TensorProto.FLOAT_DATA_FIELD_NUMBER: (TensorProto.FLOAT, TensorProto.COMPLEX64),
+    TensorProto.DOUBLE_DATA_FIELD_NUMBER: (TensorProto.DOUBLE, TensorProto.COMPLEX128),
+}
 
 
-def _read_varint(data: Data, at: int) -> tuple[int, int]:
-    number = 0
-    for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
-        number |= (byte & 127) << shift
-        if byte < 128:
-            return number, at
-    raise ValueError(f"the number before byte {at} has no end")
+class Field(NamedTuple):
+    """One field of a message. The last three members are offsets into the model's bytes."""
+
+    number: int
+    start: int  # of its tag
+    content: int  # after its tag, and after its length if it has one
+    end: int
 
 
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def _sized(number: int, pieces: list[Piece]) -> list[Piece]:
-    return [_varint(number << 3 | _SIZED), _varint(sum(map(len, pieces))), *pieces]
+def fields(data: Data, start: int, end: int) -> Iterator[Field]:
+    """Yield the fields of the message between two offsets. Raises `ValueError` or `IndexError`."""
+    while start < end:
+        tag, content = _read_varint(data, start)
+        number, wire_type = divmod(tag, 1 << _WIRE_TYPE_BITS)
+        if wire_type == _VARINT:
+            _, stop = _read_varint(data, content)
+        elif wire_type == _LENGTH_DELIMITED:
+            length, content = _read_varint(data, content)
+            stop = content + length
+        else:
+            stop = content + _FIXED_SIZES.get(wire_type, end)  # An unknown type overruns.
+        if stop > end or number == 0:
+            raise ValueError(f"the field at byte {start} is incomplete")
+        yield Field(number, start, content, stop)
+        start = stop
 
 
 def serialize(message: Message) -> list[Piece]:
-    """A message's bytes, in pieces. Unlike protobuf, this goes past 2 GiB."""
+    """Return a message's bytes, in pieces. Unlike protobuf, this goes past 2 GiB."""
     with contextlib.suppress(EncodeError, ValueError):
         return [message.SerializeToString()]
     pieces = []
     for field, value in message.ListFields():
         if field.message_type:
             for inner in [value] if isinstance(value, Message) else value:
-                pieces += _sized(field.number, serialize(inner))
+                pieces += _length_delimited(field.number, serialize(inner))
         elif isinstance(value, bytes):
-            pieces += _sized(field.number, [value])
+            pieces += _length_delimited(field.number, [value])
         else:
             pieces.append(type(message)(**{field.name: value}).SerializeToString())
     return pieces
 
 
-def fields(data: Data, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's number, and where it starts, its content starts, and it ends."""
-    while (start := at) < end:
-        tag, content = _read_varint(data, at)
-        if tag & 7 == _VARINT:
-            at = _read_varint(data, content)[1]
-        elif tag & 7 == _SIZED:
-            size, content = _read_varint(data, content)
-            at = content + size
-        else:
-            at = content + _FIXED_SIZES.get(tag & 7, end)
-        if at > end or tag < 8:
-            raise ValueError(f"the field at byte {start} is incomplete")
-        yield tag >> 3, start, content, at
-
-
 def skim(data: Data) -> bytes:
-    """The model, with each large tensor as external data at its place `INSIDE` this one.
+    """Return the model with each large tensor as external data, at its place `INSIDE` this one.
 
     Raises `ValueError` or `IndexError` for what is no protobuf message.
     """
 
-    def is_large(begin: int, end: int) -> bool:
-        return end - begin > SMALL_BYTES
+    def is_large(start: int, end: int) -> bool:
+        return end - start > SMALL_BYTES
 
-    return b"".join(_edit(data, is_large, partial(_without_data, data), "model", 0, len(data), 0))
+    editor = _TensorEditor(data, is_large, partial(_without_data, data))
+    return b"".join(editor.edit(ModelProto, 0, len(data)))
 
 
 def fill(model: bytes, data: Data) -> list[Piece]:
-    """Undoes `skim` for a model that points into `data`. Protobuf would need thrice the memory."""
+    """Undo `skim` for a model that points into `data`."""
 
-    def may_point(begin: int, end: int) -> bool:
-        return model.find(INSIDE.encode(), begin, end) >= 0
+    def may_point_inside(start: int, end: int) -> bool:
+        return model.find(INSIDE.encode(), start, end) >= 0
 
-    def with_data(begin: int, end: int) -> list[Piece] | None:
-        tensor = _Tensor.FromString(model[begin:end])
+    def with_data(start: int, end: int) -> list[Piece] | None:
+        tensor = TensorProto.FromString(model[start:end])
         if location_of(tensor) != INSIDE:
             return None
         place = {entry.key: entry.value for entry in tensor.external_data}
-        start, length = int(place["offset"]), int(place["length"])
+        offset, length = int(place["offset"]), int(place["length"])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
-        return [
-            tensor.SerializeToString(),
-            *_sized(_RAW_DATA, [memoryview(data)[start : start + length]]),
-        ]
+        elements = memoryview(data)[offset : offset + length]
+        return [tensor.SerializeToString(), *_length_delimited(_RAW_DATA, [elements])]
 
-    return _edit(model, may_point, with_data, "model", 0, len(model), 0)
-
-
-def _edit(
-    data: Data,
-    wanted: Callable[[int, int], bool],
-    change: Callable[[int, int], list[Piece] | None],
-    kind: str,
-    begin: int,
-    end: int,
-    depth: int,
-) -> list[Piece]:
-    """A message, with each tensor changed that the `wanted` fields lead to."""
-    if kind == "tensor":
-        return change(begin, end) or [data[begin:end]]
-    pieces: list[Piece] = []
-    for number, start, content, stop in fields(data, begin, end if depth < _DEEPEST else begin):
-        if kind == "attribute" and number in _ATTRIBUTE_LISTS:
-            break
-        if number in _CHILDREN[kind] and wanted(content, stop):
-            inner = _edit(data, wanted, change, _CHILDREN[kind][number], content, stop, depth + 1)
-            pieces += data[begin:start], *_sized(number, inner)
-            begin = stop
-    return [*pieces, data[begin:end]]
-
-
-def _without_data(data: Data, begin: int, end: int) -> list[Piece] | None:
-    """None unless the elements stand in one piece, as they would in a file."""
-    labels, found, element_type = [], None, 0
-    for number, start, content, stop in fields(data, begin, end):
-        if number in _LABELS:
-            labels.append(data[start:stop])
-            element_type = data[content] if number == _DATA_TYPE else element_type
-        elif found is None and (number == _RAW_DATA or number in _AS_RAW):
-            found = number, content, stop - content
-        elif number != _DATA_LOCATION or data[content]:
-            return None
-    if found is None or found[2] <= SMALL_BYTES or element_type == _Tensor.STRING:
-        return None
-    number, offset, length = found
-    if number in _AS_RAW and element_type not in _AS_RAW[number]:
-        return None
-    pointer = _Tensor(data_location=_Tensor.EXTERNAL)
-    for key, value in ("location", INSIDE), ("offset", offset), ("length", length):
-        pointer.external_data.add(key=key, value=str(value))
-    return [*labels, pointer.SerializeToString()]
+    return _TensorEditor(model, may_point_inside, with_data).edit(ModelProto, 0, len(model))
 
 
 def demote_outputs(model: mmap.mmap, names: Collection[str]) -> None:
-    """Turn these outputs of the main graph into mere declarations, in place."""
-    graphs = [field for field in fields(model, 0, len(model)) if field[0] == _GRAPH]
-    for number, start, content, stop in (x for g in graphs for x in fields(model, *g[2:])):
-        if number == _OUTPUT and onnx.ValueInfoProto.FromString(model[content:stop]).name in names:
-            model[start] = _VALUE_INFO << 3 | _SIZED
+    """Turn these outputs of the main graph into `value_info`, by changing their tags in place."""
+    (value_info_tag,) = _tag(GraphProto.VALUE_INFO_FIELD_NUMBER)
+    for graph in fields(model, 0, len(model)):
+        if graph.number != ModelProto.GRAPH_FIELD_NUMBER:
+            continue
+        for field in fields(model, graph.content, graph.end):
+            if field.number == GraphProto.OUTPUT_FIELD_NUMBER:
+                output = onnx.ValueInfoProto.FromString(model[field.content : field.end])
+                if output.name in names:
+                    model[field.start] = value_info_tag
+
+
+class _TensorEditor(NamedTuple):
+    """Changes the tensors in a model's bytes, and mends the lengths of the messages round them.
+
+    Both functions take the offsets at which a message starts and ends.
+    """
+
+    data: Data
+    should_enter: Callable[[int, int], bool]
+    """Returns False for a message that surely holds no tensor to change."""
+    change: Callable[[int, int], list[Piece] | None]
+    """Returns a tensor's new bytes, or None to keep it."""
+
+    def edit(self, kind: type[Message], start: int, end: int, depth: int = 0) -> list[Piece]:
+        """Return the edited bytes of one message."""
+        data = self.data
+        if kind is TensorProto:
+            return self.change(start, end) or [data[start:end]]
+        if depth >= _MAX_DEPTH:
+            return [data[start:end]]
+        pieces: list[Piece] = []
+        copied_up_to = start
+        for field in fields(data, start, end):
+            if kind is AttributeProto and field.number in _ATTRIBUTE_LISTS:
+                break
+            child = _CHILDREN[kind].get(field.number)
+            if child and self.should_enter(field.content, field.end):
+                inner = self.edit(child, field.content, field.end, depth + 1)
+                pieces.append(data[copied_up_to : field.start])
+                pieces += _length_delimited(field.number, inner)
+                copied_up_to = field.end
+        pieces.append(data[copied_up_to:end])
+        return pieces
+
+
+def _without_data(data: Data, start: int, end: int) -> list[Piece] | None:
+    """Return a tensor that points at its elements, or None if those are not plain bytes."""
+    description: list[Piece] = []
+    elements, element_type = None, 0
+    for field in fields(data, start, end):
+        holds_elements = field.number == _RAW_DATA or field.number in _LIKE_RAW_DATA
+        if field.number in _DESCRIPTIVE_FIELDS:
+            description.append(data[field.start : field.end])
+            if field.number == TensorProto.DATA_TYPE_FIELD_NUMBER:
+                element_type = data[field.content]
+        elif holds_elements and elements is None:
+            elements = field
+        elif field.number != TensorProto.DATA_LOCATION_FIELD_NUMBER:
+            return None  # Its elements are varints, strings, or in several pieces.
+        elif data[field.content] != TensorProto.DEFAULT:
+            return None  # It is external already.
+    if elements is None or element_type == TensorProto.STRING:
+        return None
+    length = elements.end - elements.content
+    is_raw = elements.number == _RAW_DATA or element_type in _LIKE_RAW_DATA[elements.number]
+    if length <= SMALL_BYTES or not is_raw:
+        return None
+    pointer = TensorProto(data_location=TensorProto.EXTERNAL)
+    for key, value in ("location", INSIDE), ("offset", elements.content), ("length", length):
+        pointer.external_data.add(key=key, value=str(value))
+    return [*description, pointer.SerializeToString()]
+
+
+def _read_varint(data: Data, offset: int) -> tuple[int, int]:
+    """Return the number at an offset, and the offset after it.
+
+    Each byte holds seven bits, lowest first. Its top bit says that another byte follows.
+    """
+    number = 0
+    for shift in range(0, _MAX_VARINT_BITS, 7):
+        byte = data[offset]
+        offset += 1
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return number, offset
+    raise ValueError(f"the number before byte {offset} has no end")
+
+
+def _varint(number: int) -> bytes:
+    if number < 0x80:
+        return bytes([number])
+    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _tag(number: int) -> bytes:
+    """Return the tag of a length-delimited field."""
+    return _varint(number << _WIRE_TYPE_BITS | _LENGTH_DELIMITED)
+
+
+def _length_delimited(number: int, content: list[Piece]) -> list[Piece]:
+    """Return a whole field: its tag, its length and its content."""
+    return [_tag(number), _varint(sum(map(len, content))), *content]

@@ -1,4 +1,7 @@
-"""The three devices, by name. Nothing heavy is imported until a device is asked for."""
+"""Takes a device's name, and gives its one `Device` object: `cuda:N`, `emulator` or `cpu`.
+
+Nothing heavy is imported until a device is asked for.
+"""
 
 import re
 import threading
@@ -16,7 +19,7 @@ _opening = threading.RLock()
 
 
 def get(name: str) -> Device:
-    """The device of that name, or an error that says why it cannot be had."""
+    """Return the device of that name, or raise an error that says why it cannot be had."""
     try:
         return _devices[name]
     except (KeyError, TypeError):
@@ -32,7 +35,7 @@ def get(name: str) -> Device:
 
 
 def choose(name: str) -> tuple[Device, str]:
-    """The device for a name that may be "auto", and why it is that one."""
+    """Return the device for a name that may be "auto", and why it is that one."""
     if name != "auto":
         return get(name), "asked for by name"
     if absence := driver.probe().absence:
@@ -45,6 +48,7 @@ def choose(name: str) -> tuple[Device, str]:
 
 
 def _open(name: str) -> Device:
+    """Make a device, or return the one that this is another name for."""
     if name == "auto":
         return choose(name)[0]
     if name == "cpu":
@@ -56,11 +60,11 @@ def _open(name: str) -> Device:
     index = int(name.partition(":")[2] or 0)
     if name != f"cuda:{index}":
         return get(f"cuda:{index}")
-    found = driver.probe()
-    if found.absence:
-        raise DeviceError(f"device {name!r} is not available: {found.absence}. Use device='cpu'.")
-    if index >= found.count:
-        raise DeviceError(f"device {name!r} is not available: there are {found.count} GPU(s)")
+    nvidia = driver.probe()
+    if nvidia.absence:
+        raise DeviceError(f"device {name!r} is not available: {nvidia.absence}. Use device='cpu'.")
+    if index >= nvidia.count:
+        raise DeviceError(f"device {name!r} is not available: there are {nvidia.count} GPU(s)")
     from . import nvrtc
 
     nvrtc.version()  # Names the package to install, if CuPy or NVRTC is missing.
@@ -70,7 +74,7 @@ def _open(name: str) -> Device:
 
 
 def stream_handle(stream: Any) -> int:
-    """The `cudaStream_t` of None, an integer, a CuPy stream or anything with `__cuda_stream__`."""
+    """Return the `cudaStream_t` of None, an integer, or anything with `__cuda_stream__`."""
     if stream is None:
         return 0
     handle = stream

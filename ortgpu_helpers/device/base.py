@@ -1,4 +1,4 @@
-"""The device seam: allocate, copy, stream, event, load, launch.
+"""The interface that every device offers: memory, copies, streams, events and kernels.
 
 Everything above it is the same code for `cuda` and `emulator`. Addresses and streams are plain
 integers, and stream 0 is the default stream. Only `download` and the `synchronize` calls wait.
@@ -22,6 +22,9 @@ from .native import DriverTable
 Array = NDArray[Any]
 Argument = np.generic  # A NumPy scalar or a `numpy.void` struct. Pointers are `numpy.uint64`.
 
+ZEROS_BYTES = 256
+"""The size of the block of zeros in a `DriverTable`, from which the shim clears small areas."""
+
 
 class DeviceError(RuntimeError):
     """A device is missing, or refused a call. Running out of memory is a `MemoryError`."""
@@ -29,9 +32,9 @@ class DeviceError(RuntimeError):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a schedule and its cost depend on. The defaults are an H100's.
+    """The properties of a GPU that a schedule and its cost depend on. The defaults are an H100's.
 
-    The last three are 0 if the driver does not know them.
+    `hertz`, `bandwidth` and `cache_bytes` are 0 if the driver does not know them.
     """
 
     arch: str
@@ -74,11 +77,11 @@ class Kernel(Protocol):
     ) -> None: ...
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
-        """The largest grid that a cooperative launch may have."""
+        """Return the largest grid that a cooperative launch may have."""
 
 
 def source_key(source: str, options: Sequence[str]) -> str:
-    """Names the machine code of a source, whatever the architecture."""
+    """Return the hash under which a source's machine code is stored, for any architecture."""
     return hashlib.sha256("\0".join([source, *options]).encode()).hexdigest()
 
 
@@ -96,7 +99,7 @@ class Device(ABC):
 
     @cached_property
     def table(self) -> DriverTable:
-        """Through this the shim launches, copies and waits."""
+        """The functions through which the C shim launches, copies and waits without Python."""
         return DriverTable(self.name.encode(), **self._driver())
 
     def trace(self, name: str) -> AbstractContextManager[object]:
@@ -108,12 +111,13 @@ class Device(ABC):
         return np.zeros(1, np.int32)
 
     def load(self, source: str, options: tuple[str, ...], entry: str) -> Kernel:
-        """Compile once, through the disk cache. `entry` is `extern "C"`."""
+        """Return the kernel `entry`, which is `extern "C"`. It is compiled unless it is cached."""
         kernel = self._kernels.get((source, options, entry))
         if kernel is None:
             key = source_key(source, options)
+            binary = self._binaries.get(key)
             try:
-                kernel = self._load(source, options, entry, binary := self._binaries.get(key))
+                kernel = self._load(source, options, entry, binary)
             except DeviceError as error:
                 if binary is None:
                     raise
@@ -154,23 +158,25 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, stream: int) -> Memory:
-        """Pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
+        """Return pooled memory for work on `stream`, aligned to 256 bytes and not zeroed."""
 
     @abstractmethod
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         """Queue a copy. Either side may be pageable host memory, which is done with on return."""
 
     @abstractmethod
-    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None: ...
+    def fill(self, to: int, byte: int, nbytes: int, stream: int) -> None:
+        """Queue the setting of `nbytes` bytes to one value."""
 
     @abstractmethod
     def _driver(self) -> dict[str, int]:
-        """The rest of `table`."""
+        """Return the addresses in `table`, by the names of its fields."""
 
     @abstractmethod
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
-    ) -> Kernel: ...
+    ) -> Kernel:
+        """Load a kernel from `binary` if that is given, and otherwise from its source."""
 
     @abstractmethod
     def _synchronize(self, stream: int | None) -> None: ...
@@ -189,7 +195,9 @@ class Gpu(Device):
         self.copy(to, source.ctypes.data, source.nbytes, stream)
 
     def _zeros(self) -> int:
-        self.fill(address := self.malloc(256), 0, 256, 0)
+        """Allocate the block of zeros for `table`, and return its address. It is never freed."""
+        address = self.malloc(ZEROS_BYTES)
+        self.fill(address, 0, ZEROS_BYTES, 0)
         self._synchronize(0)
         return address
 
@@ -198,21 +206,22 @@ class Gpu(Device):
 
     @abstractmethod
     def malloc(self, nbytes: int) -> int:
-        """Memory with no pool and no stream, for an allocator to manage."""
+        """Return memory with no pool and no stream, for an allocator to manage."""
 
     @abstractmethod
     def free(self, address: int) -> None:
-        """Return what `malloc` gave. All work on it must be over."""
+        """Release what `malloc` gave. All work on it must be over."""
 
     @abstractmethod
     def create_stream(self) -> int:
-        """A stream that is not ordered with stream 0."""
+        """Return a new stream, which is not ordered with stream 0."""
 
     @abstractmethod
     def destroy_stream(self, stream: int) -> None: ...
 
     @abstractmethod
-    def record(self, stream: int) -> Event: ...
+    def record(self, stream: int) -> Event:
+        """Return an event that is done once the work queued so far is."""
 
     @abstractmethod
     def wait(self, stream: int, event: Event) -> None:
@@ -220,8 +229,8 @@ class Gpu(Device):
 
     @abstractmethod
     def view(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: object) -> Any:
-        """A contiguous CuPy array (NumPy on the emulator) over memory that `owner` keeps alive."""
+        """Return a CuPy array (NumPy on the emulator) over memory that `owner` keeps alive."""
 
     @abstractmethod
     def using(self, stream: int) -> AbstractContextManager[object]:
-        """Order what is done with views, inside the block, with `stream`."""
+        """Return a context in which operations on views are ordered with `stream`."""

@@ -11,19 +11,22 @@ _NATIVE = "concat_output", "transpose", "launches", "syncs"  # as in run.h
 
 
 class NativeCounts(ctypes.Structure):
-    """What the shim does by itself."""
+    """The counts of what the C shim does without Python."""
 
     _fields_ = tuple((name, ctypes.c_uint64) for name in _NATIVE)
 
     def plus(self, counts: Counts) -> Counts:
+        """Return these counts added to those that Python made."""
         return {name: count + getattr(self, name, 0) for name, count in counts.items()}
 
 
 def new() -> Counts:
+    """Return every count at zero."""
     return dict.fromkeys((*_NATIVE, "compiles"), 0)
 
 
 def add(name: str) -> None:
+    """Count one event, if anyone is counting in this context."""
     counts = current.get()
     if counts is not None:
         counts[name] += 1

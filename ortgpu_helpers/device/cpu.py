@@ -1,4 +1,7 @@
-"""The host's own memory and processor. It has no streams: all work is done when a call returns."""
+"""The device interface of `base`, on the host's own memory and processor.
+
+It has no streams: all work is done when a call returns.
+"""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,23 +10,30 @@ from typing import Any
 import numpy as np
 
 from . import compiler, host, native
-from .base import Argument, Device, Kernel, Memory
+from .base import ZEROS_BYTES, Argument, Device, Kernel, Memory
 
-_ALIGNMENT = 256
-_ZEROS = ctypes.create_string_buffer(256)
+_ALIGNMENT = 256  # Bytes, as `Device.allocate` promises.
+_ZEROS = ctypes.create_string_buffer(ZEROS_BYTES)
 
 
 class _HostMemory:
+    """An aligned part of a slightly larger NumPy array."""
+
     def __init__(self, nbytes: int) -> None:
-        self._room = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        self.ptr = -(-self._room.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        self._buffer = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        start = self._buffer.ctypes.data
+        self.ptr = start + -start % _ALIGNMENT
 
 
 class _HostKernel:
-    """Like a GPU's kernel, it takes pointers to its arguments. Its `stream` is a `struct Host*`."""
+    """A compiled function that is called as a GPU's kernel is, with pointers to its arguments.
+
+    What stands for its stream is the address of the shim's `struct Host`.
+    """
 
     def __init__(self, function: Any) -> None:
-        self._function, self.handle = function, ctypes.cast(function, ctypes.c_void_p).value or 0
+        self._function = function
+        self.handle = ctypes.cast(function, ctypes.c_void_p).value or 0
         function.restype, function.argtypes = None, [ctypes.c_void_p] * 2
 
     def launch(
@@ -36,7 +46,7 @@ class _HostKernel:
         cooperative: bool,
     ) -> None:
         words = np.array(args, np.uint64)
-        pointers = words.ctypes.data + 8 * np.arange(len(words))
+        pointers = words.ctypes.data + words.itemsize * np.arange(len(words))
         self._function(pointers.ctypes.data, stream)
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
@@ -44,6 +54,8 @@ class _HostKernel:
 
 
 class Cpu(Device):
+    """The host, whose kernels are C++ that the machine's compiler builds."""
+
     name = "cpu"
 
     def __init__(self) -> None:
@@ -66,10 +78,10 @@ class Cpu(Device):
 
     def _driver(self) -> dict[str, int]:
         launch, copy = "ortgpu_host_launch", "ortgpu_host_copy"
-        found = native.addresses(
+        functions = native.addresses(
             host.library(), launch=launch, launch_cooperative=launch, copy=copy
         )
-        return {**found, "zeros": ctypes.addressof(_ZEROS)}
+        return {**functions, "zeros": ctypes.addressof(_ZEROS)}
 
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None

@@ -1,6 +1,11 @@
-"""The seam on a real GPU. This is the only file that imports CuPy, and it decides nothing."""
+"""The device interface of `base`, on a real GPU.
+
+This is the only file that imports CuPy. It only translates calls and errors, and decides nothing.
+"""
 
 import ctypes
+import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
@@ -27,7 +32,12 @@ R = TypeVar("R")
 S = TypeVar("S", bound="Cuda | _CudaKernel")
 
 _OUT_OF_MEMORY = 2  # in both the runtime's and the driver's codes
-_CLOCK, _MEMORY_CLOCK = 13, 36  # attributes, in kHz, that CUDA 13 took out of the properties
+# These device attributes are in kHz. CUDA 13 took them out of the device's properties.
+_CLOCK, _MEMORY_CLOCK = 13, 36
+_TRANSFERS_PER_CYCLE = 2  # A GPU's memory moves data on both edges of its clock.
+_NVIDIA_PCI_ID = 0x10DE
+
+_log = logging.getLogger("ortgpu_helpers")
 
 
 def nvrtc_version() -> tuple[int, int]:
@@ -40,6 +50,7 @@ def nvrtc_architectures() -> list[int]:
 
 
 def run_nvrtc(source: str, flags: list[str], *, ptx: bool) -> bytes:
+    """Compile CUDA source to PTX or a cubin. Raises `DeviceError` with the compiler's log."""
     program = nvrtc.createProgram(source, "kernel.cu", [], [])
     try:
         nvrtc.compileProgram(program, flags)
@@ -52,13 +63,13 @@ def run_nvrtc(source: str, flags: list[str], *, ptx: bool) -> bytes:
 
 
 def header_folder() -> str | None:
-    """Where CuPy finds the CUDA runtime's headers."""
+    """Return where CuPy finds the CUDA runtime's headers, or None if it does not."""
     folder: str | None = find_nvidia_header_directory("cudart")
     return folder
 
 
 class _BorrowedStream:
-    """A borrowed handle, in both forms that CuPy takes."""
+    """The handle of a stream that someone else owns, in both of the forms that CuPy takes."""
 
     __slots__ = ("ptr",)
 
@@ -88,7 +99,7 @@ def _on_device(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S
 
 @cache
 def raw_kernel(source: str, options: tuple[str, ...], entry: str) -> Any:
-    """CuPy compiles it when it is first used on each GPU, so making it needs none."""
+    """Return a RawKernel. Making it needs no GPU, as CuPy compiles it at its first use on each."""
     return cupy.RawKernel(source, entry, (*options, "--std=c++17"))
 
 
@@ -110,13 +121,19 @@ class _Prebuilt(cupy.RawKernel):  # type: ignore[misc]
 
 
 class _CompileCounter:
-    """A log stream. CuPy writes to it only when its own disk cache lacks the kernel."""
+    """A log stream that counts compiles. CuPy writes to it only if its cache lacks the kernel."""
 
-    def write(self, _log: str) -> None:
+    def __init__(self, entry: str) -> None:
+        self._entry = entry
+
+    def write(self, _text: str) -> None:
         counters.add("compiles")
+        _log.info("Compiled the CUDA kernel %s with CuPy", self._entry)
 
 
 class _CudaKernel:
+    """A loaded RawKernel, which may use all the shared memory that a block can have."""
+
     def __init__(self, gpu: "Cuda", raw: Any) -> None:
         self.index, self.raw, self._function = gpu.index, raw, raw.kernel
         self.handle, self._multiprocessors = int(self._function.ptr), gpu.limits.multiprocessors
@@ -137,22 +154,25 @@ class _CudaKernel:
     @_on_device
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
         runtime.memGetInfo()  # Gives a new thread the context that the driver call needs.
-        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(
+        per_multiprocessor = driver.occupancyMaxActiveBlocksPerMultiprocessor(
             self._function.ptr, threads, shared_bytes
         )
-        return int(each) * self._multiprocessors
+        return int(per_multiprocessor) * self._multiprocessors
 
 
 class Cuda(Gpu):
+    """One NVIDIA GPU. `compile(source, options, arch)` gives the machine code of fused loops."""
+
     is_cuda = True
-    vendor_id = 0x10DE
+    vendor_id = _NVIDIA_PCI_ID
 
     def __init__(self, index: int, compile: Callable[[str, Sequence[str], str], bytes]) -> None:
         super().__init__()
         self.name, self.index, self._compile = f"cuda:{index}", index, compile
         try:
             card = runtime.getDeviceProperties(index)
-            clock, memory = (runtime.deviceGetAttribute(k, index) for k in (_CLOCK, _MEMORY_CLOCK))
+            hertz = 1e3 * runtime.deviceGetAttribute(_CLOCK, index)
+            memory_hertz = 1e3 * runtime.deviceGetAttribute(_MEMORY_CLOCK, index)
         except runtime.CUDARuntimeError as error:
             raise DeviceError(
                 f"CuPy cannot use {self.name} ({error}). Run: ortgpu-helpers doctor"
@@ -163,8 +183,8 @@ class Cuda(Gpu):
             arch,
             card["multiProcessorCount"],
             card["sharedMemPerBlockOptin"],
-            hertz=1e3 * clock,
-            bandwidth=2e3 * memory * card["memoryBusWidth"] / 8,
+            hertz=hertz,
+            bandwidth=_TRANSFERS_PER_CYCLE * memory_hertz * card["memoryBusWidth"] / 8,
             cache_bytes=card["l2CacheSize"],
         )
 
@@ -176,7 +196,7 @@ class Cuda(Gpu):
 
     @_on_device
     def shared_word(self) -> Array:
-        """Pinned host memory has the same address on the GPU."""
+        """Return a word of pinned host memory, which has the same address on the GPU."""
         word = np.frombuffer(cupy.cuda.alloc_pinned_memory(4), np.int32, 1)
         word[0] = 0
         return word
@@ -246,17 +266,18 @@ class Cuda(Gpu):
 
     @_on_device
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any], stream: int) -> Any:
-        """A CuPy array from CuPy's pool, which files it under `stream`."""
+        """Return a CuPy array from CuPy's pool, which files it under `stream`."""
         if stream == self.current_stream():
             return cupy.ndarray(shape, dtype)
         with self._wrap(stream):
             return cupy.ndarray(shape, dtype)
 
     def current_stream(self) -> int:
+        """Return the handle of this thread's current CuPy stream on this GPU."""
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
     def index_of(self, address: int) -> int:
-        """The GPU that holds an address; the current one for an empty array's null."""
+        """Return the GPU that holds an address, or the current one for an empty array's null."""
         if not address:
             return int(runtime.getDevice())
         attributes = runtime.pointerGetAttributes(address)
@@ -290,12 +311,20 @@ class Cuda(Gpu):
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
         runtime.memGetInfo()  # Gives a new thread the context that loading needs.
-        if binary is None and "--ftz=false" not in options:  # CuPy's compiler overrides that.
-            (raw := raw_kernel(source, options, entry)).compile(_CompileCounter())
-        else:
-            binary = binary or self._compile(source, options, self.limits.arch)
-            raw = _Prebuilt(source, options, entry, binary)
-        return _CudaKernel(self, raw)
+        # CuPy's compiler flushes subnormals, whatever the options say.
+        if binary is None and "--ftz=false" not in options:
+            raw = raw_kernel(source, options, entry)
+            try:
+                raw.compile(_CompileCounter(entry))
+                return _CudaKernel(self, raw)
+            except OSError as error:  # Our own way to compile needs no disk.
+                warnings.warn(
+                    f"CuPy cannot write its files ({error.strerror}). "
+                    "Set CUPY_CACHE_DIR and TMPDIR to writable folders.",
+                    stacklevel=1,
+                )
+        binary = binary or self._compile(source, options, self.limits.arch)
+        return _CudaKernel(self, _Prebuilt(source, options, entry, binary))
 
     @_on_device
     def _synchronize(self, stream: int | None) -> None:
@@ -305,5 +334,5 @@ class Cuda(Gpu):
             runtime.streamSynchronize(stream)
 
     def raw_kernel(self, source: str, options: tuple[str, ...], entry: str) -> Any:
-        """The RawKernel that `load` launches."""
+        """Return the RawKernel that `load` launches."""
         return cast(_CudaKernel, self.load(source, options, entry)).raw

@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver what is there, with no need for CuPy."""
+"""Asks NVIDIA's driver which GPUs there are, and sets a thread's context. It needs no CuPy."""
 
 import ctypes
 from collections.abc import Iterator
@@ -9,7 +9,9 @@ from functools import cache
 
 @dataclass(frozen=True)
 class Driver:
-    count: int = 0
+    """What the driver reports."""
+
+    count: int = 0  # of GPUs
     cuda_version: int = 0  # 13000 for CUDA 13.0
     absence: str = ""  # why there is no GPU to use
 
@@ -21,11 +23,13 @@ class Driver:
 
 @cache
 def library() -> ctypes.CDLL:
+    """Return the driver's library, without starting it. Raises `OSError` if there is none."""
     return ctypes.CDLL("libcuda.so.1")
 
 
 @cache
 def probe() -> Driver:
+    """Start the driver, and return what it reports. A child forked after this can use no GPU."""
     try:
         cuda = library()
     except OSError:
@@ -42,7 +46,7 @@ def probe() -> Driver:
 
 @cache
 def primary_context(index: int) -> int:
-    """The context that CUDA's runtime, and so CuPy and ORT, use on a GPU."""
+    """Return the context that CUDA's runtime, and so CuPy and ORT, use on a GPU."""
     cuda, device, context = library(), ctypes.c_int(), ctypes.c_void_p()
     status = cuda.cuDeviceGet(ctypes.byref(device), index)
     status = status or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)

@@ -1,4 +1,4 @@
-"""The package's native library, and what its kernels find in this processor."""
+"""Loads the package's native library, and reads and sets how its copies on the CPU work."""
 
 import ctypes
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ class _Settings(ctypes.Structure):
 
 
 def library_path() -> str:
+    """Return the path of the C shim, or raise an `ImportError` that says how to build it."""
     path = files("ortgpu_helpers") / "libortgpu_shim.so"
     if not path.is_file():
         raise ImportError(
@@ -31,20 +32,24 @@ def library() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """Those that the moves can use here, best first."""
-    name = library().ortgpu_instruction_set
-    name.restype, name.argtypes = ctypes.c_char_p, [ctypes.c_size_t]
-    return [found.decode() for found in takewhile(bool, map(name, count()))]
+    """Return the instruction sets that the copies can use on this processor, best first."""
+    name_of = library().ortgpu_instruction_set
+    name_of.restype, name_of.argtypes = ctypes.c_char_p, [ctypes.c_size_t]
+    names = takewhile(bool, map(name_of, count()))  # A null pointer ends the list.
+    return [name.decode() for name in names]
 
 
 def instruction_set() -> str:
-    """The one in use: "avx2" or "portable"."""
+    """Return the instruction set in use: "avx2" or "portable"."""
     return instruction_sets()[int(_settings().instruction_set)]
 
 
 @contextmanager
 def forcing(instruction_set: str, **sizes: int) -> Iterator[None]:
-    """For tests and benchmarks. It holds for the whole process, so no move may be under way."""
+    """Force an instruction set and other settings for a block, in a test or a benchmark.
+
+    They hold for the whole process, so no copy may be under way in another thread.
+    """
     settings = _settings()
     wanted = {"instruction_set": instruction_sets().index(instruction_set), **sizes}
     before = {name: getattr(settings, name) for name in wanted}

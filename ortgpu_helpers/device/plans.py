@@ -1,4 +1,9 @@
-"""Plans by key, which the shim looks up and replays with no help from Python."""
+"""A cache of launch plans, which Python fills and the C shim reads with no help from Python.
+
+A key and a plan are both lists of 64-bit words. The shim's copy of the two is an "entry", known by
+its address. Beside each entry Python keeps a "note": whatever the plan points to, and whatever is
+needed to finish a run that the shim hands back.
+"""
 
 import threading
 from array import array
@@ -14,11 +19,11 @@ from .native import allocated, function
 T = TypeVar("T")
 
 MOST = 1024
-"""The plans of one node. A new one then pushes out one that has long been out of use."""
+"""The most plans that one node keeps. It bounds memory where every run has new shapes."""
 
 
 class PlanCache(Generic[T]):
-    """Each plan has a note, which lasts for as long as a run may still be using the plan."""
+    """The plans of one node. A note lasts for as long as a run may still be using its plan."""
 
     def __init__(self) -> None:
         self.address = allocated(function("new_cache", 0)())
@@ -29,28 +34,38 @@ class PlanCache(Generic[T]):
         self._lock = threading.Lock()
 
     def add(self, key: tuple[int, ...], plan: Sequence[int], note: T) -> None:
-        """It replaces any plan with that key."""
-        words, entries = array("q", [*key, *plan]), self._entries
+        """Store a plan, in place of any with that key."""
+        words = array("q", [*key, *plan])
         with self._lock:
-            crowded = key in entries or len(entries) >= MOST
-            spared = 0
-            while key not in entries and len(entries) >= MOST:
-                oldest, entry = next(iter(entries.items()))
-                if function("evict_entry", 3)(self.address, entry, spared < MOST):
-                    del entries[oldest]
-                else:
-                    entries.move_to_end(oldest)
-                    spared += 1
+            removes_an_entry = key in self._entries or len(self._entries) >= MOST
+            if key not in self._entries:
+                self._evict_if_full()
             start, count = words.buffer_info()
             entry = allocated(function("add_entry", 4)(self.address, start, len(key), count))
-            entries[key], self._notes[entry] = entry, note
-            while crowded and (freed := function("free_an_entry", 1)(self.address)):
-                del self._notes[freed]
+            self._entries[key] = entry
+            self._notes[entry] = note
+            if removes_an_entry:
+                # The shim frees a removed entry only once no run holds it.
+                while freed := function("free_an_entry", 1)(self.address):
+                    del self._notes[freed]
+
+    def _evict_if_full(self) -> None:
+        """Remove the oldest entry, but give a second chance to each that was looked up lately."""
+        spared = 0
+        while len(self._entries) >= MOST:
+            key, entry = next(iter(self._entries.items()))
+            may_spare = spared < MOST  # Runs on other threads could keep all entries in use.
+            if function("evict_entry", 3)(self.address, entry, may_spare):
+                del self._entries[key]
+            else:
+                self._entries.move_to_end(key)
+                spared += 1
 
     def __contains__(self, key: tuple[int, ...]) -> bool:
         return key in self._entries
 
     def note(self, entry: int) -> T:
+        """Return the note of the entry at this address."""
         with self._lock:
             return self._notes[entry]
 
@@ -61,4 +76,5 @@ class PlanCache(Generic[T]):
             return self._notes.get(self._latest.value)
 
     def forget_latest(self) -> None:
+        """Make `latest` None until the next look-up."""
         self._latest.value = 0

@@ -66,7 +66,7 @@ def _unwrap(handler: Any) -> Any:
 
 
 def handler_of(number: int) -> Any:
-    """The program's own handler of a signal, whether or not it is wrapped at the moment."""
+    """Return the program's own handler of a signal, whether or not it is wrapped at the moment."""
     return _unwrap(_signal.getsignal(number))
 
 
@@ -81,7 +81,11 @@ def _run_waiting() -> None:
 
 
 def _repeat_ctrl_c() -> None:
-    """Python runs a handler once for all the presses that it missed, but a second may mean more."""
+    """Run the handler of Ctrl-C for one more press.
+
+    Python runs a handler only once for all the presses that came while it could not. But a program
+    may treat a second press differently, as asyncio does.
+    """
     _run_handler(signal.SIGINT)
 
 
@@ -97,11 +101,16 @@ class _Shim:
 
     def __init__(self) -> None:
         library = host.library()
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
+        get_function = prototype(("ortgpu_signal_function", library))
+        # The order of these objects, and the numbers of the functions, are those in handlers.c.
         steps = _wrap, _unwrap, _run_waiting, _repeat_ctrl_c
-        given = _signal.getsignal, _signal.signal, *steps, _raised
-        functions = (make(("ortgpu_signal_function", library))(k, given) for k in range(5))
-        self.protect, self.defer, self.can_allow, self.allow, self.finalizer = functions
+        objects = _signal.getsignal, _signal.signal, *steps, _raised
+        self.protect = get_function(0, objects)
+        self.defer = get_function(1, objects)
+        self.can_allow = get_function(2, objects)
+        self.allow = get_function(3, objects)
+        self.finalizer = get_function(4, objects)
         self.deferring = ctypes.c_bool.in_dll(library, "ortgpu_deferring")
         self.presses = ctypes.c_int.in_dll(library, "ortgpu_presses")
 
@@ -123,7 +132,8 @@ def deferred(function: Callable[[], R]) -> R:
 def interruptible(function: Callable[[], R], *, may_catch: bool = False) -> R:
     """Call a function that a handler may interrupt at any point. Raises `Stopped` if one raises.
 
-    The user's own code `may_catch` a handler's exception, which is then dealt with.
+    With `may_catch`, the function is the user's own, and an exception that it catches is over.
+    Otherwise a handler's exception reaches the caller even if the function swallows it.
     """
     state = shim()
     if not state.can_allow():
@@ -133,11 +143,13 @@ def interruptible(function: Callable[[], R], *, may_catch: bool = False) -> R:
             _escaped.clear()
             result: R = state.allow(_after_waiting, function)
     except BaseException as error:
-        if not (_raised or (_escaped and (error is _escaped[0] or not may_catch))):
+        is_from_handler = bool(_escaped) and (error is _escaped[0] or not may_catch)
+        if not _raised and not is_from_handler:
             raise
         _raised.extend(_escaped)
     else:
-        _raised.extend(() if may_catch else _escaped)
+        if not may_catch:
+            _raised.extend(_escaped)
     finally:
         _escaped.clear()
     if _raised:
@@ -151,7 +163,7 @@ def _after_waiting(function: Callable[[], R]) -> R:
 
 
 def finalizer(function: Callable[[], object]) -> object:
-    """An object that calls a function when it is dropped, unless Python is exiting.
+    """Return an object that calls a function when it is dropped, unless Python is exiting.
 
     Python would ignore the exception of a handler that ran inside a `weakref.finalize`.
     """

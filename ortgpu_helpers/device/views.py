@@ -1,4 +1,4 @@
-"""Arrays over raw addresses."""
+"""Takes a raw address in host memory, and gives a NumPy array over it."""
 
 from collections.abc import Sequence
 from math import prod
@@ -21,6 +21,7 @@ class _Window:
 
 
 def host_view(address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: object) -> Any:
+    """Return a contiguous array at an address, which keeps `owner` alive."""
     nbytes = prod(shape) * dtype.itemsize
     if not nbytes:
         return np.empty(shape, dtype)
@@ -28,6 +29,7 @@ def host_view(address: int, shape: Sequence[int], dtype: np.dtype[Any], owner: o
 
 
 def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Return the strides in bytes of a C-contiguous array."""
     strides = []
     for extent in reversed(shape):
         strides.append(itemsize)

@@ -42,6 +42,20 @@ def test_a_launch_s_kernel_does_the_work_and_keeps_subnormals(cupy, shape):
 
 
 @pytest.mark.gpu
+def test_a_copy_kernel_runs_where_cupy_cannot_write_its_cache(tmp_path):
+    (tmp_path / "file").touch()
+    code = """
+        from ortgpu_helpers import device
+        device.get("cuda")
+        import cupy
+        x = support.whole_numbers((64, 96))
+        support.assert_same(oh.transpose(cupy.asarray(x)).get(), x.T)
+    """
+    done = support.succeeds(code, CUPY_CACHE_DIR=str(tmp_path / "file" / "cache"))
+    assert "CUPY_CACHE_DIR" in done.stderr
+
+
+@pytest.mark.gpu
 def test_an_edited_launch_runs_the_edit(cupy):
     x, out = cupy.asarray(np.ones((7, 5), "f4")), cupy.zeros((5, 7), "f4")
     (launch,) = oh.raw.plan_transpose(x.data.ptr, out.data.ptr, (7, 5), None, 4).launches

@@ -1,4 +1,8 @@
-"""A strict stand-in for a GPU: the real `.cu` sources, built by the host's C++ compiler."""
+"""The device interface of `base` on a strict stand-in for a GPU.
+
+It runs the real `.cu` sources, built by the host's C++ compiler. This file only forwards calls:
+device.cpp has the memory and the streams, and scheduler.cpp runs a launch's threads.
+"""
 
 import ctypes
 import itertools
@@ -15,22 +19,27 @@ from ..base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
 from ..views import host_view
 from . import build
 
-_PARAMETER_BYTES = 32764
-_STATIC_SHARED_BYTES = 48 * 1024 + 16  # The module's anchor lies in the same block.
+_PARAMETER_BYTES = 32764  # CUDA's limit for one kernel's arguments
+# CUDA's limit is 48 KiB. The variable by which we find a kernel's shared memory lies in it too.
+_STATIC_SHARED_BYTES = 48 * 1024 + 16
 _SPAN, _NO_MEMORY = 1 << 38, 2  # as in device.cpp
 
 
 def _call(name: str, *args: Any) -> None:
+    """Call `emu_NAME` in device.cpp, and raise if it fails."""
     library = build.scheduler()
     words = (c_size_t(arg) if hasattr(arg, "__index__") else arg for arg in args)
     if failure := getattr(library, f"emu_{name}")(*words):
-        library.emu_explain(failure, byref(text := c_char_p()))
+        text = c_char_p()
+        library.emu_explain(failure, byref(text))
         kind = MemoryError if failure == _NO_MEMORY else DeviceError
         raise kind(f"emulator: {(text.value or b'').decode()}")
 
 
 def _get(name: str, *args: Any) -> int:
-    _call(name, *args, byref(result := c_size_t()))
+    """Call a function whose last parameter receives its result, and return that."""
+    result = c_size_t()
+    _call(name, *args, byref(result))
     return result.value
 
 
@@ -62,7 +71,7 @@ class _EmulatedKernel(ctypes.Structure):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Plans and streams point to it.
 
     def _take_limits(self) -> None:
-        """Tests change them."""
+        """Copy the device's limits into the struct. Tests may have changed them since loading."""
         limits = self._gpu.limits
         self.shared_limit, self.multiprocessors = limits.shared_bytes, limits.multiprocessors
 
@@ -79,15 +88,20 @@ class _EmulatedKernel(ctypes.Structure):
         stream: int,
         cooperative: bool,
     ) -> None:
-        if (given := [arg.nbytes for arg in args]) != self._sizes:
+        given = [arg.nbytes for arg in args]
+        if given != self._sizes:
             raise DeviceError(f"{self._name} takes arguments of {self._sizes} bytes, not {given}")
-        sizes = (min(n, 2**32 - 1) for n in (*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes))
+        grid_xyz, block_xyz = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
+        # A size past 32 bits must be refused as too large, and not wrap round.
+        sizes = (min(n, 2**32 - 1) for n in (*grid_xyz, *block_xyz, shared_bytes))
         pointers = (c_char_p * len(args))(*(arg.tobytes() for arg in args))
         kind = "cooperative" if cooperative else "plain"
         _call(f"launch_{kind}", self.handle, *sizes, stream, pointers)
 
 
-class _Position(NamedTuple):
+class _StreamPosition(NamedTuple):
+    """An event: the number of pieces of work that a stream had been given."""
+
     stream: int
     position: int
 
@@ -100,10 +114,11 @@ class _Position(NamedTuple):
 
 
 class EmulatedMemory:
-    """The host cannot touch it, but through an alias."""
+    """The device's address space. The host faults on it, but may use a second, open mapping."""
 
     def __init__(self) -> None:
-        _call("open", byref(view := c_size_t()), byref(alias := c_size_t()))
+        view, alias = c_size_t(), c_size_t()
+        _call("open", byref(view), byref(alias))
         self._view, self._alias = view.value, alias.value
 
     @property
@@ -114,15 +129,21 @@ class EmulatedMemory:
         return 0 <= address - self._view < _SPAN
 
     def writable(self, address: int) -> int:
+        """Return the address at which the host may touch the same byte."""
         return address - self._view + self._alias if self.holds(address) else address
 
 
-class _EmulatedMemory:
+class _Allocation:
+    """Memory that is freed, behind its stream's work, when this object is dropped."""
+
     def __init__(self, ptr: int, stream: int) -> None:
-        self.ptr, self._frees = ptr, signals.finalizer(lambda: _call("free_after", ptr, stream))
+        self.ptr = ptr
+        self._frees = signals.finalizer(lambda: _call("free_after", ptr, stream))
 
 
 class Emulator(Gpu):
+    """A small GPU, so that a test's grid soon needs every multiprocessor."""
+
     name = "emulator"
     is_emulated = True
     index = 0
@@ -137,11 +158,12 @@ class Emulator(Gpu):
         self.memory = EmulatedMemory()
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
-        self.record(stream)  # It must be one.
-        return _EmulatedMemory(self.malloc(nbytes), stream)
+        self.record(stream)  # This raises if there is no such stream.
+        return _Allocation(self.malloc(nbytes), stream)
 
     def malloc(self, nbytes: int) -> int:
-        _call("malloc", byref(address := c_size_t()), min(nbytes, 2**63))
+        address = c_size_t()
+        _call("malloc", byref(address), min(nbytes, 2**63))
         return address.value
 
     def free(self, address: int) -> None:
@@ -160,7 +182,7 @@ class Emulator(Gpu):
         _call("destroy_stream", stream)
 
     def record(self, stream: int) -> Event:
-        return _Position(stream, _get("record", stream))
+        return _StreamPosition(stream, _get("record", stream))
 
     def wait(self, stream: int, event: Any) -> None:
         _call("follow", stream, *event)
@@ -191,4 +213,7 @@ class Emulator(Gpu):
         return _EmulatedKernel(self, build.kernel(source, options, entry), entry)
 
     def _synchronize(self, stream: int | None) -> None:
-        _call("wait_for_all") if stream is None else _call("wait", stream)
+        if stream is None:
+            _call("wait_for_all")
+        else:
+            _call("wait", stream)

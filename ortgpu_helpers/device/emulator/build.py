@@ -1,4 +1,4 @@
-"""Builds the scheduler and each kernel with the host's C++ compiler, and loads them."""
+"""Takes CUDA source, and gives it as a loaded library that the emulator's scheduler can run."""
 
 import ctypes
 import re
@@ -8,7 +8,7 @@ from importlib.resources import files
 
 from .. import compiler
 
-_KERNEL = [
+_KERNEL_FLAGS = [
     *("-O1", "-fvisibility=hidden", "-ffp-contract=off", "-fwrapv"),
     # The scheduler answers the alignment check, so the sanitizer's library is left out.
     *("-fsanitize=alignment", *compiler.LIBRARIES),
@@ -24,6 +24,7 @@ _GRID_CONSTANT = re.compile(
 
 @cache
 def _text(name: str) -> str:
+    """Return one of this folder's sources, with abi.h pasted in, as it is built from a pipe."""
     text = files(__package__).joinpath(name).read_text(encoding="utf-8")
     if '#include "abi.h"' in text:
         return text.replace('#include "abi.h"', _text("abi.h"))
@@ -32,15 +33,16 @@ def _text(name: str) -> str:
 
 @cache
 def scheduler() -> ctypes.CDLL:
-    """With the device round it."""
+    """Return the library of the scheduler and the device. Kernels link to its symbols."""
     source = _text("scheduler.cpp") + _text("device.cpp")
     return compiler.library(source, ["-O2", "-pthread"], ctypes.RTLD_GLOBAL)
 
 
 def kernel(source: str, options: Sequence[str], entry: str) -> ctypes.CDLL:
+    """Build and load one kernel. Of NVRTC's options, only the definitions apply."""
     scheduler()
     source = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emu_state.dynamic_shared", source)
     source = _GRID_CONSTANT.sub(r"const \1& \2", source)
-    whole = f'{_text("prelude.h")}\n#line 1 "kernel.cu"\n{source}\nEMU_ENTRY({entry})\n'
+    program = f'{_text("prelude.h")}\n#line 1 "kernel.cu"\n{source}\nEMU_ENTRY({entry})\n'
     defines = [option for option in options if option.startswith("-D")]
-    return compiler.library(whole, [*defines, *_KERNEL], ctypes.RTLD_LOCAL)
+    return compiler.library(program, [*defines, *_KERNEL_FLAGS], ctypes.RTLD_LOCAL)

@@ -23,7 +23,7 @@ constexpr word SPAN = 1ull << 38, CAPACITY = 16ull << 30;
 constexpr word POISONED_BYTES = 1 << 20;  // Larger blocks give their pages back instead.
 enum { REFUSED = 1, NO_MEMORY = 2 };
 
-// device/emulator/__init__.py
+// This is `_EmulatedKernel` in device/emulator/__init__.py.
 struct Kernel {
   const char* name;
   void (*entry)(void**);
@@ -53,7 +53,7 @@ struct State {
   word last_handle = 0x1000;
   char *view = nullptr, *alias = nullptr;
   word top = 0, used = 0;
-  std::unordered_map<word, std::vector<char*>> free;  // by room
+  std::unordered_map<word, std::vector<char*>> free;  // by the capacity of their blocks
   std::unordered_map<char*, word> sizes;
 }& state = *new State;
 
@@ -67,21 +67,24 @@ int fail(int failure, const char* format, A... arguments) {
 
 bool holds(const char* address) { return word(address) - word(state.view) < SPAN; }
 char* writable(char* address) { return holds(address) ? state.alias + (address - state.view) : address; }
-word room_for(word bytes) { return std::max<word>(getpagesize(), bytes ? 2ull << (63 - __builtin_clzll(bytes)) : 0); }
+// A block's size: the next power of two above `bytes`, and at least a page.
+word capacity_for(word bytes) { return std::max<word>(getpagesize(), bytes ? 2ull << (63 - __builtin_clzll(bytes)) : 0); }
 
+// Frees a block, and poisons it so that a late read shows.
 int release(char* address) {
-  const auto found = state.sizes.find(address);
-  if (found == state.sizes.end()) return fail(REFUSED, "%p is not a live allocation", address);
-  const word room = room_for(found->second);
-  state.used -= found->second, state.sizes.erase(found);
-  if (room > POISONED_BYTES)
-    madvise(writable(address), room, MADV_REMOVE);
+  const auto entry = state.sizes.find(address);
+  if (entry == state.sizes.end()) return fail(REFUSED, "%p is not a live allocation", address);
+  const word capacity = capacity_for(entry->second);
+  state.used -= entry->second, state.sizes.erase(entry);
+  if (capacity > POISONED_BYTES)
+    madvise(writable(address), capacity, MADV_REMOVE);
   else
-    memset(writable(address), POISON, room);
-  state.free[room].push_back(address);
+    memset(writable(address), POISON, capacity);
+  state.free[capacity].push_back(address);
   return 0;
 }
 
+// Runs a stream's work up to a position, and reports any fault of a kernel in it.
 int synchronize(Queue& queue, word position) {
   queue.advance(position);
   const std::string fault = std::move(queue.fault);
@@ -89,7 +92,7 @@ int synchronize(Queue& queue, word position) {
   return fault.empty() ? 0 : fail(REFUSED, "%s", fault.c_str());
 }
 
-// Only the default stream works at once.
+// Queues work. Only the default stream does it at once.
 int submit(word stream, Queue& queue, std::function<void()> work) {
   queue.work.push_back(std::move(work)), queue.queued++;
   return stream ? 0 : synchronize(queue, queue.queued);
@@ -101,10 +104,12 @@ int submit(word stream, Queue& queue, std::function<void()> work) {
   if (!state.streams.count(stream)) return fail(REFUSED, "%#zx is not one of its streams", stream); \
   Queue& queue = *state.streams[stream]
 
+// A multiprocessor holds two blocks if both fit, and otherwise one.
 word resident_blocks(const Kernel& kernel, word threads, word shared) {
   return kernel.multiprocessors * (2 * (kernel.static_bytes + shared) <= kernel.shared_limit && threads <= 512 ? 2 : 1);
 }
 
+// Checks and queues a launch. `n` holds the grid, the block and the dynamic shared bytes.
 int launch(const Kernel* kernel, std::array<unsigned, 7> n, word stream, void** arguments, bool cooperative) {
   QUEUE_OF(stream);
   const unsigned limits[] = {0x7fffffff, 65535, 65535, 1024, 1024, 64};
@@ -157,16 +162,16 @@ int emu_used(word* bytes) {
 
 int emu_malloc(char** address, word bytes) {
   LOCKED;
-  const word room = room_for(std::min(bytes, CAPACITY));
-  auto& free = state.free[room];
-  if (bytes > CAPACITY - state.used || (free.empty() && state.top + room > SPAN))
+  const word capacity = capacity_for(std::min(bytes, CAPACITY));
+  auto& free = state.free[capacity];
+  if (bytes > CAPACITY - state.used || (free.empty() && state.top + capacity > SPAN))
     return fail(NO_MEMORY, "out of memory, allocating %zu bytes", bytes);
   if (free.empty())
-    *address = state.view + state.top, state.top += room;
+    *address = state.view + state.top, state.top += capacity;
   else
     *address = free.back(), free.pop_back();
   state.used += state.sizes[*address] = bytes;
-  memset(writable(*address), POISON, std::min(room, POISONED_BYTES));
+  memset(writable(*address), POISON, std::min(capacity, POISONED_BYTES));
   return 0;
 }
 
@@ -175,12 +180,12 @@ int emu_free(char* address) {
   return release(address);
 }
 
-// Behind what is queued on the stream, or now if nothing is.
+// Frees a block behind the work that is queued on the stream, or now if there is none.
 int emu_free_after(char* address, word stream) {
   LOCKED;
-  const auto found = state.streams.find(stream);
-  if (found == state.streams.end() || found->second->work.empty()) return release(address);
-  return submit(stream, *found->second, [address] { release(address); });
+  const auto entry = state.streams.find(stream);
+  if (entry == state.streams.end() || entry->second->work.empty()) return release(address);
+  return submit(stream, *entry->second, [address] { release(address); });
 }
 
 int emu_create_stream(word* stream) {

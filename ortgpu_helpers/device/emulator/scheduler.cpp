@@ -22,10 +22,11 @@ emu::State emu_state;
 
 namespace {
 
+// In bytes: a fiber's stack, the guard at its end, and the poison behind dynamic shared memory.
 constexpr size_t STACK = 512 << 10, PAGE = 64 << 10, CANARY = 1024;
 constexpr size_t GUARDED_STACKS = 16384;  // Each takes two of the 65,530 mappings that Linux allows.
 constexpr unsigned char POISON = 0xA5;
-constexpr long IDLE_ROUNDS = 1000000;
+constexpr long IDLE_ROUNDS = 1000000;  // So many rounds in which no thread gets further are a deadlock.
 
 struct Fiber {
   jmp_buf at;
@@ -60,17 +61,18 @@ struct Span {
 
 void (*kernel)(void**);
 void** arguments;
-Span statics, dynamic;
+Span static_shared, dynamic;
 std::vector<Fiber*> idle;
 std::vector<Block> blocks;
-std::minstd_rand dice(1);
+std::minstd_rand random_bits(1);
 Block* block;
 Thread* thread;
-Fiber* born;
+Fiber* new_fiber;
 jmp_buf scheduler, abandon;
 long progress;
 char message[512];
 
+// Makes a thread the one that the kernel's built-in variables describe.
 void enter(Thread* next) {
   thread = next;
   emu_state.thread = next->index;
@@ -87,8 +89,9 @@ void suspend() {
   jump(thread->fiber->at, scheduler);
 }
 
+// Moves threads to their block's ready list, in random order.
 void wake(std::vector<Thread*>& threads) {
-  std::shuffle(threads.begin(), threads.end(), dice);
+  std::shuffle(threads.begin(), threads.end(), random_bits);
   block->ready.insert(block->ready.end(), threads.begin(), threads.end());
   threads.clear();
 }
@@ -102,7 +105,7 @@ void wake(std::vector<Thread*>& threads) {
 }
 
 // Ends each exchange of a warp whose lanes have all come. A GPU can hang if a named lane never does.
-void settle(unsigned warp) {
+void complete_exchanges(unsigned warp) {
   Thread* lanes = &block->threads[warp * 32];
   for (unsigned left = block->waiting[warp]; left;) {
     Thread* first = &lanes[__builtin_ctz(left)];
@@ -120,8 +123,8 @@ void settle(unsigned warp) {
     if (elsewhere) fault_for_lanes(first, elsewhere, "are at another one");
     left &= ~outcome.lanes;
     if (outcome.lanes != members) continue;
-    for (unsigned turn = dice(), i = 0; i < 32; i++)
-      if (unsigned lane = (i ^ turn) % 32; members >> lane & 1)
+    for (unsigned order = random_bits(), i = 0; i < 32; i++)
+      if (unsigned lane = (i ^ order) % 32; members >> lane & 1)
         *lanes[lane].result = outcome, block->ready.push_back(&lanes[lane]);
     block->waiting[warp] &= ~members;
   }
@@ -129,7 +132,7 @@ void settle(unsigned warp) {
 
 // A fiber runs one thread after another, and is held only by a thread that waits.
 void fiber_main() {
-  Fiber* self = born;
+  Fiber* self = new_fiber;
   for (;;) {
     jump(self->at, scheduler);
     for (;;) {
@@ -138,7 +141,7 @@ void fiber_main() {
       unsigned warp = thread->number / 32;
       block->running--, progress++;
       block->alive[warp] &= ~(1u << emu_state.lane);
-      if (block->waiting[warp]) settle(warp);
+      if (block->waiting[warp]) complete_exchanges(warp);
       if (block->ready.empty() || block->ready.back()->fiber) break;
       enter(block->ready.back());
       block->ready.pop_back();
@@ -147,26 +150,28 @@ void fiber_main() {
   }
 }
 
+// Returns an idle fiber, or makes one.
 Fiber* take_fiber() {
   if (idle.empty()) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char* stack = (char*)mmap(nullptr, STACK, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (stack == MAP_FAILED) emu_fault("no memory for a thread's stack");
-    static size_t made = 0;
-    if (made++ < GUARDED_STACKS) mprotect(stack, PAGE, PROT_NONE);
+    static size_t stacks = 0;
+    if (stacks++ < GUARDED_STACKS) mprotect(stack, PAGE, PROT_NONE);
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = STACK};
     makecontext(&context, fiber_main, 0);
-    born = new Fiber;
+    new_fiber = new Fiber;
     if (!_setjmp(scheduler)) setcontext(&context);
-    return born;
+    return new_fiber;
   }
   Fiber* fiber = idle.back();
   idle.pop_back();
   return fiber;
 }
 
+// Sets up the block with this linear number, with all its threads ready.
 void start(Block& fresh, unsigned long long number) {
   uint3 size = emu_state.block_size, grid = emu_state.grid_size;
   unsigned count = size.x * size.y * size.z;
@@ -184,8 +189,8 @@ void start(Block& fresh, unsigned long long number) {
         fresh.threads[i] = {{x, y, z}, i};
         fresh.ready.push_back(&fresh.threads[i]);
       }
-  std::shuffle(fresh.ready.begin(), fresh.ready.end(), dice);
-  memset(statics.start, POISON, statics.size);
+  std::shuffle(fresh.ready.begin(), fresh.ready.end(), random_bits);
+  memset(static_shared.start, POISON, static_shared.size);
   memset(dynamic.start, POISON, dynamic.size + CANARY);
 }
 
@@ -213,20 +218,20 @@ void advance() {
 }
 
 void save_shared() {
-  block->saved.assign(statics.start, statics.start + statics.size);
+  block->saved.assign(static_shared.start, static_shared.start + static_shared.size);
   block->saved.insert(block->saved.end(), dynamic.start, dynamic.start + dynamic.size);
 }
 
 void restore_shared() {
-  memcpy(statics.start, block->saved.data(), statics.size);
-  memcpy(dynamic.start, block->saved.data() + statics.size, dynamic.size);
+  memcpy(static_shared.start, block->saved.data(), static_shared.size);
+  memcpy(dynamic.start, block->saved.data() + static_shared.size, dynamic.size);
 }
 
 // Takes turns among blocks that are alive together.
 void finish(size_t count) {
   for (long idle_rounds = 0, left = count; left;) {
     long before = progress;
-    size_t first = dice();
+    size_t first = random_bits();
     for (size_t i = 0; i < count; i++) {
       block = &blocks[(first + i) % count];
       if (!block->running) continue;
@@ -240,11 +245,12 @@ void finish(size_t count) {
   }
 }
 
-int find_statics(dl_phdr_info* module, size_t, void* anchor) {
+// A callback of dl_iterate_phdr, which looks for the thread-local block that holds `anchor`.
+int find_static_shared(dl_phdr_info* module, size_t, void* anchor) {
   for (int i = 0; i < module->dlpi_phnum && module->dlpi_tls_data; i++) {
     Span span = {(unsigned char*)module->dlpi_tls_data, module->dlpi_phdr[i].p_memsz};
     if (module->dlpi_phdr[i].p_type == PT_TLS && size_t((unsigned char*)anchor - span.start) < span.size)
-      return statics = span, 1;
+      return static_shared = span, 1;
   }
   return 0;
 }
@@ -269,7 +275,7 @@ const emu::Exchange* emu_exchange(unsigned mask, unsigned long long value, int l
   thread->mask = mask & block->launched[warp], thread->line = line, thread->value = value, thread->result = &result;
   block->waiting[warp] |= 1u << emu_state.lane;
   thread->callers = emu_state.callers;
-  if (!(mask & block->alive[warp] & ~block->waiting[warp])) settle(warp);
+  if (!(mask & block->alive[warp] & ~block->waiting[warp])) complete_exchanges(warp);
   suspend();
   return &(latest = result);
 }
@@ -291,8 +297,8 @@ void __ubsan_handle_alignment_assumption(void*, void*, void*, void*) { emu_fault
 
 // The size of a kernel's static shared memory, given its module's `emu_anchor`.
 size_t emu_static_shared(void* (*anchor)()) {
-  dl_iterate_phdr(find_statics, anchor());
-  return statics.size;
+  dl_iterate_phdr(find_static_shared, anchor());
+  return static_shared.size;
 }
 
 // Returns null, or what went wrong.
@@ -307,7 +313,7 @@ const char* emu_launch(void (*entry)(void**), void* (*anchor)(), void** args, co
   if (_setjmp(abandon)) return message;  // Fibers in the middle of a thread are given up.
   unsigned long long count = 1ull * sizes[0] * sizes[1] * sizes[2], together = cooperative ? count : 1;
   blocks.resize(std::max<size_t>(blocks.size(), together));
-  unsigned long long number = dice() % count, step = dice();
+  unsigned long long number = random_bits() % count, step = random_bits();
   while (std::gcd(step, count) != 1) step++;
   for (unsigned long long done = 0; done < count; done += together) {
     for (size_t i = 0; i < together; i++) {

@@ -14,7 +14,7 @@ import ortgpu_helpers as oh
 from ortgpu_helpers import pipeline
 from ortgpu_helpers.device import cache
 from ortgpu_helpers.graph import io
-from ortgpu_helpers.graph.io import protos
+from ortgpu_helpers.graph.io import loading, protos, saving
 from tests.front.cells import FEEDS, cell, check_cell, no_loop, options, paths, saved
 from tests.support import assert_same, model
 
@@ -31,12 +31,12 @@ def spoil(graph_model):
 @pytest.mark.parametrize(
     ("owner", "name", "stand_in"),
     [
-        (io, "normalize", fail),
+        (loading, "normalize", fail),
         (pipeline, "rewrite", fail),
         (pipeline, "wrap", fail),
         (pipeline, "repair", fail),
         (pipeline, "repair", spoil),
-        (io, "_serialize", fail),
+        (saving, "_serialize", fail),
     ],
 )
 def test_whatever_goes_wrong_ort_gets_the_model(monkeypatch, tmp_path, owner, name, stand_in):

@@ -32,9 +32,9 @@ class CutAxis(NamedTuple):
     """A row axis that each run cuts into tiles, and the names of the symbols of a tile along it."""
 
     extent: Int
-    start: str
-    count: str
-    capacity: str
+    start_name: str
+    count_name: str
+    capacity_name: str
     is_vectorised: bool
 
 
@@ -42,7 +42,7 @@ def tile_values(axes: tuple[CutAxis, ...], sizes: list[int], steps: int) -> dict
     """Return the symbols' values in a first tile of these `sizes`, and a first block of `steps`."""
     values = {_BLOCK_START: 0, _BLOCK_STEPS: steps, _BLOCK_CAPACITY: steps}
     for axis, size in zip(axes, sizes, strict=True):
-        values |= {axis.start: 0, axis.count: size, axis.capacity: size}
+        values |= {axis.start_name: 0, axis.count_name: size, axis.capacity_name: size}
     return values
 
 

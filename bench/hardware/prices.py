@@ -2,6 +2,9 @@
 
 Each constant is the time of one small action, such as a barrier. It is found by timing n and 2n
 repeats, so that the cost of the launch cancels out. `prices.cu` has the kernels.
+
+The constants are the fields of `CostParams` in fuse/cuda/cost.py. In standalone mode a fused loop
+competes with ORT's CPU provider, so the time of a node there, from fuse/cpu_cost.py, is shown too.
 """
 
 import argparse
@@ -16,7 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse.cuda import cost, schedule
+from ortgpu_helpers.fuse import cpu_cost
+from ortgpu_helpers.fuse.cuda import cost, source
 from ortgpu_helpers.fuse.cuda.cards import architecture, completed
 from ortgpu_helpers.tables import table
 
@@ -28,6 +32,7 @@ Measurements = Iterator[tuple[str, float]]
 
 _STATUS_BYTES = 256  # enough for the `Status` that a grid barrier counts in
 _EXTRA_NODES = 20  # A body with this many more nodes than another shows the cost of one.
+_CPU_NODE = "cpu_cost.NODE_SECONDS"
 
 
 def _seconds_per_repeat(prepare: Callable[[int], Callable[[], object]], count: int) -> float:
@@ -40,13 +45,13 @@ def of_kernels(gpu: device.Gpu, quick: bool) -> Measurements:
     """Measure the constants that price a fused kernel."""
     card = completed(gpu.limits)
     words = 1 << (12 if quick else 18)  # 1 MiB fits the L2 cache, but not the L1.
-    source = "\n".join([*schedule.headers(()), Path(__file__).with_suffix(".cu").read_text()])
+    text = "\n".join([*source.headers(()), Path(__file__).with_suffix(".cu").read_text()])
     memory = gpu.allocate(4 * words + _STATUS_BYTES, 0)
     gpu.fill(memory.ptr, 0, 4 * words + _STATUS_BYTES, 0)
 
     def cycles(entry: str, blocks: int, threads: int, count: int) -> float:
         """Return the cycles of one repeat inside a kernel."""
-        kernel = gpu.load(source, schedule.OPTIONS, entry)
+        kernel = gpu.load(text, source.OPTIONS, entry)
 
         def run(n: int) -> None:
             arguments = [*map(np.uint64, (n, memory.ptr, words, memory.ptr + 4 * words))]
@@ -58,7 +63,7 @@ def of_kernels(gpu: device.Gpu, quick: bool) -> Measurements:
     yield "grid_barrier", cycles("grid_barriers", card.multiprocessors, 256, 10_000) / card.hertz
     yield "block_barrier", cycles("block_barriers", 1, 256, 1_000_000)
     yield "round_trip", cycles("round_trips", 1, 1, 100_000)
-    counted = 2 + cost.LONG["tanh"]  # the instructions that the model counts for one repeat
+    counted = 2 + cost.SLOW_OPS["tanh"]  # the instructions that the model counts for one repeat
     yield "lone_issue", cycles("instructions", 1, 32, 200_000) / counted
     warps = 1024 / architecture(card.arch).lanes
     yield "issue", cycles("instructions", 1, 1024, 50_000) / counted / warps
@@ -85,8 +90,7 @@ def of_providers(gpu: device.Gpu, quick: bool) -> Measurements:
     """Measure the constants that price a loop on ORT's own kernels."""
     count, width = (2, 8) if quick else (200, 1024)
     one, many = (_step(contenders.CPU, nodes, 1, count) for nodes in (1, 1 + _EXTRA_NODES))
-    yield "cpu_node", (many - one) / _EXTRA_NODES
-    yield "cpu_operations", width**3 / _step(contenders.CPU, 1, width, 2)
+    yield _CPU_NODE, (many - one) / _EXTRA_NODES
     with suppress(contenders.Absent):
         one, many = (_step(contenders.CUDA, nodes, 1, count) for nodes in (1, 1 + _EXTRA_NODES))
         node = (many - one) / _EXTRA_NODES
@@ -107,14 +111,16 @@ def main(argv: list[str] | None = None) -> None:
     for name, value in chain(of_kernels(gpu, quick), of_providers(gpu, quick)):
         measured[name] = f"{value:.3g}"
         print(f"{name}: {value:.3g}", flush=True)  # A later failure or time limit must not lose it.
+    assumed = {**asdict(cost.COST_PARAMS), _CPU_NODE: cpu_cost.NODE_SECONDS}
+    assert measured.keys() <= assumed.keys(), "a constant that was measured has left the model"
     rows = [
-        (name, f"{assumed:.3g}", measured.get(name, "needs onnxruntime-gpu"))
-        for name, assumed in asdict(cost.PRICES).items()
+        (name, f"{value:.3g}", measured.get(name, "needs onnxruntime-gpu"))
+        for name, value in assumed.items()
     ]
     print(
         f"{gpu.description}. With --quick, the figures mean nothing." if quick else gpu.description
     )
-    print(table(("Prices, in fuse/cuda/cost.py", "assumed", "measured"), rows))
+    print(table(("constant", "assumed", "measured"), rows))
 
 
 if __name__ == "__main__":

@@ -32,10 +32,10 @@ def as_if_large():
     with (
         mock.patch.multiple(launch, SPAN=5, BLOCK_WORK=1),
         mock.patch.multiple(
-            division, _LEAST_WEIGHTS=256, _LONG_REDUCTION=60, _SHORT_TILE=32, _LONG_TILE=64
+            division, _MIN_WEIGHTS=256, _LONG_REDUCTION=60, _SHORT_TILE=32, _LONG_TILE=64
         ),
         mock.patch.multiple(grid, _SLICE_BYTES=4096),
-        mock.patch.multiple(preparation, _LEAST_REALIGNED=256),
+        mock.patch.multiple(preparation, _MIN_REALIGNED=256),
     ):
         yield
 

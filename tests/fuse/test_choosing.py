@@ -77,7 +77,7 @@ class DataOnly(pickle.Unpickler):
 
 
 def test_launches_can_be_planned_from_pickled_kernels(monkeypatch):
-    monkeypatch.setattr(schedule, "MOST_PARAMETERS", 9)  # This adds kernels that fill a table.
+    monkeypatch.setattr(schedule, "MAX_PARAMETERS", 9)  # This adds kernels that fill a table.
     backend, seen = CudaBackend(limits_of("sm_90")), set()
     for case in bench.mamba(3, 5, 36), large.in_half(recurrent(bench.lstm, 64)):
         lowered = loop.parse(wrapped(case.model)[2][0]).declared

@@ -204,7 +204,7 @@ def test_a_decoder_streams_its_weights_from_a_prompt(gpu, monkeypatch):
 
 
 def test_parameters_past_the_limit_go_in_a_table(gpu, monkeypatch):
-    monkeypatch.setattr(schedule, "MOST_PARAMETERS", 9)
+    monkeypatch.setattr(schedule, "MAX_PARAMETERS", 9)
     model, feeds = stack(3, 80)
     assert_same(Fused(model, gpu, "grid")(*feeds(2, 2)), stock(model, *feeds(2, 2)))
 

@@ -1,19 +1,32 @@
-"""What the data sheets say of each architecture, and of a typical card that has it."""
+"""Holds what the data sheets say of each GPU architecture, and of a typical card that has it."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...device.base import Limits
 
+# These limits of one multiprocessor are assumed for every architecture.
+_REGISTERS = 65536
+_MAX_RESIDENT_BLOCKS = 32
+_DRIVER_SHARED_BYTES = 1024  # of shared memory, that the driver reserves for each block
+
 
 class Architecture(NamedTuple):
-    shared_kib: int  # for one block, with the opt-in
-    slices: int  # Weights are cut for this many blocks. Cards that share machine code agree.
-    lanes: int  # float32 multiply-adds a cycle, on one multiprocessor
+    """The figures of one architecture. Its `lanes` are multiply-adds a cycle and multiprocessor."""
+
+    shared_kib: int
+    """The shared memory that one block can opt in to."""
+    slices: int
+    """Weights are cut for this many blocks, on all cards that share machine code."""
+    lanes: int
+    """For float32."""
     double_lanes: int
-    tensor_lanes: int  # the same on cuBLAS, which takes TF32 where it can
+    tensor_lanes: int
+    """For float32 on cuBLAS, which uses TF32 where the card has it."""
     half_lanes: int
-    multiprocessors: int  # This and the rest are the typical card's.
+    """For 16-bit floats on cuBLAS."""
+    # The remaining figures are those of the typical card.
+    multiprocessors: int
     gigahertz: float
     gigabytes_a_second: int
     cache_mib: int
@@ -34,23 +47,26 @@ _ARCHITECTURES = {
 
 
 def number_of(arch: str) -> int:
+    """Return 90 for "sm_90"."""
     return int(arch.removeprefix("sm_"))
 
 
 def architecture(arch: str) -> Architecture:
-    """One that is not listed is taken for the last before it."""
+    """Return the figures of an architecture or, if it is not listed, of the last one before it."""
     older = [name for name in _ARCHITECTURES if number_of(name) <= number_of(arch)]
     return _ARCHITECTURES[older[-1] if older else "sm_75"]
 
 
 def limits_of(arch: str) -> Limits:
+    """Return the limits of an architecture's typical card."""
     card = architecture(arch)
-    speeds = 1e9 * card.gigahertz, 1e9 * card.gigabytes_a_second
-    return Limits(arch, card.multiprocessors, card.shared_kib << 10, *speeds, card.cache_mib << 20)
+    hertz, bandwidth = 1e9 * card.gigahertz, 1e9 * card.gigabytes_a_second
+    shared_bytes, cache_bytes = card.shared_kib << 10, card.cache_mib << 20
+    return Limits(arch, card.multiprocessors, shared_bytes, hertz, bandwidth, cache_bytes)
 
 
 def completed(limits: Limits) -> Limits:
-    """Some drivers give 0 for a clock or a size. The typical card's figure then stands for it."""
+    """Return the limits with the typical card's figure wherever the driver has given 0."""
     typical = limits_of(limits.arch)
     return replace(
         limits,
@@ -61,6 +77,12 @@ def completed(limits: Limits) -> Limits:
 
 
 def resident_blocks(limits: Limits, threads: int, shared_bytes: int, registers: int = 32) -> int:
-    """How many blocks a card should hold at once. Only its driver knows."""
-    by_memory = (limits.shared_bytes + 1024) // (shared_bytes + 1024)
-    return limits.multiprocessors * max(min(65536 // (threads * registers), by_memory, 32), 1)
+    """Estimate how many blocks a card holds at once, if each thread takes so many `registers`.
+
+    This serves estimates only. A launch uses the number that the driver gives.
+    """
+    by_registers = _REGISTERS // (threads * registers)
+    by_memory = (limits.shared_bytes + _DRIVER_SHARED_BYTES) // (
+        shared_bytes + _DRIVER_SHARED_BYTES
+    )
+    return limits.multiprocessors * max(min(by_registers, by_memory, _MAX_RESIDENT_BLOCKS), 1)

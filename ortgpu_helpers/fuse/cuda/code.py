@@ -1,4 +1,11 @@
-"""Lines of CUDA C++, and how they read and write buffers."""
+"""Writes lines of CUDA C++: expressions, stores and unrolled loops.
+
+`Code` knows where each buffer lives, so the same statement can come out in several ways:
+
+    y[i] = x      y is a pointer, or an array in registers at an index that unrolling makes constant
+    put(y, i, x)  y is an array in registers, and i is known only at run time
+    y = x         y is a single value in a register
+"""
 
 from collections.abc import Iterator, Mapping, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,27 +18,14 @@ from ..cxx.writer import Writer
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Assign, Axes, Axis
+from .sizes import volume
 
-_LONGEST_BOUND = 1 << 24
-
-
-def static_bound(x: Int) -> int | None:
-    """The most that it can be, if the source can be written for that."""
-    most = sym.bounds(x)[1]
-    return most if isinstance(x, int) or most <= _LONGEST_BOUND else None
-
-
-def floor_power_of_two(x: int) -> int:
-    """The largest power of two up to `x`, and at least 1."""
-    return 1 << max(x, 1).bit_length() - 1
-
-
-def ceil_power_of_two(x: int) -> int:
-    return 1 << max(x - 1, 0).bit_length()
+UNROLL_FULLY, DO_NOT_UNROLL = 0, 1
+"""Values for the `unroll` of `Code.braces`."""
 
 
 def preamble(threads: int) -> list[str]:
-    """What every function starts with."""
+    """Return the lines that every function starts with. A quad is four neighbouring lanes."""
     return [
         "extern __shared__ __align__(16) char shared[];",
         f"const u32 thread = threadIdx.x % {threads};",
@@ -39,88 +33,110 @@ def preamble(threads: int) -> list[str]:
     ]
 
 
+def boolean(condition: bool) -> str:
+    return "true" if condition else "false"
+
+
+def position(axes: Axes) -> Expr:
+    """Return the row-major position of a point in the index space of these axes."""
+    return expr.flatten(program.indices(axes), program.extents(axes))
+
+
 class Code(Writer):
-    """`faults` has the text of each fault's number. With `is_fuelled`, `left` is the fuel left."""
+    """The body of one kernel or device function."""
 
     def __init__(self, faults: Mapping[Buffer, str], is_fuelled: bool) -> None:
         super().__init__()
-        self.faults, self.is_fuelled = faults, is_fuelled
+        self.faults = faults
+        """The C++ for the number under which each fault is reported."""
+        self.is_fuelled = is_fuelled
+        """Whether the code has the variable `left`, which holds the fuel of its inner loops."""
         self.registers: Set[Buffer] = frozenset()
-        """The buffers that are variables. Any other is read through a pointer of its name."""
+        """The buffers that are variables. Any other is reached through a pointer."""
         self.aliases: Mapping[Buffer, str] = {}
+        """The C++ for each buffer that does not go by its own name."""
         self.must_stop = ""
         """The call with which all threads that share a row agree on whether the launch must end."""
         self._unrolled: frozenset[sym.Symbol] = frozenset()
 
     def text(self, x: Expr) -> str:
-        return cxx.expression(x, self._load)
+        """Return the C++ for an expression."""
+        return cxx.expression(x, self._element)
+
+    def bare_text(self, x: Expr) -> str:
+        """Return the C++ for an expression, with no parentheses round the whole."""
+        return strip_parens(self.text(x))
 
     def name(self, buffer: Buffer) -> str:
         return self.aliases.get(buffer, buffer.name)
 
     def offset(self, load: Expr) -> str:
+        """Return the C++ for the position of a load in its buffer, in elements."""
         assert load.buffer is not None
-        x = expr.flatten(load.args, load.buffer.shape)
-        return strip_parens(self.text(x) if x.symbolic is None else integer(x.symbolic))
+        flat = expr.flatten(load.args, load.buffer.shape)
+        return strip_parens(self.text(flat) if flat.symbolic is None else integer(flat.symbolic))
 
-    def _is_picked(self, load: Expr) -> bool:
-        """An array stays in registers only while unrolling makes each index into it a constant."""
+    def _indexes_registers(self, load: Expr) -> bool:
+        """Return whether an array in registers is accessed at an index that is not a constant.
+
+        Plain indexing would then move the array to local memory. `pick` and `put` avoid that.
+        """
         return load.buffer in self.registers and not all(
-            i.symbolic is not None and i.symbols <= self._unrolled for i in load.args
+            index.symbolic is not None and index.symbols <= self._unrolled for index in load.args
         )
 
-    def _load(self, load: Expr) -> str:
+    def _element(self, load: Expr) -> str:
         assert load.buffer is not None
         name = self.name(load.buffer)
         if load.buffer in self.registers and not load.args:
             return name
-        if self._is_picked(load):
+        if self._indexes_registers(load):
             return f"pick({name}, {self.offset(load)})"
         return f"{name}[{self.offset(load)}]"
 
     def store(self, assign: Assign, value: str, *conditions: str) -> None:
-        target, place = assign.target, assign.target[assign.at]
-        if target.kind == "fault":  # Once the fuel is spent, values mean nothing.
-            conditions += ("left >= 0",) * self.is_fuelled
-            action = f"fail(status, {self.faults[target]}, {strip_parens(value)})"
-        elif self._is_picked(place):
-            action = f"put({target.name}, {self.offset(place)}, {strip_parens(value)})"
+        """Store `value` to an assignment's target, where its predicate and `conditions` hold."""
+        target, element, value = assign.target, assign.target[assign.at], strip_parens(value)
+        if target.kind == "fault":
+            if self.is_fuelled:  # Once the fuel is spent, values mean nothing.
+                conditions += ("left >= 0",)
+            statement = f"fail(status, {self.faults[target]}, {value})"
+        elif self._indexes_registers(element):
+            statement = f"put({target.name}, {self.offset(element)}, {value})"
         else:
-            action = f"{self._load(place)} = {strip_parens(value)}"
+            statement = f"{self._element(element)} = {value}"
         with self.only_if(self.text(assign.predicate), *conditions):
-            self.line(f"{action};")
+            self.line(f"{statement};")
 
     def define(self, name: object, value: Int | str) -> None:
+        """Declare an integer constant, given a formula or C++."""
         text = value if isinstance(value, str) else integer(value)
         self.line(f"const i64 {name} = {strip_parens(text)};")
 
     def unravel(self, axes: Axes, flat: str) -> None:
-        """Declares the axes' variables, given the row-major position."""
+        """Declare the variables of the axes, given the C++ for a row-major position."""
         for k, axis in enumerate(axes):
-            stride = sym.product(program.extents(axes[k + 1 :]))
+            stride = volume(axes[k + 1 :])
             text = flat if stride == 1 else f"{flat} / {integer(stride)}"
-            self.define(axis.symbol, text + f" % {integer(axis.extent)}" * bool(k))
+            if k > 0:
+                text += f" % {integer(axis.extent)}"
+            self.define(axis.symbol, text)
 
     @contextmanager
     def unrolled(self, axes: Axes, step: int = 1) -> Iterator[None]:
-        """A scope with loops over short axes, of which the last goes in steps."""
-        outer = self._unrolled
+        """Open a scope of unrolled loops over short axes. The last axis advances by `step`."""
+        outer_symbols = self._unrolled
         self._unrolled |= {axis.symbol for axis in axes}
         with ExitStack() as stack:
             for axis in axes:
-                name, more = axis.symbol, step if axis is axes[-1] else 1
-                head = f"for (i64 {name} = 0; {name} < {axis.extent}; {name} += {more})"
-                stack.enter_context(self.braces(head, 0))
+                name, increment = axis.symbol, step if axis is axes[-1] else 1
+                head = f"for (i64 {name} = 0; {name} < {axis.extent}; {name} += {increment})"
+                stack.enter_context(self.braces(head, UNROLL_FULLY))
             if not axes:
                 stack.enter_context(self.braces())
             yield
-        self._unrolled = outer
+        self._unrolled = outer_symbols
 
     def counting(self, name: str, count: int) -> AbstractContextManager[None]:
-        """A scope in which a variable takes each value below `count`, unrolled."""
+        """Open an unrolled loop in which a variable takes each value below `count`."""
         return self.unrolled((Axis.named(name, count),))
-
-
-def position(axes: Axes) -> Expr:
-    """The row-major position in their space."""
-    return expr.flatten(program.indices(axes), program.extents(axes))

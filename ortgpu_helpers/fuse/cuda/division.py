@@ -1,7 +1,16 @@
-"""How one statement of a grid is best divided into tasks, each for one block.
+"""Decides how one statement of a grid is best divided into tasks, each for one block.
 
-Source cannot wait for the data, so sizes are guessed. One that leads some index space may be huge,
-as a batch may. Any other is taken to be short, unless the plan is for `wide` rows.
+    for b < B, i < 100000: y[b, i] = x[b, i] * 2       a task has one b and 1,024 values of i
+    for b < B: m[b] = max over k < 100: x[b, k]        a task has 8 values of b
+    for b < B, j < 4096: y[b, j] = add over k < 1024: x[b, k] * w[k, j]
+                                                       a task has 8 rows and a *slice* of columns
+
+Source is written before the data is seen, so unknown sizes are guessed. A size that is the first
+extent of some statement is taken to be huge, as a batch may be. Any other is taken to be short,
+except in a *wide* grid, which takes them all to be huge.
+
+An axis is *mixed* if a later statement reads the results along it at other than its own index, as
+a softmax does, or as an LSTM does with its four gates. Dividing such an axis costs a grid barrier.
 """
 
 import itertools
@@ -19,29 +28,36 @@ from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Axis, Program, all_axes
 from ..ir.shapes import FIRST, TYPICAL, value
 from ..passes.tiling import TiledAxes
-from .code import floor_power_of_two
-from .reduction import ROWS
+from .sizes import ceil_div, fixed_volume, floor_power_of_two, is_fixed
+from .tensor_cores import ROWS
 
 MAX_WORK = 1 << 15
 """The elements of one statement that a block may take on to spare the grid a barrier."""
-_HUGE, _LONG_REDUCTION, _LEAST_WEIGHTS = 1 << 20, 1 << 13, 1 << 12
+_HUGE = 1 << 20  # the guess for a size that could fill any card
+_ENDLESS = 2**62  # No guess for an extent goes beyond this.
+_LONG_REDUCTION = 1 << 13  # terms. More than this repay the barrier that sharing them takes.
+_MIN_WEIGHTS = 1 << 12  # elements. A smaller matrix is not worth slicing to keep it on chip.
 _SHORT_TILE, _LONG_TILE = 1024, 4096  # elements of a task: 16 or 64 bytes for each thread
-_MAX_GATES = 8
+_MIN_LONG_TASKS = 128  # Long tiles are used if there are this many, which about fill a card.
+_MAX_GATES = 8  # results of a product that stay in one task with each of its columns
+_MIN_CONTIGUOUS_RESULTS = 8  # of a reduction in one task, so that float32 loads fill a sector
+
+# A slice has a multiple of this many columns: one tile of a thread or, where columns are neighbours
+# in memory, whole sectors or vectors.
+_COLUMN_UNIT, _CONTIGUOUS_COLUMN_UNIT, _NARROW_COLUMN_UNIT = 4, 8, 16
+_MAX_NARROW_BYTES = 2  # of an element that counts as narrow
 
 
 class Division(NamedTuple):
+    """The axes along which a statement is cut, and the length of a task's tile along each."""
+
     tiled_axes: TiledAxes
     tile_sizes: tuple[int, ...]
-    product: bool = False
-    """Then the first tile is of its rows, if it has any."""
+    is_product: bool = False
+    """Whether it slices a matrix product. The first tile is then of its rows, if it has any."""
 
 
-def fixed_part(axes: Axes) -> int:
-    return math.prod(n for n in program.extents(axes) if isinstance(n, int))
-
-
-def is_fixed(axes: Axes) -> bool:
-    return all(isinstance(n, int) for n in program.extents(axes))
+UNDIVIDED = Division((), ())
 
 
 def sliced_matmul(assign: Assign, invariance: Invariance) -> Matmul | None:
@@ -49,29 +65,44 @@ def sliced_matmul(assign: Assign, invariance: Invariance) -> Matmul | None:
     product = matmul.match(assign, is_weight=invariance.is_invariant)
     if not product or not product.n or not is_fixed(product.n + product.k):
         return None
-    size = fixed_part(product.n + product.k)
+    size = fixed_volume(product.n + product.k)
     has_weights = is_fixed(product.batch) and invariance.is_invariant(product.right)
-    return product if size > MAX_WORK or (size >= _LEAST_WEIGHTS and has_weights) else None
+    return product if size > MAX_WORK or (size >= _MIN_WEIGHTS and has_weights) else None
 
 
 class Divider:
-    """Products are cut into so many `slices`."""
+    """Divides the statements of one program. Each product is cut into about `slices` slices."""
 
     def __init__(self, loop_program: Program, wide: bool, slices: int) -> None:
         self.wide, self._slices, self._invariance = wide, slices, Invariance(loop_program)
+        self.serial_numbers = itertools.count()
+        """They make the names of new buffers unique."""
         self._partial_axes: set[Axis] = set()
-        assigns, self.serial = program.assignments(loop_program.block), itertools.count()
-        sizes = (a.extent for assign in assigns for a in all_axes(assign)[: None if wide else 1])
-        self._huge = {s for size in sizes for s in sym.symbols(size) if s.below is None}
-        self._tied = defaultdict[Buffer, set[int]](set)
+        assigns = program.assignments(loop_program.block)
+
+        self._huge: set[sym.Symbol] = set()
+        for assign in assigns:
+            for axis in all_axes(assign) if wide else all_axes(assign)[:1]:
+                self._huge.update(s for s in sym.symbols(axis.extent) if s.below is None)
+
+        self._mixed_dims = defaultdict[Buffer, set[int]](set)
         for assign in reversed(assigns):
+            # Products and long reductions come after a barrier in any case.
             if not self.product(assign) and not self.is_long(assign):
-                free = {a.index for a in assign.axes if not self._is_tied(assign, a)}
-                for buffer, at, writes in local_accesses(assign):
-                    if not writes:
-                        self._tied[buffer].update(d for d, i in enumerate(at) if i not in free)
+                self._note_mixed_dims(assign)
+
+    def _note_mixed_dims(self, assign: Assign) -> None:
+        """Note the dimensions of its operands that a statement mixes, or passes on to be mixed."""
+        unmixed = {axis.index for axis in assign.axes if not self._is_mixed(assign, axis)}
+        for buffer, at, writes in local_accesses(assign):
+            if not writes:
+                self._mixed_dims[buffer].update(d for d, i in enumerate(at) if i not in unmixed)
+
+    def _is_mixed(self, assign: Assign, axis: Axis) -> bool:
+        return any(assign.at[dim] == axis.index for dim in self._mixed_dims[assign.target])
 
     def product(self, assign: Assign) -> Matmul | None:
+        """Return the assignment as a product, or None if it is not one that gets sliced."""
         return sliced_matmul(assign, self._invariance)
 
     def partial_axis(self, k: int, tasks: Int) -> Axis:
@@ -80,79 +111,103 @@ class Divider:
         self._partial_axes.add(axis)
         return axis
 
-    def _is_tied(self, assign: Assign, axis: Axis) -> bool:
-        """Whether a statement soon after it mixes the results along this axis."""
-        return any(assign.at[d] == axis.index for d in self._tied[assign.target])
+    def guess(self, size: Int) -> int:
+        """Return the value that a size is taken to have."""
+        guesses = {s.name: _HUGE if s in self._huge else TYPICAL for s in sym.symbols(size)}
+        return max(value(size, guesses | {str(FIRST): 0}), 1)
 
-    def guess(self, x: Int) -> int:
-        sizes = {s.name: _HUGE if s in self._huge else TYPICAL for s in sym.symbols(x)}
-        return max(value(x, sizes | {str(FIRST): 0}), 1)
-
-    def size(self, axes: Axes) -> int:
+    def guess_volume(self, axes: Axes) -> int:
+        """Return the guess for an index space. Partial results are always taken to be few."""
         return math.prod(
-            min(self.guess(a.extent), TYPICAL if a in self._partial_axes else 2**62) for a in axes
+            min(self.guess(axis.extent), TYPICAL if axis in self._partial_axes else _ENDLESS)
+            for axis in axes
         )
 
     def work(self, assign: Assign, tiled_axes: TiledAxes) -> int:
-        """For one value of the tiled axes."""
-        return self.size(
-            tuple(a for a in all_axes(assign) if not any(a in axes for axes in tiled_axes))
-        )
+        """Return the elements that a statement computes for one value of the tiled axes."""
+        untiled = (a for a in all_axes(assign) if not any(a in axes for axes in tiled_axes))
+        return self.guess_volume(tuple(untiled))
 
     def is_long(self, assign: Assign) -> bool:
-        """Whether it is a reduction that should span blocks."""
-        over = assign.reduce_axes
-        if not over or over[0] in self._partial_axes or self.product(assign):
+        """Return whether a statement is a reduction whose terms should be shared among blocks."""
+        reduced = assign.reduce_axes
+        if not reduced or reduced[0] in self._partial_axes or self.product(assign):
             return False
-        few = self.wide or self.size(assign.axes) < _HUGE
-        return (self.size(over) if few else fixed_part(over)) > _LONG_REDUCTION
+        if self.wide or self.guess_volume(assign.axes) < _HUGE:
+            return self.guess_volume(reduced) > _LONG_REDUCTION
+        return fixed_volume(reduced) > _LONG_REDUCTION  # Its results alone may fill the card.
 
     def _task_size(self, assign: Assign, last: Axis) -> int:
-        endless = not isinstance(last.extent, int) and last is all_axes(assign)[-1]
-        large = self.wide or endless or fixed_part(all_axes(assign)) >= 128 * _LONG_TILE
-        return _LONG_TILE if large else _SHORT_TILE
+        """Return the elements that a task should have, if `last` is the last axis to be cut."""
+        axes = all_axes(assign)
+        is_unbounded = not isinstance(last.extent, int) and last is axes[-1]
+        if self.wide or is_unbounded or fixed_volume(axes) >= _MIN_LONG_TASKS * _LONG_TILE:
+            return _LONG_TILE
+        return _SHORT_TILE
 
     def tile_size(self, assign: Assign, tiled_axes: TiledAxes) -> int:
-        """For the last tile."""
-        last, work, every = tiled_axes[-1][-1], self.work(assign, tiled_axes), all_axes(assign)
-        across = contiguous_axis(widest_load(assign.value, every), every) == last or work >= _HUGE
-        least = TYPICAL if last in assign.reduce_axes else 8 if across and assign.reduce_op else 1
-        return max(floor_power_of_two(self._task_size(assign, last) // work), least)
+        """Return the length of the last tile, if all other tiles are 1 long."""
+        last, work, axes = tiled_axes[-1][-1], self.work(assign, tiled_axes), all_axes(assign)
+        is_contiguous = contiguous_axis(widest_load(assign.value, axes), axes) == last
+        if last in assign.reduce_axes:
+            minimum = TYPICAL  # Each task leaves a partial result, so it must shrink its terms.
+        elif assign.reduce_op and (is_contiguous or work >= _HUGE):
+            minimum = _MIN_CONTIGUOUS_RESULTS
+        else:
+            minimum = 1
+        return max(floor_power_of_two(self._task_size(assign, last) // work), minimum)
 
     def divide(self, assign: Assign) -> Division:
+        """Return the best division of a statement by itself.
+
+        A task takes as many of the inner axes whole as fit it, and a tile of the next axis.
+        """
         if product := self.product(assign):
-            return self._sliced(assign, product)
-        axes, long = list(assign.axes), self.is_long(assign)
-        if long:  # in the order in which memory has them
+            return self._slice(assign, product)
+        axes = list(assign.axes)
+        if self.is_long(assign):  # The reduced axes are cut too, in the order that memory has.
             inner = contiguous_axis(widest_load(assign.value, all_axes(assign)), assign.axes)
             axes = sorted(all_axes(assign), key=lambda axis: axis == inner)
         while axes:
-            last, rest = axes[-1], tuple((axis,) for axis in axes[:-1])
-            is_tied = last in assign.axes and self._is_tied(assign, last)
-            if self.work(assign, rest) > (MAX_WORK if is_tied else self._task_size(assign, last)):
-                tiled_axes = (*rest, (last,))
-                return Division(tiled_axes, (*[1] * len(rest), self.tile_size(assign, tiled_axes)))
-            axes.pop()
-        return Division((), ())
+            last = axes.pop()
+            outer = tuple((axis,) for axis in axes)
+            is_mixed = last in assign.axes and self._is_mixed(assign, last)
+            if self.work(assign, outer) > (MAX_WORK if is_mixed else self._task_size(assign, last)):
+                tiled_axes = (*outer, (last,))
+                return Division(tiled_axes, (*[1] * len(outer), self.tile_size(assign, tiled_axes)))
+        return UNDIVIDED
 
-    def _sliced(self, assign: Assign, product: Matmul) -> Division:
-        """A task has up to 8 rows, and some columns with all their gates."""
+    def _slice(self, assign: Assign, product: Matmul) -> Division:
+        """Divide a product into tasks of up to 8 rows, and some columns with all their gates."""
         gates: Axes = ()
         for axis in product.n:
-            if self._is_tied(assign, axis) and fixed_part((*gates, axis)) <= _MAX_GATES:
+            if self._is_mixed(assign, axis) and fixed_volume((*gates, axis)) <= _MAX_GATES:
                 gates += (axis,)
         columns = [axis for axis in product.n if axis not in gates] or list(product.n)
-        main = widest_load(product.right, all_axes(assign))
-        unit = 4
-        if (
-            main and contiguous_axis(main, all_axes(assign)) == columns[-1]
-        ):  # whole sectors, or vectors
-            unit = 8 if main.dtype.itemsize > 2 else 16
-        while len(columns) > 1 and fixed_part((*product.batch, *columns[:-1])) > self._slices:
-            columns, unit = columns[:-1], 1
-        room = max(self._slices // fixed_part((*product.batch, *columns[:-1])), 1)
-        tile_size = -(-fixed_part((columns[-1],)) // (room * unit)) * unit
-        tiles = [((axis,), 1) for axis in (*product.batch, *columns[:-1])]
-        tiles += [((columns[-1],), tile_size)] * (tile_size < fixed_part((columns[-1],)))
-        every = [(product.m, ROWS)] * bool(product.m) + tiles
-        return Division(tuple(axes for axes, _ in every), tuple(n for _, n in every), True)
+        unit = _column_unit(assign, product, columns[-1])
+        while len(columns) > 1 and fixed_volume((*product.batch, *columns[:-1])) > self._slices:
+            columns.pop()  # The outer axes alone give enough slices.
+            unit = 1
+
+        outer, last = (*product.batch, *columns[:-1]), columns[-1]
+        slices_along_last = max(self._slices // fixed_volume(outer), 1)
+        length = fixed_volume((last,))
+        slice_length = ceil_div(length, slices_along_last * unit) * unit
+
+        tiles: list[tuple[Axes, int]] = []
+        if product.m:
+            tiles.append((product.m, ROWS))
+        tiles += (((axis,), 1) for axis in outer)
+        if slice_length < length:
+            tiles.append(((last,), slice_length))
+        tiled_axes, tile_sizes = tuple(axes for axes, _ in tiles), tuple(size for _, size in tiles)
+        return Division(tiled_axes, tile_sizes, is_product=True)
+
+
+def _column_unit(assign: Assign, product: Matmul, column: Axis) -> int:
+    """Return the number of columns of which a slice should have a multiple."""
+    weights = widest_load(product.right, all_axes(assign))
+    if weights is None or contiguous_axis(weights, all_axes(assign)) != column:
+        return _COLUMN_UNIT
+    is_narrow = weights.dtype.itemsize <= _MAX_NARROW_BYTES
+    return _NARROW_COLUMN_UNIT if is_narrow else _CONTIGUOUS_COLUMN_UNIT

@@ -1,53 +1,76 @@
-"""Loads into registers. They are made together and early, and as wide as their addresses allow."""
+"""Loads a thread's tile of a buffer into a pack of registers, in the widest vectors that align.
+
+For a tile of 4 floats,
+
+    for i < 4: y[4 * c + i] = x[4 * c + i] + 1
+
+becomes
+
+    Pack<float, 4, 4> a0;
+    a0.vectors[0] = *(const Vector<float, 4>*)(x + 4 * c);    // one load of 16 bytes
+    for i < 4: y[4 * c + i] = a0[i] + 1
+
+Once a load stands apart from its use, it can also be made early. `phase` and `hoisting` do that.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ... import symbolic as sym
-from ..cxx import TYPES, strip_parens
+from ..cxx import TYPES
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Axes
-from ..ir.shapes import value
-from .code import Code, position
-from .thread_map import ThreadMap, is_multiple
+from .code import Code, boolean, position
+from .sizes import VECTOR_BYTES, is_multiple, tile_volume
+from .thread_map import ThreadMap
 
-VECTOR_BYTES = 16
+_REGISTER_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Fetch:
-    """A tile of one buffer. `path` must hold for it to be touched."""
+    """The transfer of one tile between a buffer and a pack."""
 
     load: Expr
-    path: Expr
+    condition: Expr
+    """The buffer may be touched only where this holds."""
     axes: Axes
-    """Those of the tile along which it varies. A vector lies along the last."""
+    """The axes of the tile along which the load varies. A vector lies along the last one."""
     width: int
+    """The elements of one vector."""
 
     @classmethod
-    def of(cls, load: Expr, path: Expr, tile: Axes) -> "Fetch":
+    def of(cls, load: Expr, condition: Expr, tile: Axes) -> "Fetch":
+        """Return the fetch of a load over a tile, in the widest vectors that are proved aligned."""
         assert load.buffer is not None
-        axes = tuple(axis for axis in tile if axis.symbol in load.symbols | path.symbols)
+        axes = tuple(axis for axis in tile if axis.symbol in load.symbols | condition.symbols)
         # Nothing is known of an index from the data, not even that it equals another.
-        at = [expr.index(sym.fresh()) if i.symbolic is None else i for i in load.args]
+        at = [expr.index(sym.fresh()) if index.symbolic is None else index for index in load.args]
         offset = expr.flatten(at, load.buffer.shape).symbolic or 0
         for axis in axes:
-            if axis.symbol not in path.symbols and program.stride(load, axis.symbol) == 1:
-                width = VECTOR_BYTES // int(load.dtype.itemsize)
-                while not all(is_multiple(x, width) for x in (offset - axis.value, axis.extent)):
+            if axis.symbol not in condition.symbols and program.stride(load, axis.symbol) == 1:
+                start, width = offset - axis.value, VECTOR_BYTES // int(load.dtype.itemsize)
+                while not (is_multiple(start, width) and is_multiple(axis.extent, width)):
                     width //= 2
-                return cls(load, path, (*(a for a in axes if a is not axis), axis), width)
-        return cls(load, path, axes, 1)
+                others = (other for other in axes if other is not axis)
+                return cls(load, condition, (*others, axis), width)
+        return cls(load, condition, axes, 1)
 
     @cached_property
     def symbols(self) -> frozenset[sym.Symbol]:
-        return self.load.symbols | self.path.symbols
+        return self.load.symbols | self.condition.symbols
+
+    @property
+    def buffers_read(self) -> set[Buffer]:
+        """The fetched buffer, and any that its index or its condition reads."""
+        return {buffer for x in (self.load, self.condition) for buffer, _ in x.loads()}
 
     @cached_property
     def count(self) -> int:
-        return value(sym.product(program.extents(self.axes)), {})
+        """The elements of the pack."""
+        return tile_volume(self.axes)
 
     @property
     def nbytes(self) -> int:
@@ -55,10 +78,11 @@ class Fetch:
 
     @property
     def registers(self) -> int:
-        return max(self.nbytes // 4, self.count // self.width)
+        """The registers that the pack fills. Narrow elements share one only within a vector."""
+        return max(self.nbytes // _REGISTER_BYTES, self.count // self.width)
 
     @property
-    def kind(self) -> str:
+    def c_type(self) -> str:
         return f"Pack<{TYPES[self.load.dtype]}, {self.count}, {self.width}>"
 
     def _address(self, code: Code) -> str:
@@ -69,39 +93,52 @@ class Fetch:
         return f"{pack}.vectors[{code.text(position(self.axes))} / {self.width}]"
 
     def read(self, code: Code, pack: str) -> None:
-        kind = f"const Vector<{TYPES[self.load.dtype]}, {self.width}>*"
-        with code.unrolled(self.axes, self.width), code.only_if(code.text(self.path)):
+        """Write the loads that fill a pack."""
+        with code.unrolled(self.axes, self.width), code.only_if(code.text(self.condition)):
             if self.width == 1:
-                slot, item = (strip_parens(code.text(x)) for x in (position(self.axes), self.load))
-                code.line(f"{pack}.set({slot}, {item});")
+                slot = code.bare_text(position(self.axes))
+                code.line(f"{pack}.set({slot}, {code.bare_text(self.load)});")
             else:
-                code.line(f"{self._vector(code, pack)} = *({kind})({self._address(code)});")
+                pointer = f"const Vector<{TYPES[self.load.dtype]}, {self.width}>*"
+                code.line(f"{self._vector(code, pack)} = *({pointer})({self._address(code)});")
 
     def write(self, code: Code, pack: str, is_global: bool) -> None:
-        store = f"store_vector<{str(is_global).lower()}>"
-        with code.unrolled(self.axes, self.width), code.only_if(code.text(self.path)):
+        """Write the stores that copy a pack to the buffer."""
+        store = f"store_vector<{boolean(is_global)}>"
+        with code.unrolled(self.axes, self.width), code.only_if(code.text(self.condition)):
             code.line(f"{store}({self._address(code)}, {self._vector(code, pack)});")
 
-    def named(self, name: str) -> Expr:
-        """The element of a pack that stands for the load."""
-        return Buffer(name, "local", self.load.dtype, (self.count,))[position(self.axes),]
+    def element_of(self, pack: str) -> Expr:
+        """Return the element of a pack that stands for the load."""
+        return Buffer(pack, "local", self.load.dtype, (self.count,))[position(self.axes),]
 
 
 def replace_loads(
-    x: Expr, tile: Axes, thread_maps: Sequence[ThreadMap], take: Callable[[Fetch], Expr | None]
+    x: Expr,
+    tile: Axes,
+    thread_maps: Sequence[ThreadMap],
+    replacement: Callable[[Fetch], Expr | None],
 ) -> Expr:
-    """Offers each load to `take`, which may give what to read in its place."""
+    """Return `x` with each load replaced by what `replacement` gives for it, unless that is None.
 
-    def visit(x: Expr, path: Expr) -> Expr:
-        if x.op == "guard":
-            test, a, b = x.args
-            return expr.guard(test, visit(a, path & test), visit(b, path & ~test))
-        if x.buffer is None:
-            return expr.rebuild(x, [visit(arg, path) for arg in x.args])
-        return take(Fetch.of(x, path, tile)) or x
+    Each fetch gets the tests of the guards above its load as its condition.
+    """
 
-    # A loop of unknown length makes no pass over nothing. An unrolled one does.
-    sizes = (
-        n for thread_map in thread_maps if thread_map.passes is not None for n in thread_map.extents
+    def visit(node: Expr, condition: Expr) -> Expr:
+        if node.op == "guard":
+            test, then, otherwise = node.args
+            return expr.guard(
+                test, visit(then, condition & test), visit(otherwise, condition & ~test)
+            )
+        if node.buffer is None:
+            return expr.rebuild(node, [visit(arg, condition) for arg in node.args])
+        return replacement(Fetch.of(node, condition, tile)) or node
+
+    # A fixed number of passes is made even over an empty space, where there is nothing to load.
+    is_not_empty = expr.every(
+        expr.index(extent) > 0
+        for thread_map in thread_maps
+        if thread_map.passes is not None
+        for extent in thread_map.extents
     )
-    return visit(x, expr.every(expr.index(size) > 0 for size in sizes))
+    return visit(x, is_not_empty)

@@ -15,8 +15,8 @@ from .. import launch
 from ..ir.program import STEP, Growing, NotFusable
 from ..ir.shapes import Values, value
 from ..kernel import Geometry
+from .sizes import WARP, ceil_div
 
-WARP = 32  # lanes
 SCAN_THREADS = 512
 """The threads of a scan that keep one multiprocessor busy."""
 
@@ -170,7 +170,3 @@ def first_step(growing: Iterable[Growing], values: Values) -> Values:
     first = values["first"]
     sizes = {size.symbol.name: value(size.at(first), values) for size in growing}
     return {**values, **sizes, STEP: first}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

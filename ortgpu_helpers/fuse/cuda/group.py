@@ -1,11 +1,21 @@
-"""The threads that run one task: their phases, their barriers, and where each buffer lives.
+"""Plans the code of one thread or one block: its phases, its barriers, and where buffers live.
 
 Assignments over the same index space form a phase, in which each thread takes the same elements of
-all. A barrier stands wherever a value passes between threads, and before it is overwritten.
+them all. For a block,
+
+    for j < 64: a[j] = add over k < 64: h[k] * w[k, j]
+    for j < 64: b[j] = tanh(a[j])
+    for j < 64: h[j] = b[j] * 2
+
+becomes
+
+    Reduction: a        # `a` and `h` live in shared memory.
+    barrier
+    Elementwise: b, h   # `b` is never stored.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import replace
 
 from ... import symbolic as sym
@@ -18,16 +28,19 @@ from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Block
 from ..ir.shapes import room, typical, upper
 from . import barriers
-from .barriers import Action, Actions, Barrier, ThreadAccess
+from .accumulator import Accumulator
+from .actions import Action, Actions, Barrier, ThreadAccess, to_actions
 from .code import Code
-from .cost import PRICES
-from .elementwise import Elementwise, is_short, space_of
-from .phase import Accumulator, Hoister, PhaseContext
+from .cost import COST_PARAMS
+from .elementwise import Elementwise, is_cooperative, is_serial, shared_axes
+from .phase import Hoister, PhaseContext
 from .reduction import Reduction
+from .sizes import SECTOR_BYTES, VECTOR_BYTES
 
-BLOCK_BARRIER = Barrier("__syncthreads()", lambda _: PRICES.block_barrier)
-RESERVED_BYTES = 1024  # of shared memory, for `across_block`
-_SLOT_BYTES = 128  # of a thread: a tile of 32 totals
+BLOCK_BARRIER = Barrier("__syncthreads()", lambda _: COST_PARAMS.block_barrier)
+RESERVED_BYTES = 1024  # of shared memory, for the static variables of `group.cuh`
+_MAX_MERGE_BYTES = 128  # of shared memory for each thread, to merge a tile of 32 float32 totals
+_LOAD_REGISTERS = 64  # of a thread, by default: a quarter of the 255 that it can have
 
 
 def _aligned(nbytes: Int, unit: int) -> Int:
@@ -35,9 +48,13 @@ def _aligned(nbytes: Int, unit: int) -> Int:
 
 
 class ThreadGroup:
-    """It owns the local buffers of `block`, but for those that are `given`.
+    """The threads that run some statements together, and the memory of their local buffers.
 
-    With one thread, all are in registers. Else those that fit `shared_limit` are in shared memory.
+    A lone thread has all its buffers in registers. A block has single values in registers, the
+    smallest arrays in shared memory, and the others in scratch.
+
+    Arranging statements can do away with buffers, and can take shared memory. So the sizes and the
+    declarations are final only once all statements are arranged.
     """
 
     def __init__(
@@ -46,142 +63,174 @@ class ThreadGroup:
         threads: int,
         block: Block,
         shared_limit: int = 0,
-        given: Set[Buffer] = frozenset(),
+        external: Set[Buffer] = frozenset(),
         variables: Set[Buffer] = frozenset(),
-        budget: int = 64,
+        load_registers: int = _LOAD_REGISTERS,
     ) -> None:
-        """Of the given buffers, the `variables` are not pointers."""
+        """Take charge of the local buffers of `block`, within `shared_limit` bytes.
+
+        The caller declares the `external` buffers. They are pointers, except for the `variables`.
+        """
         self.threads, self._shared_limit = threads, shared_limit
-        local = [b for b in program.buffers(block) if b.kind == "local" and b not in given]
-        wide = {assign.target for assign in program.assignments(block) if assign.axes}
-        self._own = [b for b in local if threads == 1 or not (b.shape or b in wide)]
-        registers = {*self._own, *variables}
-        self._reads, self._single = Counter(program.reads(block)), defined_once(block) - given
-        self._memory = {b: None for b in local if b not in registers}
-        near = {b for b in self._memory if sym.le(b.nbytes, shared_limit)}
-        self.context = PhaseContext(card, threads, registers, near, None, budget)
-        self._slot_bytes, self.reduces_together = 0, False
+        local = [b for b in program.buffers(block) if b.kind == "local" and b not in external]
+        shared_out = {assign.target for assign in program.assignments(block) if assign.axes}
+        self._in_registers = [b for b in local if threads == 1 or not (b.shape or b in shared_out)]
+        registers = {*self._in_registers, *variables}
+        self._in_memory = dict.fromkeys(buffer for buffer in local if buffer not in registers)
+        self._read_counts = Counter(program.reads(block))
+        self._defined_once = defined_once(block) - external
+        fit_shared = {buffer for buffer in self._in_memory if sym.le(buffer.nbytes, shared_limit)}
+        self.context = PhaseContext(card, threads, registers, fit_shared, None, load_registers)
+        self._merge_bytes = 0
+        self.has_cooperative_reduction = False
         self.uses_tensor_cores = False
 
     def arrange(
         self, block: Block, hoister: Hoister | None = None, repeated: bool = False
     ) -> Actions:
-        def straight(assigns: list[Assign], counters: Axes) -> Iterator[Action]:
-            context = replace(self.context, hoister=hoister, counters=counters)
-            return (self._phase(context, members) for members in self._grouped(assigns))
+        """Return the phases and barriers for some statements, which may be `repeated` in a loop."""
 
-        actions = barriers.to_actions(block, straight, self._is_private)
-        return (barriers.with_loop_barriers if repeated else barriers.with_barriers)(
-            actions, BLOCK_BARRIER
-        )
+        def phases(assigns: list[Assign], counters: Axes) -> Iterator[Action]:
+            context = replace(self.context, hoister=hoister, counters=counters)
+            for members in self._group_into_phases(assigns):
+                yield self._phase(context, members)
+
+        actions = to_actions(block, phases, self._is_private)
+        if repeated:
+            return barriers.with_loop_barriers(actions, BLOCK_BARRIER)
+        return barriers.with_barriers(actions, BLOCK_BARRIER)
 
     def _is_private(self, buffer: Buffer) -> bool:
+        """Return whether no value passes between threads through a buffer."""
         return self.threads == 1 or buffer.kind != "local" or buffer in self.context.registers
 
-    def _is_reduction(self, assign: Assign) -> bool:
-        return self.threads > 1 and bool(assign.axes) and not is_short(assign)
+    def _needs_reduction_phase(self, assign: Assign) -> bool:
+        return self.threads > 1 and bool(assign.axes) and not is_serial(assign)
 
     def _thread_accesses(self, assign: Assign) -> list[ThreadAccess]:
         """Return the assignment's local accesses, each with the threads that make it."""
-        space, found = space_of(assign, self.threads), []
-        own = None if self._is_reduction(assign) else program.indices(space)
+        axes = shared_axes(assign, self.threads)
+        tile_index = None if self._needs_reduction_phase(assign) else program.indices(axes)
+        accesses = []
         for buffer, at, writes in local_accesses(assign):
-            alone = at == own and (space or buffer in self.context.registers)
-            found.append(ThreadAccess(buffer, writes, program.extents(space) if alone else None))
-        return found
+            stays_in_thread = at == tile_index and (axes or buffer in self.context.registers)
+            space = program.extents(axes) if stays_in_thread else None
+            accesses.append(ThreadAccess(buffer, writes, space))
+        return accesses
 
-    def _grouped(self, assigns: list[Assign]) -> list[list[Assign]]:
-        """Each goes as early as it can, and there joins others that share its space."""
-        phases: dict[tuple[int, object], list[Assign]] = defaultdict(list)
-        touched: dict[Buffer, dict[ThreadAccess, int]] = defaultdict(dict)
+    def _group_into_phases(self, assigns: list[Assign]) -> list[list[Assign]]:
+        """Return the assignments of each phase, in an order that needs few barriers.
+
+        An assignment's *level* is the number of barriers that must come before it. Each goes to the
+        lowest level that it can, and there joins the others that have its index space.
+        """
+        phases = defaultdict[tuple[int, Hashable], list[Assign]](list)
+        access_levels = defaultdict[Buffer, dict[ThreadAccess, int]](dict)
         for assign in assigns:
-            space = program.extents(space_of(assign, self.threads))
-            key = Accumulator.key(assign) if self._is_reduction(assign) else space
-            own = self._thread_accesses(assign)
-            owner = None if self._is_reduction(assign) else space
-            own += (ThreadAccess(x.buffer, x.writes, owner) for x in fault_accesses(assign))
-            level = max(
-                (
-                    at + barriers.needs_barrier(earlier, later)
-                    for later in own
-                    for earlier, at in touched[later.buffer].items()
-                    if earlier.writes or later.writes
-                ),
-                default=0,
-            )
-            phases[level, key].append(assign)
-            for access in own:
-                touched[access.buffer][access] = max(touched[access.buffer].get(access, 0), level)
+            if self._needs_reduction_phase(assign):
+                space, phase_key = None, Accumulator.key(assign)
+            else:
+                space = phase_key = program.extents(shared_axes(assign, self.threads))
+            accesses = self._thread_accesses(assign)
+            accesses += (ThreadAccess(x.buffer, x.writes, space) for x in fault_accesses(assign))
+
+            level = 0
+            for later in accesses:
+                for earlier, earlier_level in access_levels[later.buffer].items():
+                    if barriers.needs_barrier(earlier, later):
+                        level = max(level, earlier_level + 1)
+                    elif earlier.writes or later.writes:
+                        level = max(level, earlier_level)
+            phases[level, phase_key].append(assign)
+            for access in accesses:
+                levels = access_levels[access.buffer]
+                levels[access] = max(levels.get(access, 0), level)
         return [phases[key] for key in sorted(phases, key=lambda key: key[0])]
 
     def _phase(self, context: PhaseContext, assigns: Sequence[Assign]) -> Action:
-        if self._is_reduction(assigns[0]):
-            action: Action = (reduction := Reduction(context, assigns))
-            self._slot_bytes = max(self._slot_bytes, reduction.slot_bytes)
+        """Return the phase for some assignments, and note the memory that it takes or frees."""
+        phase: Action
+        if self._needs_reduction_phase(assigns[0]):
+            phase = reduction = Reduction(context, assigns)
+            self._merge_bytes = max(self._merge_bytes, reduction.merge_bytes)
             self.uses_tensor_cores |= reduction.uses_tensor_cores
         else:
-            inside = Counter(program.reads(assigns))
-            passing = {
-                a.target
-                for a in assigns
-                if a.axes and a.target in self._memory and a.target in self._single
-                if inside[a.target] == self._reads[a.target]
-            }
-            action = Elementwise(context, assigns, passing)
-            self.reduces_together |= any(space_of(a, self.threads) != a.axes for a in assigns)
-            for buffer in passing:
-                del self._memory[buffer]
-        every = (access for assign in assigns for access in self._thread_accesses(assign))
-        action.accesses = [a for a in dict.fromkeys(every) if not self._is_private(a.buffer)]
-        return action
+            transient = self._transient_buffers(assigns)
+            phase = Elementwise(context, assigns, transient)
+            self.has_cooperative_reduction |= any(is_cooperative(a, self.threads) for a in assigns)
+            for buffer in transient:
+                del self._in_memory[buffer]
+        accesses = dict.fromkeys(x for assign in assigns for x in self._thread_accesses(assign))
+        phase.accesses = [access for access in accesses if not self._is_private(access.buffer)]
+        return phase
 
-    @property
-    def max_shared_bytes(self) -> int:
-        """Of shared memory, before anything is arranged."""
-        return self.shared_bytes + self.threads * _SLOT_BYTES
+    def _transient_buffers(self, assigns: Sequence[Assign]) -> set[Buffer]:
+        """Return the arrays that these assignments define, and that no other statement reads."""
+        read_counts = Counter(program.reads(assigns))
+        return {
+            target
+            for target in (assign.target for assign in assigns if assign.axes)
+            if target in self._in_memory and target in self._defined_once
+            if read_counts[target] == self._read_counts[target]
+        }
 
-    def _offsets(self) -> tuple[dict[Buffer, int], int]:
-        offsets, used = {}, self._slot_bytes
-        for buffer in sorted(self._memory, key=lambda buffer: typical(buffer.nbytes)):
-            size = _aligned(buffer.nbytes, 16)
-            if isinstance(size, int) and used + size <= self._shared_limit:
-                offsets[buffer], used = used, used + size
-        return offsets, used
+    def _shared_layout(self) -> tuple[dict[Buffer, int], int]:
+        """Return the offset of each buffer in shared memory, and the bytes that all take.
+
+        The memory in which reductions merge comes first, and then the buffers from the smallest on.
+        """
+        offsets, end = {}, self._merge_bytes
+        for buffer in sorted(self._in_memory, key=lambda buffer: typical(buffer.nbytes)):
+            nbytes = _aligned(buffer.nbytes, VECTOR_BYTES)
+            if isinstance(nbytes, int) and end + nbytes <= self._shared_limit:
+                offsets[buffer] = end
+                end += nbytes
+        return offsets, end
 
     @property
     def shared_bytes(self) -> int:
-        """This and all below hold once every block is arranged."""
-        return self._offsets()[1]
+        return self._shared_layout()[1]
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """A bound on `shared_bytes` that can be had before the statements are arranged."""
+        return self.shared_bytes + self.threads * _MAX_MERGE_BYTES
 
     @property
     def in_scratch(self) -> list[Buffer]:
-        offsets = self._offsets()[0]
-        return [buffer for buffer in self._memory if buffer not in offsets]
+        """The buffers that do not fit in shared memory."""
+        offsets, _ = self._shared_layout()
+        return [buffer for buffer in self._in_memory if buffer not in offsets]
 
     @property
     def scratch_bytes(self) -> Int:
-        """Of global memory. Each buffer starts on a sector."""
-        return sum(_aligned(room(buffer), 32) for buffer in self.in_scratch)
+        """The global memory of those buffers. Each starts on a sector, as in C++'s `take`."""
+        return sum(_aligned(room(buffer), SECTOR_BYTES) for buffer in self.in_scratch)
 
     def declare(self, code: Code) -> None:
-        """It needs `shared`, and `room` for its scratch."""
+        """Declare the buffers. The C++ must have `shared` and, if any are in scratch, `room`."""
         code.registers = self.context.registers
         if self.threads > 1:
-            code.line("int turn = 0;")
+            code.line("int turn = 0;")  # which of its two sets of slots `across_block` used last
         if self.in_scratch:
             code.line("char* scratch = room;")
-        for buffer, offset in self._offsets()[0].items():
-            kind = TYPES[buffer.dtype]
-            code.line(f"{kind}* const {buffer.name} = ({kind}*)(shared + {offset});")
+        for buffer, offset in self._shared_layout()[0].items():
+            c_type = TYPES[buffer.dtype]
+            code.line(f"{c_type}* const {buffer.name} = ({c_type}*)(shared + {offset});")
         for buffer in self.in_scratch:
-            kind, size = TYPES[buffer.dtype], integer(sym.product(map(upper, buffer.shape)))
-            code.line(f"{kind}* const {buffer.name} = take<{kind}>(scratch, {size});")
-        for buffer in self._own:
-            size = f"[{max(typical(buffer.size), 1)}]" * bool(buffer.shape)
-            code.line(f"{TYPES[buffer.dtype]} {buffer.name}{size} = {{}};")
+            c_type, size = TYPES[buffer.dtype], integer(sym.product(map(upper, buffer.shape)))
+            code.line(f"{c_type}* const {buffer.name} = take<{c_type}>(scratch, {size});")
+        for buffer in self._in_registers:
+            length = f"[{max(typical(buffer.size), 1)}]" if buffer.shape else ""
+            code.line(f"{TYPES[buffer.dtype]} {buffer.name}{length} = {{}};")
 
     def describe(self) -> Iterator[str]:
-        places = {"registers": self._own, "shared": self._offsets()[0], "scratch": self.in_scratch}
-        for place, buffers in places.items():
-            if there := [str(buffer) for buffer in buffers if buffer.shape]:
-                yield f"{place}: {', '.join(there)}"
+        """Yield a line for each kind of memory, which lists the arrays in it."""
+        memories = {
+            "registers": self._in_registers,
+            "shared": self._shared_layout()[0],
+            "scratch": self.in_scratch,
+        }
+        for memory, buffers in memories.items():
+            if arrays := [str(buffer) for buffer in buffers if buffer.shape]:
+                yield f"{memory}: {', '.join(arrays)}"

@@ -1,31 +1,47 @@
-"""What the two kinds of phase have in common: their loads, and their running totals."""
+"""The base of both kinds of phase: it decides when each load is made, and writes the passes.
+
+A load is *hoisted* out of the step if it can be. Otherwise one from global memory is *batched*:
+the loads of several passes are issued before the first is used, so that their latencies overlap.
+One from shared memory is made *in place*.
+
+    for (run = 0; run < passes; run += 4) {
+      for (u = 0; u < 4; ++u) a0_all[u] = <the tile of x in pass run + u>;    // batched
+      for (u = 0; u < 4; ++u) {
+        a0 = a0_all[u];
+        a1 = kept0.get(run + u);                                              // hoisted
+        a2 = <the tile of h in pass run + u>;                                 // in place
+        <the statements, which read a0, a1 and a2>
+      }
+    }
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnx_ir import DataType
-
-from ... import symbolic as sym
 from ...device.base import Limits
-from .. import cxx
-from ..cxx import TYPES, strip_parens
-from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
-from ..ir.program import ARG_OPS, Assign, Axes
+from ..ir.program import Axes
 from . import cost
-from .barriers import Action
-from .code import Code
-from .cost import PRICES, Cost
+from .actions import Action
+from .code import DO_NOT_UNROLL, UNROLL_FULLY, Code
+from .cost import ACCESS_INSTRUCTIONS, COST_PARAMS, FETCH_INSTRUCTIONS, Cost
 from .fetch import Fetch, replace_loads
+from .sizes import ceil_div
 from .thread_map import ThreadMap
 
 ThreadMaps: TypeAlias = tuple[ThreadMap, ...]
+
+_PACK_REGISTERS = 96  # that the packs of a single pass may fill, even on a smaller budget
+_MAX_DEPTH = 16  # passes whose loads are in flight together. More would only lengthen the code.
+_DEPTH_WITHOUT_BATCHES = 4  # passes that are unrolled just to spread the loop's overhead
+_MIN_ELEMENT_BYTES = 2  # An element in flight counts as this much, as bytes take registers too.
+_PASS_INSTRUCTIONS = 4  # to count a pass and find its tile
 
 
 @dataclass(frozen=True)
@@ -36,37 +52,39 @@ class PhaseContext:
     threads: int
     """With 1, a thread runs the phase by itself."""
     registers: Set[Buffer]
+    """The buffers that live in registers."""
     shared: Set[Buffer]
+    """The buffers that are small enough for shared memory."""
     hoister: Hoister | None
-    budget: int
-    """The registers that loads under way may fill."""
+    load_registers: int
+    """The registers of a thread that loads in flight may fill."""
     counters: Axes = ()
-    """Those of the short inner loops round the phase."""
+    """The counters of the unrolled inner loops round the phase."""
     lanes: int = 1
-    partial: Set[Buffer] = frozenset()
-    """The targets of the reductions of which each of so many lanes has a part."""
+    """The lanes of a warp that share a row."""
+    lane_reductions: Set[Buffer] = frozenset()
+    """The targets of the reductions of which each of those lanes has only a part."""
 
 
 class Hoister(ABC):
-    """It takes over loads that can be made before the step that needs them."""
+    """Takes over the loads that can be made before the step that needs them."""
 
     keeps_weights: bool
+    """Whether it has shared memory in which to keep weights."""
 
     @abstractmethod
-    def offer(self, fetch: Fetch, thread_maps: ThreadMaps, counters: Axes) -> Hoisted | None: ...
+    def offer(self, fetch: Fetch, thread_maps: ThreadMaps, counters: Axes) -> Hoisted | None:
+        """Take over a fetch and return where its values will be, or else return None."""
 
 
 @dataclass(frozen=True)
 class Hoisted:
+    """A fetch that is made before the step, and what it then costs in each pass."""
+
     fetch: Fetch
-    text: str
-    """The pack, with `{}` for the number of the pass."""
+    template: str
+    """The C++ for its pack, with `{}` for the number of the pass."""
     cost: Cost = field(default_factory=Cost)
-
-
-def passes_of(thread_maps: ThreadMaps) -> int | None:
-    counts = [thread_map.passes for thread_map in thread_maps]
-    return None if None in counts else math.prod(n or 0 for n in counts)
 
 
 class Phase(Action):
@@ -74,175 +92,145 @@ class Phase(Action):
 
     thread_maps: ThreadMaps
     max_bytes_in_flight = 64
-    """Bytes of one buffer, for each thread."""
+    """For one buffer and one thread. Four full vectors are enough to keep memory busy."""
 
     def __init__(self, context: PhaseContext) -> None:
         self.context = context
-        self._read: dict[Fetch, Expr] = {}
+        self._pack_elements: dict[Fetch, Expr] = {}
+        # Each of these is keyed by the name of the pack.
         self.hoisted: dict[str, Hoisted] = {}
-        self.early: dict[str, Fetch] = {}
-        """From global memory, for several passes at once."""
-        self.late: dict[str, Fetch] = {}
+        self._batched: dict[str, Fetch] = {}
+        self._in_place: dict[str, Fetch] = {}
 
-    def with_fetches(self, x: Expr, tile: Axes, written: Set[Buffer] = frozenset()) -> Expr:
-        """`x` with packs in place of its loads, but for those of buffers `written` in the phase."""
-        context = self.context
+    def with_packs(self, x: Expr, tile: Axes, written: Set[Buffer] = frozenset()) -> Expr:
+        """Return `x` with packs in place of its loads.
+
+        Packs are filled at the start of a pass, so none is made for a load that depends on a buffer
+        that earlier statements of the phase have `written`.
+        """
+
+        def pack_element(fetch: Fetch) -> Expr | None:
+            if fetch not in self._pack_elements and written.isdisjoint(fetch.buffers_read):
+                name = f"a{len(self._pack_elements)}"
+                if planned := self._plan_fetch(name, fetch, tile):
+                    self._pack_elements[fetch] = planned.element_of(name)
+            return self._pack_elements.get(fetch)
+
+        return replace_loads(x, tile, self.thread_maps, pack_element)
+
+    def _plan_fetch(self, name: str, fetch: Fetch, tile: Axes) -> Fetch | None:
+        """Decide when a pack is filled. Return its fetch, or None if the load needs no pack."""
+        context, buffer = self.context, fetch.load.buffer
+        is_alone = context.threads == 1
+        if buffer in context.registers:
+            return None
         unrolled = {axis.symbol for axis in tile + context.counters}
+        if buffer and buffer.table and is_alone and fetch.symbols <= unrolled:
+            return None  # The compiler makes a literal of it.
+        if context.hoister:
+            hoisted = context.hoister.offer(fetch, self.thread_maps, context.counters)
+            if hoisted:
+                self.hoisted[name] = hoisted
+                return hoisted.fetch
+        if not self._has_registers_for(fetch):
+            return None
+        if not is_alone and buffer not in context.shared:
+            self._batched[name] = fetch
+        elif fetch.width == 1 and (is_alone or not tile):
+            return None  # A pack would neither widen the load nor save repeating it.
+        else:
+            self._in_place[name] = fetch
+        return fetch
 
-        def take(fetch: Fetch) -> Expr | None:
-            buffer, name = fetch.load.buffer, f"a{len(self._read)}"
-            read = {b for y in (fetch.load, fetch.path) for b, _ in y.loads()}
-            if fetch in self._read or buffer in context.registers or not written.isdisjoint(read):
-                return self._read.get(fetch)
-            if buffer and buffer.table and context.threads == 1 and fetch.symbols <= unrolled:
-                return None  # It becomes a literal.
-            if context.hoister and (
-                found := context.hoister.offer(fetch, self.thread_maps, context.counters)
-            ):
-                self.hoisted[name], fetch_as = found, found.fetch
-            elif self._has_room(fetch):
-                near = buffer in context.shared or context.threads == 1
-                if near and fetch.width == 1 and (context.threads == 1 or not tile):
-                    return None
-                (self.late if near else self.early)[name] = fetch_as = fetch
-            else:
-                return None
-            return self._read.setdefault(fetch, fetch_as.named(name))
+    def _fetches_in_pass(self) -> tuple[Fetch, ...]:
+        return (*self._batched.values(), *self._in_place.values())
 
-        return replace_loads(x, tile, self.thread_maps, take)
-
-    def _has_room(self, fetch: Fetch) -> bool:
-        taken = sum(other.registers for other in (*self.early.values(), *self.late.values()))
-        return taken + fetch.registers <= max(self.context.budget, 96)
+    def _has_registers_for(self, fetch: Fetch) -> bool:
+        taken = sum(other.registers for other in self._fetches_in_pass())
+        return taken + fetch.registers <= max(self.context.load_registers, _PACK_REGISTERS)
 
     def depth(self, thread_map: ThreadMap) -> int:
-        """How many passes have their loads under way together."""
-        most = 4
-        if self.early:
-            taken = sum(fetch.registers for fetch in self.early.values())
-            widest = max(max(x.nbytes, 2 * x.count) for x in self.early.values())
-            most = max(min(self.context.budget // taken, self.max_bytes_in_flight // widest, 16), 1)
-        if thread_map.passes is None:
-            return most
-        return (
-            thread_map.passes if not self.early and self.hoisted else _even(thread_map.passes, most)
-        )
+        """Return how many passes are unrolled together, and so have their loads in flight."""
+        max_depth, batched = _DEPTH_WITHOUT_BATCHES, self._batched.values()
+        if batched:
+            by_registers = self.context.load_registers // sum(x.registers for x in batched)
+            widest = max(max(x.nbytes, _MIN_ELEMENT_BYTES * x.count) for x in batched)
+            max_depth = max(min(by_registers, self.max_bytes_in_flight // widest, _MAX_DEPTH), 1)
+        passes = thread_map.passes
+        if passes is None:
+            return max_depth
+        if self.hoisted and not batched:
+            return passes
+        if passes == 0:
+            return 1
+        batches = ceil_div(passes, max_depth)
+        return ceil_div(passes, batches)  # Even batches waste the fewest passes.
 
     @contextmanager
-    def each_pass(self, code: Code, thread_map: ThreadMap, number: str = "") -> Iterator[None]:
-        """The loops over a thread map, in which every pack has its name.
+    def each_pass(self, code: Code, thread_map: ThreadMap, earlier: str = "") -> Iterator[None]:
+        """Open the loops over a thread map's passes, in which every pack goes by its name.
 
-        `number` is a sum's first term: the passes that come before these.
+        Where an outer loop repeats these passes, `earlier` is C++ such as "round * 4 + ". It is put
+        before the number of a pass to find a hoisted pack.
         """
-        depth, pass_number = self.depth(thread_map), "0" if thread_map.passes == 1 else "(run + u)"
+        depth, is_single = self.depth(thread_map), thread_map.passes == 1
+        pass_number, slot = ("0", "0") if is_single else ("(run + u)", "u")
 
-        def together() -> AbstractContextManager[None]:
-            return code.braces() if thread_map.passes == 1 else code.counting("u", depth)
+        def passes_of_batch() -> AbstractContextManager[None]:
+            return code.braces() if is_single else code.counting("u", depth)
 
         with ExitStack() as stack:
-            if thread_map.passes != 1:
-                unrolls = bool(self.hoisted) or thread_map.passes == depth
-                stack.enter_context(code.braces(thread_map.loop("run", depth), 1 - unrolls))
-            cell = "0" if thread_map.passes == 1 else "u"
-            for name, fetch in self.early.items():
-                code.line(f"{fetch.kind} {name}_all[{depth}] = {{}};")
-            if self.early:
-                with together():
-                    thread_map.define(code, pass_number, None, depth)
-                    for name, fetch in self.early.items():
-                        fetch.read(code, f"{name}_all[{cell}]")
-                code.line(" ".join(f"pin({name}_all);" for name in self.early))
-            with together(), code.only_if(thread_map.define(code, pass_number, None, depth)):
-                for name in self.early:
-                    code.line(f"const auto& {name} = {name}_all[{cell}];")
-                for name, found in self.hoisted.items():
-                    code.line(f"const auto {name} = {found.text.format(f'{number}{pass_number}')};")
-                for name, fetch in self.late.items():
-                    code.line(f"{fetch.kind} {name} = {{}};")
-                    fetch.read(code, name)
-                yield
+            if not is_single:
+                # Hoisted packs stay in registers only if the number of each pass is a constant.
+                unrolls = self.hoisted or thread_map.passes == depth
+                head = thread_map.loop_head("run", depth)
+                stack.enter_context(code.braces(head, UNROLL_FULLY if unrolls else DO_NOT_UNROLL))
+            if self._batched:
+                for name, fetch in self._batched.items():
+                    code.line(f"{fetch.c_type} {name}_all[{depth}] = {{}};")
+                with passes_of_batch():
+                    thread_map.define(code, pass_number, depth=depth)
+                    for name, fetch in self._batched.items():
+                        fetch.read(code, f"{name}_all[{slot}]")
+                code.line(" ".join(f"pin({name}_all);" for name in self._batched))
+            with passes_of_batch():
+                has_tile = thread_map.define(code, pass_number, depth=depth)
+                with code.only_if(has_tile):
+                    self._name_packs(code, slot, earlier + pass_number)
+                    yield
 
-    def arithmetic(self, x: Expr) -> Cost:
-        loose = [b for b, _ in set(x.loads()) if b in self.context.shared or b.kind == "input"]
-        return Cost(cost.instructions(x, self.context.card) + 2 * len(loose))
+    def _name_packs(self, code: Code, slot: str, pass_number: str) -> None:
+        """Declare the packs of one pass, which has this `slot` in its batch."""
+        for name in self._batched:
+            code.line(f"const auto& {name} = {name}_all[{slot}];")
+        for name, hoisted in self.hoisted.items():
+            code.line(f"const auto {name} = {hoisted.template.format(pass_number)};")
+        for name, fetch in self._in_place.items():
+            code.line(f"{fetch.c_type} {name} = {{}};")
+            fetch.read(code, name)
 
-    def pass_cost(self, values: Iterable[Expr], elements: int, depth: int) -> Cost:
-        """Of one pass, in which each value is worked out for so many elements."""
-        context, total = self.context, Cost(4, PRICES.round_trip * bool(self.early) / depth)
-        for x in values:
-            total += self.arithmetic(x) * elements
-        for fetch in (*self.early.values(), *self.late.values()):
-            far = fetch.load.buffer not in context.shared
-            total += Cost(3 * fetch.count / fetch.width, 0, fetch.nbytes * far * self.share(fetch))
-        return sum((found.cost for found in self.hoisted.values()), total)
+    def element_cost(self, x: Expr) -> Cost:
+        """Return the cost of evaluating `x` once, with those of its loads that have no pack."""
+        shared = self.context.shared
+        loads = sum(1 for b, _ in set(x.loads()) if b in shared or b.kind == "input")
+        return Cost(cost.instructions(x, self.context.card) + ACCESS_INSTRUCTIONS * loads)
 
-    def share(self, fetch: Fetch) -> float:
-        """The part of a load that L1 does not serve, as other threads make the same one."""
-        return 1 / math.prod(s.workers for s in self.thread_maps if not s.needs(fetch.symbols))
+    def pass_cost(self, expressions: Iterable[Expr], elements: int, depth: int) -> Cost:
+        """Return the cost of one pass, which evaluates each expression for so many elements."""
+        latency = COST_PARAMS.round_trip / depth if self._batched else 0
+        total = Cost(_PASS_INSTRUCTIONS, latency)
+        for x in expressions:
+            total += self.element_cost(x) * elements
+        for fetch in self._fetches_in_pass():
+            total += Cost(FETCH_INSTRUCTIONS * fetch.count / fetch.width)
+            if fetch.load.buffer not in self.context.shared:
+                total += Cost(nbytes=fetch.nbytes / self._sharers(fetch))
+        return sum((hoisted.cost for hoisted in self.hoisted.values()), total)
 
-
-def _even(passes: int, most: int) -> int:
-    return -(-passes // -(-passes // most)) if passes else 1
-
-
-@dataclass(frozen=True)
-class Accumulator:
-    """The running result of a reduction. An extreme and its place share one."""
-
-    op: str
-    value: Expr
-    place: Expr | None
-    """Along the reduced axis, if that is wanted."""
-
-    @staticmethod
-    def key(assign: Assign) -> object:
-        fold = ARG_OPS.get(assign.reduce_op, assign.reduce_op)
-        return fold, assign.value, assign.axes, assign.reduce_axes
-
-    @classmethod
-    def of(
-        cls, assigns: Sequence[Assign], value: Expr, places: Mapping[sym.Symbol, sym.Int]
-    ) -> Accumulator:
-        first, wanted = assigns[0], any(a.reduce_op in ARG_OPS for a in assigns)
-        place = expr.substitute(first.reduce_axes[0].index, places) if wanted else None
-        if place and sym.le(first.reduce_axes[0].extent, 2**31):
-            place = expr.Expr("cast", DataType.INT32, (place,))
-        return cls(ARG_OPS.get(first.reduce_op, first.reduce_op), value, place)
-
-    @property
-    def kind(self) -> str:
-        kind = TYPES[self.value.dtype]
-        largest = str(self.op == "max").lower()
-        return f"Best<{kind}, {TYPES[self.place.dtype]}, {largest}>" if self.place else kind
-
-    def declare(self, code: Code, name: str, count: int) -> None:
-        start = code.text(expr.identity(self.op, self.value.dtype))
-        code.line(f"{self.kind} {name}[{count}];")
-        code.line(f"fill({name}, {self.kind}{{{start}}});")
-
-    def add(self, code: Code, cell: str) -> None:
-        value = self.value
-        if self.place:
-            arguments = (strip_parens(code.text(x)) for x in (value, self.place))
-            code.line(f"{cell}.take({', '.join(arguments)});")
-        elif (self.op, value.op) == ("add", "mul") and value.dtype.is_floating_point():
-            code.line(f"{cell} = fma({', '.join(map(code.text, value.args))}, {cell});")
-        else:
-            updated = cxx.operation(self.op, value.dtype, cell, code.text(value))
-            code.line(f"{cell} = {strip_parens(updated)};")
-
-    @property
-    def folder(self) -> str:
-        plain = strip_parens(cxx.operation(self.op, self.value.dtype, "a", "b"))
-        folded = "a.better(b)" if self.place else plain
-        return f"[]({self.kind} a, {self.kind} b) {{ return {folded}; }}"
-
-    def result(self, assign: Assign, cell: str) -> str:
-        if not self.place:
-            return cell
-        return f"i64({cell}.place)" if assign.reduce_op in ARG_OPS else f"{cell}.value"
-
-
-def size_of(axes: Axes) -> int:
-    """Of a tile."""
-    return sym.evaluate(sym.product(program.extents(axes)), {})
+    def _sharers(self, fetch: Fetch) -> int:
+        """Return how many workers make the very same load. L1 serves all but the first."""
+        return math.prod(
+            thread_map.workers
+            for thread_map in self.thread_maps
+            if not thread_map.extents_used(fetch.symbols)
+        )

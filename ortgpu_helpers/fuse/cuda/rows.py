@@ -1,4 +1,15 @@
-"""What the schedules share in which independent rows each run all their steps."""
+"""The base of the schedules in which each row runs all its steps without waiting for another.
+
+    <load the weights that all rows share>
+    for each row of this thread, these lanes or this block:
+      <the code before the loop>
+      <load the weights of this row>
+      for each step: <the loop's body>
+      <the code after the loop>
+
+A loop with no state needs no order among its steps. Each step of each row is then a *unit* of work
+by itself. In any other loop a unit is a row.
+"""
 
 from collections.abc import Iterator
 
@@ -8,53 +19,71 @@ from ..ir.expr import TRUE, Expr
 from ..ir.program import Axes, Axis, Block, Loop, Program
 from ..ir.shapes import FIRST, LAST, Values
 from ..ir.verify import verify_fragment
-from . import barriers
-from .barriers import Barrier
+from .actions import Actions, Barrier, emit_all, flatten, total_cost
 from .code import Code
 from .cost import Cost
 from .geometry import SizeCheck
 from .group import ThreadGroup
-from .hoisting import LoadHoister
+from .hoisting import LoadHoister, fill_kept
 from .schedule import Schedule
+from .sizes import volume
 from .steps import StepLoop, is_stateless
 
 MANY_STEPS = 1024
 """Estimates take a run to be this long, so that no length calls for another kernel."""
-_LONGEST_CODE = 1024  # operations, of the unrolled steps
+_MAX_UNROLLED_CODE = 1024  # operations, so that the unrolled steps fit the instruction cache
+_MAX_DEPTH = 16  # steps that loads are made ahead, which hides memory behind the shortest of steps
 _STEP = Axis.named("step", LAST - FIRST)
 
 
-def runs_along_time(load: Expr, row: Program) -> bool:
-    """Whether consecutive steps touch neighbouring elements."""
-    assert load.buffer is not None
-    at = [i for i, size in zip(load.args, load.buffer.shape, strict=True) if size != 1]
+def runs_along_time(access: Expr, row: Program) -> bool:
+    """Return whether the step picks an access's innermost dimension of more than one element."""
+    assert access.buffer is not None
+    at = [index for index, size in zip(access.args, access.buffer.shape, strict=True) if size != 1]
     return bool(at) and row.loop.counter.symbol in at[-1].symbols
 
 
-def length_of(block: Block) -> int:
-    """Of its text, in operations."""
+def _text_length(block: Block) -> int:
+    """Return the length of some statements as they are written, in operations."""
     return 1 + sum(assign.value.operations + 1 for assign in program.assignments(block))
 
 
 class RowSchedule(Schedule):
-    """`row` is the program of one row. With no state, each step is a row too."""
+    """A subclass calls `take_rows`, sets `group` and `hoister`, and then calls `arrange`."""
 
+    rows: Axes
+    """The axes whose values pick a row."""
+    row: Program
+    """The program of one row."""
+    steps_are_units: bool
+    units: Axes
+    """The axes whose values pick a unit of work."""
     group: ThreadGroup
     hoister: LoadHoister
     depth: int
     """How many steps ahead the inputs are loaded."""
     unrolled: bool
+    """Whether a step is short enough for several to be unrolled."""
 
     def take_rows(self, rows: Axes, row: Program) -> None:
-        self.rows, self.row, self.steps_are_rows = rows, row, is_stateless(row)
+        self.rows, self.row, self.steps_are_units = rows, row, is_stateless(row)
         self.units = rows
-        if self.steps_are_rows:  # They go in the order in which the output lies.
-            stores = (a.target[a.at] for a in program.assignments(row.block))
-            inner = any(runs_along_time(x, row) for x in stores if x.buffer in row.outputs)
-            self.units = (*rows, _STEP) if inner else (_STEP, *rows)
+        if self.steps_are_units:  # They go in the order in which the output lies in memory.
+            stores = (assign.target[assign.at] for assign in program.assignments(row.block))
+            time_is_inner = any(runs_along_time(x, row) for x in stores if x.buffer in row.outputs)
+            self.units = (*rows, _STEP) if time_is_inner else (_STEP, *rows)
+
+    @property
+    def row_count(self) -> sym.Int:
+        return volume(self.rows)
+
+    @property
+    def unit_count(self) -> sym.Int:
+        return volume(self.units)
 
     @property
     def row_symbols(self) -> set[sym.Symbol]:
+        """The symbols that differ from row to row."""
         return {axis.symbol for axis in self.rows}
 
     @property
@@ -62,73 +91,98 @@ class RowSchedule(Schedule):
         return self.group.uses_tensor_cores
 
     def make_hoister(
-        self, threads: int, registers: int, shared_bytes: int, ahead: int
+        self, threads: int, kept_registers: int, shared_limit: int, ahead_limit: int
     ) -> LoadHoister:
+        """Return a hoister for the row's loop, with these budgets."""
         loop = self.row.loop
         varying = {x.counter.symbol for x in program.walk((loop,)) if isinstance(x, Loop)}
-        if self.steps_are_rows:
-            varying, ahead = varying | self.row_symbols, 0
+        if self.steps_are_units:  # A unit is one step, so nothing is gained within it.
+            varying |= self.row_symbols
+            ahead_limit = 0
         return LoadHoister(
-            threads, set(), varying, registers, shared_bytes, loop.counter.symbol, ahead
+            threads, set(), varying, kept_registers, shared_limit, loop.counter.symbol, ahead_limit
         )
 
-    def arrange(self, length: int, registers: int) -> None:
-        """`length` is that of a step's code, and loads ahead may take so many `registers`."""
+    def arrange(self, step_work: int, queue_registers: int) -> None:
+        """Plan the row's actions, and how far ahead it loads.
+
+        `step_work` is the number of elements that a thread computes in a step. One queue of loads
+        ahead may fill `queue_registers`.
+        """
         row, group = self.row, self.group
         # Each schedule of rows has made its last change to the program by now.
         lane = Axis.named("lane", group.context.lanes)
         verify_fragment(row.block, (axis.symbol for axis in (*self.rows, lane)))
         self.before, self.after = group.arrange(row.before), group.arrange(row.after)
-        self.body = group.arrange(row.loop.body, self.hoister, not self.steps_are_rows)
-        copies = _LONGEST_CODE // (length + length_of(row.loop.body))
-        self.depth = max(min(16, registers // max(self.hoister.step_registers, 1), copies // 2), 1)
-        self.unrolled = copies >= 2
+        self.body = group.arrange(row.loop.body, self.hoister, repeated=not self.steps_are_units)
+
+        # The unrolled loop has a copy of the step for each entry of both queues.
+        depth_by_code = _MAX_UNROLLED_CODE // (step_work + _text_length(row.loop.body)) // 2
+        depth_by_registers = queue_registers // max(self.hoister.ahead_registers, 1)
+        self.depth = max(min(_MAX_DEPTH, depth_by_registers, depth_by_code), 1)
+        self.unrolled = depth_by_code >= 1
 
     def step_cost(self, values: Values) -> Cost:
-        values = {**values, **{axis.symbol.name: 0 for axis in self.units}}
-        return barriers.total_cost(self.before * self.steps_are_rows + self.body, values)
+        """Return what one step of one row asks of each of its threads."""
+        first_unit = {**values, **{axis.symbol.name: 0 for axis in self.units}}
+        actions = self.before + self.body if self.steps_are_units else self.body
+        return total_cost(actions, first_unit)
 
     def size_checks(self) -> tuple[SizeCheck, ...]:
+        """Return the checks that a run's sizes must pass."""
         if not self._has_common_results():
             return ()
         refusal = "it has no row to work out what all rows have in common"
         return (SizeCheck(self.row_count, refusal, low=1),)
 
     def _has_common_results(self) -> bool:
-        """Whether a run without rows has anything to tell."""
-        assigns, loop = program.assignments(self.row.block), self.row.loop
-        told = (a.target[a.at] for a in assigns if a.target.kind != "local")
-        return loop.go != TRUE or any(not x.symbols >= {a.symbol for a in self.rows} for x in told)
+        """Return whether the loop has results that exist even if it has no rows."""
+        if self.row.loop.go != TRUE:
+            return True
+        row_symbols = {axis.symbol for axis in self.rows}
+        return any(
+            not row_symbols <= assign.target[assign.at].symbols
+            for assign in program.assignments(self.row.block)
+            if assign.target.kind != "local"
+        )
 
-    @property
-    def row_count(self) -> sym.Int:
-        return sym.product(program.extents(self.rows))
+    def load_common_weights(self, code: Code) -> None:
+        """Bring those weights on chip that are the same for all rows."""
+        symbols, loads = self.row_symbols, self.hoister.kept.values()
+        fill_kept(code, (load for load in loads if symbols.isdisjoint(load.symbols)))
 
-    @property
-    def unit_count(self) -> sym.Int:
-        return sym.product(program.extents(self.units))
+    def load_row_weights(self, code: Code) -> None:
+        """Bring those weights on chip that differ from row to row."""
+        symbols, loads = self.row_symbols, self.hoister.kept.values()
+        fill_kept(code, (load for load in loads if not symbols.isdisjoint(load.symbols)))
 
-    def keep(self, code: Code, by_row: bool) -> None:
-        """Loads the weights that differ from row to row, or else those that do not."""
-        rows, every = self.row_symbols, self.hoister.kept.values()
-        self.hoister.keep(code, [x for x in every if rows.isdisjoint(x.symbols) != by_row])
+    def write_unit(self, code: Code, barrier: Actions, *is_reporter: str) -> None:
+        """Write the code of one unit of work.
 
-    def write_row(self, code: Code, wait: barriers.Actions, *leader: str) -> None:
-        """`wait` parts the code before, inside and after the loop."""
-        first = "first + step" if self.steps_are_rows else "first"
+        `barrier` separates the code before, inside and after the loop, and is empty if the threads
+        share no memory. The tests in `is_reporter` pick who tells the host where the loop stopped.
+        """
+        first = "first + step" if self.steps_are_units else "first"
         steps = StepLoop(code, self.row.loop, self.body, first)
         steps.begin()
-        barriers.emit(code, self.before + wait * bool(self.before))
-        self.keep(code, by_row=True)
-        if self.steps_are_rows:
+        if self.before:
+            emit_all(code, self.before + barrier)
+        self.load_row_weights(code)
+        if self.steps_are_units:
             steps.step()
         else:
             self.write_steps(steps)
-        steps.end(*leader)
-        barriers.emit(code, wait + self.after + wait * bool(self.after))
+        steps.end(*is_reporter)
+        emit_all(code, barrier)
+        if self.after:
+            emit_all(code, self.after + barrier)
 
     def write_steps(self, steps: StepLoop) -> None:
-        steps.run_ahead(self.hoister, self.depth, self.unrolled)
+        """Write the loop over a row's steps."""
+        if self.hoister.ahead:
+            steps.run_ahead(self.hoister.ahead.values(), self.depth, self.unrolled)
+        else:
+            steps.run()
 
     def describe(self) -> Iterator[str]:
         rows = " x ".join(str(axis.extent) for axis in self.units)
@@ -136,9 +190,10 @@ class RowSchedule(Schedule):
         yield f"{owner}; blocks of {self.threads} threads"
         yield from self.group.describe()
         yield from self.hoister.describe(self.depth)
-        count = sum(isinstance(found, Barrier) for found in barriers.flatten(self.body))
-        yield f"in a step: {count} block barriers"
+        barriers = [action for action in flatten(self.body) if isinstance(action, Barrier)]
+        yield f"in a step: {len(barriers)} block barriers"
 
     @property
     def owner(self) -> str:
+        """Who runs a row, in words."""
         return f"a {self.scope}"

@@ -1,4 +1,4 @@
-"""What every schedule is given, and how its code becomes a kernel."""
+"""Defines what every schedule is given and must provide, and builds its kernel from that."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -6,98 +6,97 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ...device.base import Limits
-from .. import cxx, kernel
+from .. import kernel
 from ..backend import Candidate
-from ..cxx import TYPES
-from ..cxx.prelude import prelude
 from ..ir import program
-from ..ir.expr import TRUE, Buffer
+from ..ir.expr import TRUE
 from ..ir.program import NotFusable, Program
 from ..ir.shapes import Values
-from ..kernel import ENTRY, KernelSource, Parameter, Role
-from . import cost
-from .code import Code, preamble
+from ..kernel import KernelSource, Parameter, Role
+from . import cost, source
+from .code import Code
 from .geometry import GeometryFormula, TableGeometry, first_step
 
-# A multiply and an add of different nodes must round as they do in ORT.
-OPTIONS = ("--fmad=false", "--ftz=false")
-MOST_PARAMETERS = 4000  # within 32,764 bytes
-_MAX_INLINE = 400  # statements
-_PLATFORM = """\
-#define FUNCTION __device__ __forceinline__
-#define SHARED_FUNCTION __device__ __noinline__"""
+MAX_PARAMETERS = 4000  # of one launch. At 8 bytes each, they fit CUDA's limit of 32,764 bytes.
+_MAX_INLINE = 400  # statements in one function. More would take too long to compile.
+
+STATUS_PARAMETER = Parameter("status", Role.STATUS)
 
 
 @dataclass(frozen=True)
 class ScheduleInput:
+    """A program, and the device to schedule it for."""
+
     original: Program
-    """As it was lowered, with the node's inputs and outputs."""
+    """The program as it was lowered, which has the node's inputs and outputs."""
     program: Program
-    """What is to be scheduled. It can resume."""
+    """The program to schedule. It can resume where an earlier launch ended."""
     card: Limits
-    """For source and for estimates."""
+    """The card for which source is written and estimates are made."""
     multiprocessors: int
-    """For launches. An emulator has fewer than the card that it stands for."""
+    """The number that launches are sized for. An emulator has fewer than its `card`."""
     parallel_scan: bool = True
     prefix: str = ""
-    """For the names of scratch, where kernels must not share it."""
+    """It goes before the names of scratch buffers, which kernels would otherwise share."""
 
     _derived: dict[object, Program] = field(default_factory=dict, init=False)
 
-    def derived(self, change: Callable[[Program], Program]) -> Program:
-        """For passes that several schedules start with."""
-        if change not in self._derived:
-            self._derived[change] = change(self.program)
-        return self._derived[change]
+    def derived(self, transform: Callable[[Program], Program]) -> Program:
+        """Return `transform(self.program)`, which is computed once for all schedules."""
+        if transform not in self._derived:
+            self._derived[transform] = transform(self.program)
+        return self._derived[transform]
 
-    def require_short(self) -> None:
+    def require_single_function(self) -> None:
+        """Raise `NotFusable` unless the program suits a kernel that is one plain function."""
         if self.program.loop.growing:
             raise NotFusable("its state grows")
         if sum(1 for _ in program.walk(self.program.block)) > _MAX_INLINE:
             raise NotFusable(f"it has over {_MAX_INLINE} statements, too many for one function")
 
 
-def headers(block: program.Block, tensor_cores: bool = False) -> list[str]:
-    names = ("group.cuh", "tensor.cuh")[: 1 + tensor_cores]
-    return [*prelude(block, _PLATFORM), *(cxx.header(name, str(__package__)) for name in names)]
+def mean_step_seconds(
+    loop_program: Program, values: Values, seconds: Callable[[Values], float]
+) -> float:
+    """Return the mean time of a step, given a function that prices any one step.
 
-
-def mean_step(loop_program: Program, values: Values, seconds: Callable[[Values], float]) -> float:
-    """Where sizes grow, the first step may be unlike the rest, as it takes a whole prompt."""
-    usual = seconds(values)
-    if not loop_program.loop.growing:
+    Where sizes grow, the first step is priced by itself, as it may take a whole prompt.
+    """
+    usual, growing = seconds(values), loop_program.loop.growing
+    if not growing:
         return usual
-    return usual + (seconds(first_step(loop_program.loop.growing, values)) - usual) / max(
-        values["last"], 1
-    )
+    return usual + (seconds(first_step(growing, values)) - usual) / max(values["last"], 1)
 
 
 class Schedule(Candidate):
-    """One kernel. The constructor raises `NotFusable` if the schedule does not apply."""
+    """A candidate with one main kernel. Its constructor raises `NotFusable` if it cannot apply."""
 
     geometry: GeometryFormula
+    """It gives the blocks of a launch, and has the checks that a run's sizes must pass."""
     threads: int
     shared_bytes = 0
     min_resident = 1
-    """On a multiprocessor. The assembler must leave room for so many blocks, and for no more."""
+    """The assembler must leave registers for this many blocks on a multiprocessor."""
     penalty = 1.0
-    """On its estimate. Each schedule is a kernel to compile, so later ones must win clearly."""
+    """A factor on the estimate. Each schedule is a kernel to compile, so some must win clearly."""
 
     def __init__(self, schedule_input: ScheduleInput) -> None:
         self.schedule_input, self.card = schedule_input, schedule_input.card
 
     @abstractmethod
     def cycles(self, values: Values) -> float:
-        """Of a step, if memory were no limit."""
+        """Return the cycles that a step would take if memory bandwidth were no limit."""
 
     @abstractmethod
     def write(self) -> tuple[Code, list[Parameter]]:
-        """The kernel's body, and the parameters that are the schedule's own."""
+        """Return the kernel's body, and the parameters that only this schedule has."""
 
     @abstractmethod
-    def describe(self) -> Iterator[str]: ...
+    def describe(self) -> Iterator[str]:
+        """Yield the lines that `explain --stages` prints."""
 
     def functions(self) -> list[str]:
+        """Return the lines that stand between the headers and the kernel's function."""
         return []
 
     @property
@@ -110,71 +109,55 @@ class Schedule(Candidate):
 
     def seconds(self, values: Values) -> float:
         self.geometry.check(values)
-        loop_program, card = self.schedule_input.program, self.card
+        mean = mean_step_seconds(self.schedule_input.program, values, self._step_seconds)
+        return self.penalty * mean
 
-        def one(at: Values) -> float:
-            return max(
-                self.cycles(at) / card.hertz,
-                cost.memory_seconds(self.schedule_input.original, card, at),
-            )
-
-        return self.penalty * mean_step(loop_program, values, one)
+    def _step_seconds(self, values: Values) -> float:
+        compute = self.cycles(values) / self.card.hertz
+        return max(compute, cost.memory_seconds(self.schedule_input.original, self.card, values))
 
     @cached_property
     def kernels(self) -> Sequence[KernelSource]:
-        original, loop_program = self.schedule_input.original, self.schedule_input.program
-        used, (code, own) = program.buffers(loop_program.block), self.write()
-        parameters = kernel.number_parameters(original, loop_program.block)
-        if code.is_fuelled or code.faults or loop_program.loop.go != TRUE:
-            own.append(Parameter("status", Role.STATUS))
-        parameters += [*dict.fromkeys(own), *kernel.buffer_parameters(original, used)]
-        direct, listed = parameters[:MOST_PARAMETERS], parameters[MOST_PARAMETERS:]
-        table = Parameter(f"{self.schedule_input.prefix}listed", Role.WORK, 8 * len(listed))
-        direct += [table] * bool(listed)
-        functions = self.functions()
-        bounds = f"{self.threads}, {self.min_resident}"
+        block = self.schedule_input.program.block
+        code, extra_parameters = self.write()
+        parameters = self._all_parameters(code, extra_parameters)
+        direct, overflow = parameters[:MAX_PARAMETERS], parameters[MAX_PARAMETERS:]
+        table_name = f"{self.schedule_input.prefix}listed"
+        table = Parameter(table_name, Role.WORK, source.PARAMETER_BYTES * len(overflow))
+        if overflow:
+            direct.append(table)
         lines = [
-            *headers(loop_program.block, self.uses_tensor_cores),
-            *functions,
-            *(_table(buffer) for buffer in used if buffer.kind == "table"),
-            *(
-                f"#define {p.name} (({_c_type(p)})((const u64*){table.name})[{k}])"
-                for k, p in enumerate(listed)
-            ),
-            f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}(',
-            ",\n".join(f"    {_c_type(p, '__restrict__')} {p.name}" for p in direct) + ") {",
-            *(
-                line if line[0] == "#" else f"  {line}"
-                for line in preamble(self.threads) + code.lines
-            ),
-            "}\n",
+            *source.headers(block, self.uses_tensor_cores),
+            *self.functions(),
+            *source.constant_tables(block),
+            *source.parameter_macros(table, overflow),
+            *source.entry_function(code, direct, self.threads, self.min_resident),
         ]
-        size = self.threads, self.shared_bytes
-        main = KernelSource("\n".join(lines), OPTIONS, (*direct,), self.scope, self.geometry, *size)
-        starts = range(0, len(listed), MOST_PARAMETERS)
-        return [*(self._lister(table, listed, start) for start in starts), main]
+        main = KernelSource(
+            text="\n".join(lines),
+            options=source.OPTIONS,
+            parameters=tuple(direct),
+            scope=self.scope,
+            geometry=self.geometry,
+            threads=self.threads,
+            shared_bytes=self.shared_bytes,
+        )
+        return [*self._table_fillers(table, overflow), main]
 
-    def _lister(self, table: Parameter, listed: list[Parameter], start: int) -> KernelSource:
-        """A kernel that puts parameters in a table, as one launch cannot take them all."""
-        some = listed[start : start + MOST_PARAMETERS]
-        names = "".join(f", Word a{k}" for k in range(len(some)))
-        stores = "".join(f"  to[{start + k}] = a{k};\n" for k in range(len(some)))
-        text = "using Word = unsigned long long;\n"
-        text += f'extern "C" __global__ void {ENTRY}(Word* to{names}) {{\n{stores}}}\n'
-        return KernelSource(text, OPTIONS, (table, *some), self.scope, TableGeometry(self.geometry))
+    def _all_parameters(self, code: Code, extra: list[Parameter]) -> list[Parameter]:
+        """Return the host's numbers, then the schedule's `extra` parameters, then the buffers."""
+        original, loop_program = self.schedule_input.original, self.schedule_input.program
+        if code.is_fuelled or code.faults or loop_program.loop.go != TRUE:
+            extra = [*extra, STATUS_PARAMETER]
+        return [
+            *kernel.number_parameters(original, loop_program.block),
+            *dict.fromkeys(extra),
+            *kernel.buffer_parameters(original, program.buffers(loop_program.block)),
+        ]
 
-
-def _table(buffer: Buffer) -> str:
-    """Return the definition of a table in device memory, and of a pointer of its type to it."""
-    name = buffer.name
-    bits = cxx.table(buffer, "static __device__ const __align__(16)", f"{name}_bits")
-    return f"{bits}\n#define {name} ((const {TYPES[buffer.dtype]}*){name}_bits)"
-
-
-def _c_type(parameter: Parameter, alone: str = "") -> str:
-    """`alone` marks a pointer through which nothing is read that the kernel also writes."""
-    if buffer := parameter.buffer:
-        pointer = f"{'const ' * (buffer.kind == 'input')}{TYPES[buffer.dtype]}*"
-        return pointer if buffer.kind == "local" else f"{pointer} {alone}".rstrip()
-    kinds = {Role.NUMBER: "const i64", Role.SEED: "const i64", Role.STATUS: "Status*"}
-    return kinds.get(parameter.role, "char*")
+    def _table_fillers(self, table: Parameter, overflow: list[Parameter]) -> Iterator[KernelSource]:
+        """Yield the kernels that put in a table those parameters that one launch cannot take."""
+        for start in range(0, len(overflow), MAX_PARAMETERS):
+            batch = overflow[start : start + MAX_PARAMETERS]
+            text, geometry = source.table_filler(start, len(batch)), TableGeometry(self.geometry)
+            yield KernelSource(text, source.OPTIONS, (table, *batch), self.scope, geometry)

@@ -2,6 +2,13 @@
 
 The temporaries pass values between the stages of a step. Their live ranges are measured in levels,
 since a grid barrier stands between one level of stages and the next.
+
+    level 1: a = f(state)
+    level 2: b = g(a)
+    level 3: c = h(b)
+    level 4: d = g(c)        # `b` is dead after level 3, so `d` can use its memory.
+    level 5: e = h(d)
+    level 6: state = e + a   # The next step writes `a` meanwhile, so `a` gets a second buffer.
 """
 
 from collections.abc import Set
@@ -11,13 +18,15 @@ from typing import NamedTuple
 from ..analysis.liveness import live_ranges, reuse_buffers
 from ..ir.expr import Buffer
 from ..ir.shapes import room
-from .barriers import Actions, flatten
-from .routine import StageCall
+from .actions import Actions, flatten
+from .stage_call import StageCall
 
 
 class ScratchPlan(NamedTuple):
+    """Where the temporaries of a step live."""
+
     owners: dict[Buffer, Buffer]
-    """For some temporaries, the one whose memory they use, as a layer can use the one before's."""
+    """For each temporary that has no memory of its own, the one whose memory it uses."""
     double_buffers: dict[Buffer, Buffer]
     """A second buffer for each temporary that a step's first level and last level both touch.
 

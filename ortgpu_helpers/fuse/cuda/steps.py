@@ -1,24 +1,36 @@
-"""The loop over a launch's steps, which every schedule has."""
+"""Writes the loop over a launch's steps, which every schedule has.
+
+Where inputs are loaded ahead, they pass through two queues of `depth` steps each:
+
+    a = <the inputs of steps t to t + depth>
+    while (t < last) {
+      b = <the inputs of the next depth steps>     // in flight during the steps below
+      for (d = 0; d < depth; ++d) <a step that reads a[d]>
+      a = b
+    }
+"""
+
+from collections.abc import Collection
 
 from ..analysis.work import has_metered_loop
 from ..cxx.steps import StepControl
 from ..ir.expr import TRUE
 from ..ir.program import Loop, Program
-from . import barriers
-from .barriers import Actions
-from .code import Code
-from .hoisting import LoadHoister
+from .actions import Actions, emit_all
+from .code import DO_NOT_UNROLL, Code
+from .hoisting import HoistedLoad
 
 
-def new_code(row: Program, must_stop: str = "") -> Code:
-    code = Code(
-        {fault: str(k + 1) for k, fault in enumerate(row.faults)}, has_metered_loop(row.loop.body)
-    )
+def new_code(loop_program: Program, must_stop: str = "") -> Code:
+    """Return the empty body of a kernel for a program. Its faults are numbered from 1."""
+    faults = {fault: str(k) for k, fault in enumerate(loop_program.faults, 1)}
+    code = Code(faults, has_metered_loop(loop_program.loop.body))
     code.must_stop = must_stop
     return code
 
 
 def is_stateless(row: Program) -> bool:
+    """Return whether the steps are independent of each other, so that they can run side by side."""
     return not row.states and not row.after and row.loop.go == TRUE and not row.loop.growing
 
 
@@ -43,59 +55,81 @@ class StepLoop(StepControl):
         return self.condition(f"t + {steps} <= {self.last}")
 
     def step(self) -> None:
-        barriers.emit(self.code, self.body)
+        """Write one step."""
+        emit_all(self.code, self.body)
         self.advance()
 
     def run(self) -> None:
-        with self.code.braces(f"while ({self.running()})", 1):
+        """Write the plain loop over all steps."""
+        with self.code.braces(f"while ({self.running()})", DO_NOT_UNROLL):
             self.step()
 
-    def run_ahead(self, hoister: LoadHoister, depth: int, unrolled: bool) -> None:
-        """Loads for the next `depth` steps are under way during these.
+    def run_ahead(self, loads: Collection[HoistedLoad], depth: int, unrolled: bool) -> None:
+        """Write a loop over all steps that makes these loads `depth` steps ahead.
 
-        While the end is far, `unrolled` code tests nothing, and two queues take turns.
+        With `unrolled`, a faster loop comes first, which runs as long as the end is far off.
         """
-        code, loads = self.code, hoister.ahead.values()
-        if not loads:
-            return self.run()
-
-        def fetch(queue: str, ahead: int, tested: bool) -> None:
-            with code.counting("d", depth):
-                code.define("later", f"t + {ahead} + d")
-                with code.braces(f"if (later < {self.last})" * tested):
-                    code.define("t", "later")
-                    for found in loads:
-                        found.fill(code, f"{found.name}_{queue}[d][{{}}]")
-
-        def step(place: str) -> None:
-            for found in loads:
-                code.line(f"const auto& {found.name} = {found.name}_{place};")
-            self.step()
-
-        for found in loads:
-            queues = (f"{found.name}_{queue}[{depth}][{found.passes}] = {{}}" for queue in "ab")
-            code.line(f"{found.fetch.kind} {', '.join(queues)};")
-        fetch("a", 0, True)
+        code = self.code
+        for load in loads:
+            queues = (f"{load.name}_{queue}[{depth}][{load.passes}] = {{}}" for queue in "ab")
+            code.line(f"{load.fetch.c_type} {', '.join(queues)};")
+        self._fill_queue(loads, "a", depth, ahead=0)
         if unrolled:
-            with code.braces(f"while ({self.running(3 * depth)})", 1):
-                for now, then in "ab", "ba":
-                    fetch(then, depth, False)
-                    with code.counting("d", depth), code.only_if(*self.continue_conditions()):
-                        step(f"{now}[d]")
-        with code.braces(f"while ({self.running()})", 1):
-            fetch("b", depth, True)
-            with code.braces(f"for (int d = 0; d < {depth} && {self.running()}; ++d)", 1):
-                step("a[0]")
-                code.line(" ".join(f"shift({found.name}_a);" for found in loads))
-            code.line(" ".join(f"hand_over({x.name}_a, {x.name}_b);" for x in loads))
-        return None
+            self._run_unrolled(loads, depth)
+        with code.braces(f"while ({self.running()})", DO_NOT_UNROLL):
+            self._fill_queue(loads, "b", depth, ahead=depth)
+            head = f"for (int d = 0; d < {depth} && {self.running()}; ++d)"
+            with code.braces(head, DO_NOT_UNROLL):
+                # Shifting the queue keeps its index constant, and so keeps it in registers.
+                self._step_from(loads, "a[0]")
+                code.line(" ".join(f"shift({load.name}_a);" for load in loads))
+            code.line(" ".join(f"hand_over({load.name}_a, {load.name}_b);" for load in loads))
 
-    def end(self, *leader: str) -> None:
-        """Tells the host how it went."""
+    def _run_unrolled(self, loads: Collection[HoistedLoad], depth: int) -> None:
+        """Write a loop in which the queues alternate, so that nothing is copied or tested.
+
+        An iteration takes two queues' worth of steps, and loads a third's.
+        """
+        code = self.code
+        with code.braces(f"while ({self.running(3 * depth)})", DO_NOT_UNROLL):
+            for current, following in ("a", "b"), ("b", "a"):
+                self._fill_queue(loads, following, depth, ahead=depth, may_overrun=False)
+                with code.counting("d", depth), code.only_if(*self.continue_conditions()):
+                    self._step_from(loads, f"{current}[d]")
+
+    def _fill_queue(
+        self,
+        loads: Collection[HoistedLoad],
+        queue: str,
+        depth: int,
+        ahead: int,
+        may_overrun: bool = True,
+    ) -> None:
+        """Load the inputs of `depth` steps, of which the first lies `ahead` steps from now."""
+        code = self.code
+        with code.counting("d", depth):
+            code.define("later", f"t + {ahead} + d")
+            with code.braces(f"if (later < {self.last})" if may_overrun else ""):
+                code.define("t", "later")
+                for load in loads:
+                    with load.each_pass(code) as number:
+                        load.fetch.read(code, f"{load.name}_{queue}[d][{number}]")
+
+    def _step_from(self, loads: Collection[HoistedLoad], entry: str) -> None:
+        """Write a step that takes its inputs from an `entry` of the queues, such as "a[0]"."""
+        for load in loads:
+            self.code.line(f"const auto& {load.name} = {load.name}_{entry};")
+        self.step()
+
+    def end(self, *is_reporter: str) -> None:
+        """Tell the host if the fuel ran out, and where the loop stopped.
+
+        The tests in `is_reporter` pick the threads that report the second.
+        """
         if self.is_fuelled:
             with self.code.only_if("left < 0"):
                 self.code.line("status->starved = 1;")
         if updates := self.status_updates():
-            with self.code.only_if(*leader):
+            with self.code.only_if(*is_reporter):
                 for update in updates:
                     self.code.line(f"{update};")

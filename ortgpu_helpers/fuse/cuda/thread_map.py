@@ -1,4 +1,17 @@
-"""How an index space is shared among threads."""
+"""Shares an index space among threads, and writes the code that finds a thread's place in it.
+
+The space is cut into tiles, which are numbered in row-major order. In each pass, each *worker*
+takes one tile. A worker is a thread, or several threads that share a reduction. For a space of
+6 x 32, tiles of 1 x 4 and 32 workers:
+
+    for (run = 0; run < 2; ++run) {     // the passes
+      c = run * 32 + thread;            // the number of the tile
+      c0 = least(c / 8, 5), c1 = c % 8;
+      if (c < 48) for (c1_ = 0; c1_ < 4; ++c1_) ... x[c0][4 * c1 + c1_] ...
+    }
+
+A worker past the end is given a valid place too, so that it may load, though it must not store.
+"""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -11,128 +24,146 @@ from ..ir import expr
 from ..ir.expr import Expr
 from ..ir.program import Axes, Axis
 from ..ir.shapes import Values, value
-from .code import Code, static_bound
-
-
-def is_multiple(x: Int, factor: int) -> bool:
-    return factor == 1 or x % factor == 0
+from .code import Code
+from .sizes import ceil_div, is_multiple, static_bound
 
 
 @dataclass(frozen=True)
 class ThreadMap:
-    """The space is cut into tiles of `factors`. In each pass, each of `workers` takes one tile.
-
-    A worker past the end repeats the last tile, so that it may load but must not store.
-    """
+    """Assigns the tiles of an index space to workers and passes."""
 
     extents: Shape
-    factors: tuple[int, ...]
+    tile_shape: tuple[int, ...]
     workers: int
     worker: str
+    """The C++ for the number of this thread's worker."""
     letter: str
+    """The generated variables are named after this."""
 
     @cached_property
-    def _groups(self) -> Shape:
-        return tuple(map(sym.ceildiv, self.extents, self.factors))
+    def _tile_counts(self) -> Shape:
+        """The number of tiles along each dimension."""
+        return tuple(map(sym.ceildiv, self.extents, self.tile_shape))
 
     @cached_property
     def _radices(self) -> Shape:
-        """With bounds for radices, a worker has the same tiles whatever the sizes."""
-        return (*self._groups[:1], *(static_bound(n) or n for n in self._groups[1:]))
+        """The radices in which tiles are numbered.
+
+        They are bounds where possible, so that a worker has the same tiles whatever the sizes.
+        """
+        counts = self._tile_counts
+        return (*counts[:1], *(static_bound(count) or count for count in counts[1:]))
 
     @cached_property
     def count(self) -> Int:
+        """The number of tiles, with any that lie between an extent and its bound."""
         return sym.product(self._radices)
 
     @cached_property
     def passes(self) -> int | None:
-        """At most, if that is known."""
-        most = static_bound(self.count)
-        return None if most is None else -(-most // self.workers)
+        """The largest number of passes, or None if that has no static bound."""
+        bound = static_bound(self.count)
+        return None if bound is None else ceil_div(bound, self.workers)
 
     def passes_for(self, values: Values) -> int:
-        return -(-value(self.count, values) // self.workers)
+        return ceil_div(value(self.count, values), self.workers)
 
-    def loop(self, name: str, step: int = 1) -> str:
-        """The head of a loop over the passes."""
+    def loop_head(self, name: str, step: int = 1) -> str:
+        """Return the `for (...)` of a loop over the passes."""
         if self.passes is not None:
             return f"for (u32 {name} = 0; {name} < {self.passes}; {name} += {step})"
-        more = f"{name} * {self.workers} < {integer(self.count)}"
-        return f"for (i64 {name} = 0; {more}; {name} += {step})"
+        has_more = f"{name} * {self.workers} < {integer(self.count)}"
+        return f"for (i64 {name} = 0; {has_more}; {name} += {step})"
 
-    def _name(self, k: int) -> str:
-        return f"{self.letter}{k}"
+    def _coordinate(self, dim: int) -> str:
+        """Return the name of the variable that says which tile a worker has along a dimension."""
+        return f"{self.letter}{dim}"
 
     @cached_property
-    def _inside(self) -> list[Axis]:
-        return [Axis.named(f"{self._name(k)}_", n) for k, n in enumerate(self.factors)]
+    def _tile_axes(self) -> list[Axis]:
+        return [
+            Axis.named(f"{self._coordinate(dim)}_", length)
+            for dim, length in enumerate(self.tile_shape)
+        ]
 
     @property
     def tile(self) -> Axes:
-        return tuple(axis for axis in self._inside if axis.extent != 1)
+        """The axes that run over one tile. A dimension in which it is 1 long has none."""
+        return tuple(axis for axis in self._tile_axes if axis.extent != 1)
 
     @cached_property
-    def _exact(self) -> list[Int]:
-        return [
-            (0 if n == 1 else Axis.named(self._name(k), n).value) * factor
-            + (0 if factor == 1 else axis.value)
-            for k, (n, factor, axis) in enumerate(
-                zip(self._groups, self.factors, self._inside, strict=True)
-            )
-        ]
+    def _indices(self) -> list[Int]:
+        """The index along each dimension, which is past the end where a tile overhangs."""
+        indices = []
+        for dim, (count, axis) in enumerate(zip(self._tile_counts, self._tile_axes, strict=True)):
+            coordinate = 0 if count == 1 else Axis.named(self._coordinate(dim), count).value
+            offset = 0 if axis.extent == 1 else axis.value
+            indices.append(coordinate * axis.extent + offset)
+        return indices
 
     def places(self, axes: Axes) -> dict[sym.Symbol, Int]:
-        """Each axis in terms of the tile. One that a tile overhangs stops at its end."""
+        """Return each axis of the space in terms of the tile, clamped where a tile overhangs."""
         return {
-            axis.symbol: place if is_multiple(n, factor) else sym.minimum(place, n - 1)
-            for axis, place, n, factor in zip(
-                axes, self._exact, self.extents, self.factors, strict=True
+            axis.symbol: index if is_multiple(extent, length) else sym.minimum(index, extent - 1)
+            for axis, index, extent, length in zip(
+                axes, self._indices, self.extents, self.tile_shape, strict=True
             )
         }
 
     @property
-    def within(self) -> Expr:
-        """False where a tile overhangs."""
+    def in_bounds(self) -> Expr:
+        """The condition that is false where a tile overhangs the space."""
+        dims = zip(self._indices, self.extents, self.tile_shape, strict=True)
         return expr.every(
-            expr.index(place) < expr.index(n)
-            for place, n, factor in zip(self._exact, self.extents, self.factors, strict=True)
-            if not is_multiple(n, factor)
+            expr.index(index) < expr.index(extent)
+            for index, extent, length in dims
+            if not is_multiple(extent, length)
         )
 
-    def _used(self, symbols: Set[sym.Symbol] | None) -> list[int]:
-        names = None if symbols is None else {symbol.name for symbol in symbols}
-        many = (k for k, n in enumerate(self._groups) if n != 1)
-        return [k for k in many if names is None or self._name(k) in names]
+    def _dims_used(self, symbols: Set[sym.Symbol] | None) -> list[int]:
+        """Return the dimensions whose coordinates are among `symbols`, or all that have one."""
+        dims = [dim for dim, count in enumerate(self._tile_counts) if count != 1]
+        if symbols is None:
+            return dims
+        names = {symbol.name for symbol in symbols}
+        return [dim for dim in dims if self._coordinate(dim) in names]
 
-    def needs(self, symbols: Set[sym.Symbol]) -> Shape:
-        """The sizes that `define` reads for these."""
-        return tuple(self.extents[k] for k in self._used(symbols))
+    def extents_used(self, symbols: Set[sym.Symbol]) -> Shape:
+        """Return the extents that `define` reads to declare these symbols."""
+        return tuple(self.extents[dim] for dim in self._dims_used(symbols))
 
     def define(
         self,
         code: Code,
         pass_number: str,
         symbols: Set[sym.Symbol] | None = None,
-        together: int = 1,
+        depth: int = 1,
     ) -> str:
-        """Declares the tile's place in a pass, or what `symbols` need. Gives whether it is real.
+        """Declare the coordinates of a pass's tile, or only those among `symbols`.
 
-        The passes go in runs, so many `together`.
+        Return the C++ that tests whether the worker has a tile in this pass. The passes are made
+        `depth` at a time, so some may lie wholly past the end.
         """
         if self.count == self.workers == 1:
             return "true"
-        flat, kind = self.letter, "u64" if self.passes is None else "u32"
-        code.line(f"const {kind} {flat} = {pass_number} * {self.workers} + {self.worker};")
-        spare = not is_multiple(self.count, self.workers * together) or self.count != static_bound(
-            self.count
-        )
-        real = [f"{flat} < {kind}({integer(self.count)})"] * spare
-        for k in self._used(symbols):
-            stride, group = sym.product(self._radices[k + 1 :]), self._groups[k]
-            text = flat if stride == 1 else f"{flat} / {kind}({integer(stride)})"
-            text += f" % {kind}({integer(self._radices[k])})" if k else ""
-            if group != self._radices[k] if k else spare:
-                real += [f"{text} < {integer(group)}"] * bool(k)
-                text = f"least({kind}({text}), {kind}({integer(group - 1)}))"
-            code.define(self._name(k), text)
-        return " && ".join(real) or "true"
+        number, c_type = self.letter, "u64" if self.passes is None else "u32"
+        code.line(f"const {c_type} {number} = {pass_number} * {self.workers} + {self.worker};")
+        fills_passes = is_multiple(self.count, self.workers * depth)
+        has_spare_workers = not fills_passes or self.count != static_bound(self.count)
+        tests = []
+        if has_spare_workers:
+            tests.append(f"{number} < {c_type}({integer(self.count)})")
+        for dim in self._dims_used(symbols):
+            stride, count = sym.product(self._radices[dim + 1 :]), self._tile_counts[dim]
+            coordinate = number if stride == 1 else f"{number} / {c_type}({integer(stride)})"
+            if dim == 0:
+                may_overrun = has_spare_workers
+            else:
+                coordinate += f" % {c_type}({integer(self._radices[dim])})"
+                may_overrun = count != self._radices[dim]
+                if may_overrun:
+                    tests.append(f"{coordinate} < {integer(count)}")
+            if may_overrun:
+                coordinate = f"least({c_type}({coordinate}), {c_type}({integer(count - 1)}))"
+            code.define(self._coordinate(dim), coordinate)
+        return " && ".join(tests) or "true"

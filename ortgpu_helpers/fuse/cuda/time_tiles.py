@@ -1,132 +1,189 @@
-"""Where time is the inner axis, neighbouring threads would load and store a whole sequence apart.
+"""Moves inputs and outputs whose inner axis is time through shared memory, 32 steps at once.
 
-So a warp moves 32 steps of its 32 rows at once, a lane for each step, through shared memory.
+With a thread for each row, neighbouring lanes would touch `x[row, t]` a whole sequence apart. So
+
+    loop t: y[row, t] = f(x[row, t])
+
+becomes, for each warp,
+
+    for each run of 32 steps from `start` on:
+      for j < 32: tile0[j, lane] = x[first_row + j, start + lane]     # coalesced
+      for u < 32: tile1[lane, u] = f(tile0[lane, u])                  # the steps of one row
+      for j < 32: y[first_row + j, start + lane] = tile1[j, lane]     # coalesced
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from ... import symbolic as sym
-from ..cxx import TYPES, strip_parens
+from ..cxx import TYPES
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr
-from ..ir.program import Assign, Axes, Axis, Program, Statement
+from ..ir.program import Assign, Axes, Axis, Program, Statement, all_axes
 from ..ir.shapes import typical
-from .code import Code
+from .code import DO_NOT_UNROLL, Code
 from .fetch import Fetch, replace_loads
 from .rows import runs_along_time
+from .sizes import WARP
 from .steps import StepLoop
 
-_STEPS = 32
-_MAX_BYTES = 20  # of one row and step, which keeps the tiles within 48 KiB
-_TOGETHER = 3  # tiles whose loads are under way at once
-_OWN, _MOMENT, _OTHER = (expr.index(sym.symbol(name)) for name in ("own", "moment", "other"))
-_LANE = Axis.named("j", 32)
+_STEPS = WARP  # of one tile, so that each lane moves one
+_MAX_BYTES = 20  # of one row and step, in all tiles, which keeps the tiles within 48 KiB
+_TILES_IN_FLIGHT = 3  # Each takes 32 registers or more while it is loaded.
+_UNROLLED_STEPS, _UNROLLED_STORES = 4, 8  # enough to overlap the latencies of shared memory
+_BANK_BYTES = 4
+
+_TILE_ROW = expr.index(sym.symbol("own"))  # the thread's own row of a tile
+_TILE_STEP = expr.index(sym.symbol("moment"))  # the current step's column of a tile
+_MOVED_ROW = expr.index(sym.symbol("other"))  # the row of the loop that the warp is moving
+_WARP_ROWS = Axis.named("j", WARP)
+
+
+class Move(NamedTuple):
+    """A load of an input, or an element of an output, and the tile that it passes through."""
+
+    access: Expr
+    tile: Buffer
+
+    @property
+    def is_store(self) -> bool:
+        return self.access.buffer is not None and self.access.buffer.kind == "output"
 
 
 def _odd_pitch(itemsize: int) -> int:
-    """A row length at which the elements of a column lie in different banks."""
-    per_word = max(4 // itemsize, 1)
-    return (_STEPS // per_word | 1) * per_word
+    """Return a row length at which the elements of a column lie in different banks."""
+    per_bank = max(_BANK_BYTES // itemsize, 1)
+    banks = _STEPS // per_bank | 1
+    return banks * per_bank
 
 
 class TimeTiles:
+    """The tiles of one kernel. If they are not `wanted`, or suit no access, there are none."""
+
     def __init__(self, rows: Axes, row: Program, threads: int, wanted: bool) -> None:
-        self._rows, self._threads, self.row = rows, threads, row
-        self.moves: list[tuple[Expr, Buffer]] = []
-        """A load or a place of the output, and its tile."""
+        self._rows, self._threads = rows, threads
+        self.row = row
+        """The program of a row, with tiles in place of the accesses that they serve."""
+        self.moves: list[Move] = []
         if wanted:
-            body = tuple(map(self._loading, map(self._storing, row.loop.body)))
+            body = tuple(self._with_tiled_loads(self._with_tiled_store(x)) for x in row.loop.body)
             self.row = replace(row, loop=replace(row.loop, body=body))
-        self.buffers = {tile for _, tile in self.moves}
+        self.buffers = {move.tile for move in self.moves}
         self.shared_bytes = sum(typical(tile.nbytes) for tile in self.buffers)
 
-    def _cell(self, access: Expr, far: Expr) -> Expr | None:
-        used = sum(tile.dtype.itemsize for _, tile in self.moves) + far.dtype.itemsize
-        known = dict(self.moves)
-        if far not in known:
-            own = {self.row.loop.counter.symbol, *(axis.symbol for axis in self._rows)}
-            by_row = any(axis.symbol in access.symbols for axis in self._rows)
-            plain = all(s in own or s.below is None for s in far.symbols)
-            plain &= all(buffer.kind != "local" for buffer, _ in far.loads())
-            if not (by_row and plain and used <= _MAX_BYTES and runs_along_time(access, self.row)):
+    def _cell(self, element: Expr, access: Expr) -> Expr | None:
+        """Return the cell of a tile that stands for an access, or None if it gets no tile.
+
+        `element` is the access without any guard round it.
+        """
+        tile = next((move.tile for move in self.moves if move.access == access), None)
+        if tile is None:
+            if not self._suits_tile(element, access):
                 return None
-            shape = self._threads, _odd_pitch(int(far.dtype.itemsize))
-            known[far] = Buffer(f"tile{len(known)}", "local", far.dtype, shape)
-            self.moves.append((far, known[far]))
-        return known[far][_OWN, _MOMENT]
+            shape = self._threads, _odd_pitch(int(access.dtype.itemsize))
+            tile = Buffer(f"tile{len(self.moves)}", "local", access.dtype, shape)
+            self.moves.append(Move(access, tile))
+        return tile[_TILE_ROW, _TILE_STEP]
 
-    def _storing(self, old: Statement) -> Statement:
-        if isinstance(old, Assign) and old.target.kind == "output" and old.predicate == TRUE:
-            place = old.target[old.at]
-            if (cell := self._cell(place, place)) and cell.buffer:
-                return replace(old, target=cell.buffer, at=cell.args)
-        return old
+    def _suits_tile(self, element: Expr, access: Expr) -> bool:
+        """Return whether an access would gain by a tile, and any lane could make it for any row."""
+        row_symbols = {axis.symbol for axis in self._rows}
+        if row_symbols.isdisjoint(element.symbols) or not runs_along_time(element, self.row):
+            return False
+        counters = {symbol for symbol in access.symbols if symbol.below is not None}
+        if not counters <= {self.row.loop.counter.symbol, *row_symbols}:
+            return False
+        if any(buffer.kind == "local" for buffer, _ in access.loads()):
+            return False
+        taken = sum(move.tile.dtype.itemsize for move in self.moves)
+        return taken + access.dtype.itemsize <= _MAX_BYTES
 
-    def _loading(self, old: Statement) -> Statement:
-        def take(fetch: Fetch) -> Expr | None:
-            given = fetch.load.buffer and fetch.load.buffer.kind == "input"
-            return self._cell(fetch.load, expr.guard(fetch.path, fetch.load)) if given else None
+    def _with_tiled_store(self, statement: Statement) -> Statement:
+        if not isinstance(statement, Assign):
+            return statement
+        if statement.target.kind == "output" and statement.predicate == TRUE:
+            element = statement.target[statement.at]
+            cell = self._cell(element, element)
+            if cell and cell.buffer:
+                return replace(statement, target=cell.buffer, at=cell.args)
+        return statement
 
-        if isinstance(old, Assign) and not old.axes + old.reduce_axes:
-            return replace(old, value=replace_loads(old.value, (), (), take))
-        return program.with_blocks(old, lambda block: tuple(map(self._loading, block)))
+    def _with_tiled_loads(self, statement: Statement) -> Statement:
+        if isinstance(statement, Assign) and not all_axes(statement):
+            return replace(statement, value=replace_loads(statement.value, (), (), self._load_cell))
+        return program.with_blocks(statement, lambda block: (*map(self._with_tiled_loads, block),))
+
+    def _load_cell(self, fetch: Fetch) -> Expr | None:
+        if fetch.load.buffer is None or fetch.load.buffer.kind != "input":
+            return None
+        return self._cell(fetch.load, expr.guard(fetch.condition, fetch.load))
 
     def declare(self, code: Code) -> None:
-        at = 0
+        """Declare the tiles, which lie at the start of shared memory."""
         if self.moves:
             code.define("own", "thread")
+        offset = 0
         for _, tile in self.moves:
-            kind = TYPES[tile.dtype]
-            code.line(f"{kind}* const {tile.name} = ({kind}*)(shared + {at});")
-            at += typical(tile.nbytes)
+            c_type = TYPES[tile.dtype]
+            code.line(f"{c_type}* const {tile.name} = ({c_type}*)(shared + {offset});")
+            offset += typical(tile.nbytes)
 
     def run(self, steps: StepLoop) -> None:
+        """Write the loop over all steps. The C++ must have `rows`, and the warp's first, `lead`."""
         code = steps.code
-        stores = [m for m in self.moves if m[0].buffer and m[0].buffer.kind == "output"]
-        loads = [move for move in self.moves if move not in stores]
-        with code.braces(f"while ({steps.running()})", 1):
+        loads = [move for move in self.moves if not move.is_store]
+        with code.braces(f"while ({steps.running()})", DO_NOT_UNROLL):
             code.define("start", "t")
             code.line("__syncwarp();")
-            for k in range(0, len(loads), _TOGETHER):
-                self._load(code, loads[k : k + _TOGETHER])
+            for k in range(0, len(loads), _TILES_IN_FLIGHT):
+                self._load(code, loads[k : k + _TILES_IN_FLIGHT])
             code.line("__syncwarp();")
             code.line(f"const int count = least(last - t, {_STEPS}LL);")
-            head = (
-                f"for (int u = 0; {' && '.join(['u < count', *steps.continue_conditions()])}; ++u)"
-            )
-            with code.braces(head, 4):
+            with code.braces(
+                f"for (int u = 0; {steps.condition('u < count')}; ++u)", _UNROLLED_STEPS
+            ):
                 code.define("moment", "u")
                 steps.step()
             code.line("__syncwarp();")
-            with code.only_if("start + thread % 32 < t"):
-                code.define("t", "start + thread % 32")
-                with code.braces("for (i64 j = 0; j < 32; ++j)", 8):
-                    self._name_other(code)
-                    for far, tile in stores:
-                        code.line(f"{self._text(code, far)} = {self._own_cell(tile)};")
+            self._store(code, [move for move in self.moves if move.is_store])
 
-    def _name_other(self, code: Code) -> None:
-        code.define("other", "least(lead + j, rows - 1)")
+    def _load(self, code: Code, moves: list[Move]) -> None:
+        """Fill some tiles, by way of registers, so that no load waits for a store.
 
-    def _text(self, code: Code, far: Expr) -> str:
-        at = expr.unflatten(_OTHER, program.extents(self._rows))
-        places = {axis.symbol: i.symbolic or 0 for axis, i in zip(self._rows, at, strict=True)}
-        return strip_parens(code.text(expr.substitute(far, places)))
-
-    @staticmethod
-    def _own_cell(tile: Buffer) -> str:
-        return f"{tile.name}[(thread / 32 * 32 + j) * {tile.shape[1]} + thread % 32]"
-
-    def _load(self, code: Code, moves: list[tuple[Expr, Buffer]]) -> None:
-        """Lanes past the last step repeat it, so that no load waits for a test or for a store."""
+        Lanes past the last step repeat it, so that no load waits for a test either.
+        """
         with code.braces():
             code.define("t", "least(start + thread % 32, last - 1)")
-            for far, tile in moves:
-                code.line(f"{TYPES[far.dtype]} {tile.name}_got[32];")
-            with code.unrolled((_LANE,)):
-                self._name_other(code)
-                for far, tile in moves:
-                    code.line(f"{tile.name}_got[j] = {self._text(code, far)};")
-            with code.unrolled((_LANE,)):
+            for access, tile in moves:
+                code.line(f"{TYPES[access.dtype]} {tile.name}_got[32];")
+            with code.unrolled((_WARP_ROWS,)):
+                _define_moved_row(code)
+                for access, tile in moves:
+                    code.line(f"{tile.name}_got[j] = {self._in_moved_row(code, access)};")
+            with code.unrolled((_WARP_ROWS,)):
                 for _, tile in moves:
-                    code.line(f"{self._own_cell(tile)} = {tile.name}_got[j];")
+                    code.line(f"{_moved_cell(tile)} = {tile.name}_got[j];")
+
+    def _store(self, code: Code, moves: list[Move]) -> None:
+        """Copy the steps that have run from some tiles to their outputs."""
+        with code.only_if("start + thread % 32 < t"):
+            code.define("t", "start + thread % 32")
+            with code.braces("for (i64 j = 0; j < 32; ++j)", _UNROLLED_STORES):
+                _define_moved_row(code)
+                for access, tile in moves:
+                    code.line(f"{self._in_moved_row(code, access)} = {_moved_cell(tile)};")
+
+    def _in_moved_row(self, code: Code, access: Expr) -> str:
+        """Return the C++ for an access in the row that is being moved, not in the thread's own."""
+        at = expr.unflatten(_MOVED_ROW, program.extents(self._rows))
+        places = {axis.symbol: i.symbolic or 0 for axis, i in zip(self._rows, at, strict=True)}
+        return code.bare_text(expr.substitute(access, places))
+
+
+def _define_moved_row(code: Code) -> None:
+    code.define("other", "least(lead + j, rows - 1)")
+
+
+def _moved_cell(tile: Buffer) -> str:
+    """Return the C++ for this lane's step in row `j` of its warp."""
+    return f"{tile.name}[(thread / 32 * 32 + j) * {tile.shape[1]} + thread % 32]"

@@ -1,4 +1,7 @@
-"""The schedules, by name. Of two with the same estimate, the earlier is taken."""
+"""Lists the schedules by name. Of two with the same estimate, the earlier one is taken.
+
+Each entry takes a `ScheduleInput`, and returns a candidate or raises `NotFusable`.
+"""
 
 from collections.abc import Callable
 

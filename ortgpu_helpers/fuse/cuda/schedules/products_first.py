@@ -1,4 +1,13 @@
-"""Matrix products that need no state run first, for all steps of a span at once, in a grid."""
+"""The products-first schedule: matrix products that need no state run in a kernel of their own.
+
+    loop t:
+      h = tanh(x[t] @ w + h @ r)
+
+becomes two launches for each span of steps:
+
+    a = x[first:last] @ w                    # one large product, in a grid
+    loop t: h = tanh(a[t - first] + h @ r)   # which has only r to keep on chip
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,36 +24,36 @@ from ..schedule import Schedule, ScheduleInput
 from .block import BlockSchedule, EightRowSchedule
 from .grid import GridSchedule
 
-_PENALTY = 1.2  # It takes a second kernel, a second launch and much scratch.
+_PENALTY = 1.2  # times the estimate, as it takes a second kernel, a second launch and much scratch
 
 
 class ProductsFirst(Candidate):
-    """The rest of the loop runs in blocks if one can hold its weights, and else in a grid."""
+    """Runs one kernel for the hoisted products, and another for the rest of the loop."""
 
     def __init__(self, schedule_input: ScheduleInput) -> None:
-        early, rest = hoist_to_program(schedule_input.program)
-        self._early = GridSchedule(replace(schedule_input, program=early, prefix="early_"))
-        self._rest, self._hertz = (
-            self._for_rest(replace(schedule_input, program=rest)),
-            schedule_input.card.hertz,
-        )
+        products, rest = hoist_to_program(schedule_input.program)
+        self._products = GridSchedule(replace(schedule_input, program=products, prefix="early_"))
+        self._rest = _schedule_rest(replace(schedule_input, program=rest))
         self.scope = self._rest.scope
 
-    @staticmethod
-    def _for_rest(schedule_input: ScheduleInput) -> Schedule:
-        for kind in EightRowSchedule, BlockSchedule:
-            with suppress(NotFusable):
-                if (found := kind(schedule_input)).holds_weights:
-                    return found
-        return GridSchedule(schedule_input)
-
     def seconds(self, values: Values) -> float:
-        early = self._early.cycles_before({**values, "first": 0, "last": MANY_STEPS}) / MANY_STEPS
-        return _PENALTY * (early / self._hertz + self._rest.seconds(values))
+        span_cycles = self._products.cycles_before({**values, "first": 0, "last": MANY_STEPS})
+        products_seconds = span_cycles / MANY_STEPS / self._products.card.hertz
+        return _PENALTY * (products_seconds + self._rest.seconds(values))
 
     @cached_property
     def kernels(self) -> Sequence[KernelSource]:
-        return [*self._early.kernels, *self._rest.kernels]
+        return [*self._products.kernels, *self._rest.kernels]
 
     def __str__(self) -> str:
-        return f"{self._early}\nand then: {self._rest}"
+        return f"{self._products}\nand then: {self._rest}"
+
+
+def _schedule_rest(schedule_input: ScheduleInput) -> Schedule:
+    """Return a block schedule if a block can hold the remaining weights, and else a grid."""
+    for schedule_type in EightRowSchedule, BlockSchedule:
+        with suppress(NotFusable):
+            schedule = schedule_type(schedule_input)
+            if schedule.holds_weights:
+                return schedule
+    return GridSchedule(schedule_input)

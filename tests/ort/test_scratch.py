@@ -99,6 +99,31 @@ def test_small_scratch_is_kept_for_a_few_streams_and_goes_with_the_session(monke
     assert 1 <= len(freed) <= 8
 
 
+@pytest.mark.guest
+def test_an_idle_slab_is_not_lent_to_another_stream(monkeypatch):
+    """Its last run's kernels may still be queued. A run inside a run gets another stream."""
+    feeds, streams, slabs = {"n": np.array(3), "x": whole_numbers(64)}, [], []
+
+    @oh.custom_op("test", "RunAgain", inputs=["float32"], outputs=["float32"])
+    def run_again(x, context):
+        streams.append(context.stream)
+        if len(streams) % 2:
+            session.run(None, feeds)
+        return x
+
+    text = REVERSING.replace("y = Loop", "z = Loop").removesuffix("}") + "y = test.RunAgain(z) }"
+    proto = model(text, test=1)
+    proto.graph.value_info.add(name="z", type=proto.graph.output[0].type)
+    session = oh.InferenceSession(proto, device="cuda", loops="fused", custom_ops=[run_again])
+    table = devices.get("cuda").table
+    allocate = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t)(table.allocate)
+    spy = native.c_function(lambda out, nbytes: slabs.append(nbytes) or allocate(out, nbytes), 2)
+    monkeypatch.setattr(table, "allocate", spy)
+    for _ in range(2):
+        assert_same(session.run(None, feeds)[0], feeds["x"][::-1])
+    assert len(set(streams)) == 2 and slabs == [MIB, MIB]
+
+
 @pytest.mark.gpu
 def test_an_allocation_that_succeeds_at_the_second_try_leaves_no_error_behind(monkeypatch):
     """PyTorch reads the last error of CUDA's runtime after each of its launches."""

@@ -9,7 +9,11 @@ import pytest
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
+from ortgpu_helpers.device import counters
+from ortgpu_helpers.device.native import function, link
 from ortgpu_helpers.ort.capi import native
+from ortgpu_helpers.ort.standalone.allocator import Allocator
+from ortgpu_helpers.ort.standalone.streams import Stream, Streams
 from tests import support
 from tests.support import assert_same, check_running_sum, model, running_sum, whole_numbers
 
@@ -93,6 +97,27 @@ def test_steady_state_allocates_nothing(gpu, grown, loops):
     for seed in range(10):
         check_running_sum(session, seed=seed)
     assert not grown
+
+
+def test_a_pool_that_has_run_far_ahead_of_the_gpu_waits_before_it_reuses_a_block():
+    gpu, counts = devices.get("emulator"), counters.NativeCounts()
+    streams = Streams(gpu)
+    counting_link = link(gpu.table, counts, streams.address)
+    allocator, stream = Allocator(gpu, counting_link, 0), Stream(gpu, counting_link, None)
+
+    def use_a_block():
+        """Ask for a block that no queued work uses, queue work on it, and free it at once."""
+        block = function("allocate", 2)(allocator.address, 1000)
+        with streams.queueing(stream._handle):
+            gpu.fill(block, 1, 1000, stream._handle)
+        function("free", 2)(allocator.address, block)
+        return block
+
+    blocks = {use_a_block() for _ in range(16)}
+    assert (len(blocks), counts.syncs) == (16, 0)
+    assert use_a_block() in blocks and counts.syncs == 1
+    allocator.release()
+    stream.release()
 
 
 def test_io_binding_keeps_values_on_the_emulator():

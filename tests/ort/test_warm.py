@@ -127,6 +127,20 @@ def test_each_of_400_lengths_gets_its_own_plan():
         check_running_sum(session, batch=1, length=length)
 
 
+def test_a_key_too_long_for_the_stack_keeps_all_its_shapes():
+    """12 inputs of rank 24 make a key of 300 words."""
+    ones, names = ", ".join(["1"] * 22), [f"x{k}" for k in range(12)]
+    inputs = ", ".join(f"float[T, {ones}, N] {name}" for name in names)
+    steps = ", ".join(f"float[{ones}, N] {name}_t" for name in names)
+    text = f"""g ({inputs}) => (float[T, {ones}, N] y) {{
+      y = Scan({", ".join(names)}) <num_scan_inputs = 12, body = b ({steps})
+          => (float[{ones}, N] total) {{ total = Sum({"_t, ".join(names)}_t) }}> }}"""
+    session = oh.InferenceSession(model(text), device="cpu", loops="fused", optimize=False)
+    for length in 2, 3:
+        x = whole_numbers((12, length, *[1] * 22, 5))
+        assert_same(warm(session, **dict(zip(names, x, strict=True)))[0], x.sum(0))
+
+
 def test_a_run_that_was_given_up_stops_at_the_next_fused_node():
     @oh.custom_op("test", "GiveUp", inputs=["float32"], outputs=["float32"])
     def give_up(x):

@@ -25,7 +25,7 @@ from tests.fuse import support as fuse_support
 from tests.fuse.bodies import random_loop
 from tests.fuse.support import Fused, assert_same, normal, parse, stock, wrapped
 
-WIDTHS = [8 * found.vector_bytes for found in processor.available()]
+WIDTHS = [8 * x.vector_bytes for x in processor.available()]
 WAYS = ["vectors inside rows", "vectors across row axis 0"]
 
 
@@ -41,9 +41,9 @@ def session(model, threads=1, **keywords):
     return oh.InferenceSession(model, options, device="cpu", **keywords)
 
 
-def run(made, *inputs):
-    return made.run(
-        None, {x.name: np.asarray(y) for x, y in zip(made.get_inputs(), inputs, strict=True)}
+def run(opened, *inputs):
+    return opened.run(
+        None, {x.name: np.asarray(y) for x, y in zip(opened.get_inputs(), inputs, strict=True)}
     )
 
 
@@ -70,6 +70,17 @@ def test_each_kind_of_loop_fuses_and_threads_change_no_bit(kind):
     assert_same(alone, stock(model, *inputs), rtol=1e-3, atol=1e-4)
     for a, b in zip(alone, shared, strict=True):
         support.assert_same(a, b)
+
+
+def test_threads_that_share_a_wide_state_update_each_element_once():
+    """The maximum ties all elements together, so threads share the Add and not any rows."""
+    text = """g (float[500009] start, float[T] x) => (float[500009] last, float[T] tops) {
+      last, tops = Scan(start, x) <num_scan_inputs=1, body=b (float[500009] s, float v)
+          => (float[500009] next, float top) {
+        next = Add(s, v)  top = ReduceMax <keepdims=0> (next) }> }"""
+    start, x = np.arange(500_009, dtype="f4"), np.ones(4, "f4")
+    got = run(session(parse(text), 3, loops="fused"), start, x)
+    assert_same(got, [start + 4, start[-1] + np.cumsum(x)], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["average", "lstm"])
@@ -124,14 +135,14 @@ PRODUCTS = """g ({0}[T, M, {1}] x, {0}[{1}, {2}] fed, {0}[{2}, {1}] turned)
     ("kind", "dtype", "k", "n"), [("float", "f4", 531, 790), ("float16", "f2", 40, 21)]
 )
 def test_products_of_every_layout_and_ragged_size(cpu, kind, dtype, k, n):
-    def whole(*shape):
+    def integers(*shape):
         return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
 
-    weights = whole(k, n)
-    made = session(parse(PRODUCTS.format(kind, k, n), fixed=weights), 2, loops="fused")
+    weights = integers(k, n)
+    opened = session(parse(PRODUCTS.format(kind, k, n), fixed=weights), 2, loops="fused")
     for steps, rows in (1, 1), (1, 13), (1, 17), (3, 23), (1, 33), (2, 200):
-        x = whole(steps, rows, k)
-        assert_same(run(made, x, weights, weights.T.copy()), [x @ weights] * 3, rtol=0, atol=0)
+        x = integers(steps, rows, k)
+        assert_same(run(opened, x, weights, weights.T.copy()), [x @ weights] * 3, rtol=0, atol=0)
 
 
 def test_only_constant_weights_that_are_few_are_packed(monkeypatch):
@@ -206,9 +217,9 @@ def test_layers_that_are_alike_share_their_code():
 def test_without_a_working_compiler_it_runs_step_by_step_and_says_why(compiler, monkeypatch):
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(device.get("cpu"), "_kernels", {})
-    made = session(support.running_sum())
-    support.check_running_sum(made)
-    (node,) = made.report().nodes
+    opened = session(support.running_sum())
+    support.check_running_sum(opened)
+    (node,) = opened.report().nodes
     assert node.path == "helpers" and "Install g++" in node.reason
     with pytest.raises(ValueError, match="Install g"):
         session(support.running_sum(), loops="fused")

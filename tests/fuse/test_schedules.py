@@ -22,7 +22,7 @@ from tests.fuse.support import Fused, assert_same, normal, parse, stock
 
 
 def from_bench(build, **keywords):
-    """Like each builder below, it gives a model, its inputs and the expected results."""
+    """Return a builder. Given sizes, a builder returns a model, its inputs and its results."""
 
     def loop(*sizes):
         case = build(*sizes, **keywords)
@@ -32,7 +32,7 @@ def from_bench(build, **keywords):
 
 
 def signs(dtype, transposed=False):
-    """Products of 16-bit floats whose sums are small whole numbers, and so exact in any order."""
+    """Return a builder of 16-bit products whose sums are small integers, and so always exact."""
 
     def loop(batch, steps, width):
         state = f"{dtype}[B, {width}]"
@@ -51,6 +51,7 @@ def signs(dtype, transposed=False):
 
 
 def transformer(layers, heads, head, words, steps):
+    """Build a decoder that starts from a prompt of three tokens."""
     decoder = Decoder(layers, heads, head, words, groups=2, rotary=True)
     model, inputs = decoder.model(), decoder.feeds(3, steps, 3)
     return model, inputs, stock(model, *inputs)
@@ -114,12 +115,13 @@ def test_schedule(gpu, size, name, loop):
     assert bool(early) == (name == "products first")
     assert widest.cooperative == (BARRIERS in uses)
     assert widest.uses_tensor_cores == (TENSOR_CORES in uses and number_of(arch) >= 80)
-    assert SHUFFLES not in uses or "= across_lanes<" in widest.source.partition("__global__")[2]
-    if size(True, False):
+    if SHUFFLES in uses:
+        assert "= across_lanes<" in widest.source.partition("__global__")[2]
+    if size(True, False):  # at full size
         # A grid that keeps its weights on chip has a block for each slice of them.
         assert widest.blocks >= min(card.multiprocessors, architecture(arch).slices)
-        is_roomy = card.shared_bytes >= 227 << 10
-        assert widest.shared_bytes > 48 << 10 or not (MUCH_SHARED in uses and is_roomy)
+        if MUCH_SHARED in uses and card.shared_bytes >= 227 << 10:
+            assert widest.shared_bytes > 48 << 10  # which takes the opt-in
 
 
 RECURRENCE = """g (float[B] s0, float[T, B] a, float[T, B] b, float[N] table)
@@ -136,14 +138,15 @@ def recurrence(update=LINEAR):
     return parse(RECURRENCE.format(update=update), count=STEPS)
 
 
-def steady(rows):
+def stable_inputs(rows):
+    """Return inputs for `recurrence` under which no state grows or goes below 0."""
     a, b = (abs(np.sin(normal(STEPS, rows, seed=seed))) for seed in (1, 2))
     return [np.ones(rows, "f4"), a, b, np.ones(STEPS, "f4")]
 
 
 @pytest.mark.parametrize("rows", [1, 5, 70])
 def test_chunks_of_steps_run_side_by_side(gpu, rows):
-    model, inputs = recurrence(), steady(rows)
+    model, inputs = recurrence(), stable_inputs(rows)
     inputs[1] **= 0.001  # so that each chunk's state reaches many later ones
     results, expected = Fused(model, gpu)(*inputs), stock(model, *inputs)
     assert_same(results, expected)
@@ -162,14 +165,14 @@ def test_chunks_of_steps_run_side_by_side(gpu, rows):
     ],
 )
 def test_doubtful_runs_keep_the_plain_order(gpu, first, a, b):
-    model, inputs = recurrence(), steady(3)
+    model, inputs = recurrence(), stable_inputs(3)
     inputs[0][1], inputs[1][:, 1], inputs[2][:, 1] = first, a, b
     results = Fused(model, gpu, only="scan")(*inputs)
     assert_same(results, stock(model, *inputs), rtol=0, atol=0)
 
 
 def test_the_first_fault_along_time_is_the_one_reported(gpu):
-    inputs = [*steady(2)[:3], np.ones(1234, "f4")]
+    inputs = [*stable_inputs(2)[:3], np.ones(1234, "f4")]
     with pytest.raises(IndexError, match="index 1234 is out of range"):
         Fused(recurrence(), gpu, only="scan")(*inputs)
 
@@ -185,7 +188,18 @@ def test_the_first_fault_along_time_is_the_one_reported(gpu):
 )
 def test_other_updates_are_not_scanned(update):
     with pytest.raises(NotFusable, match=r"a \* state \+ b"):
-        Fused(recurrence(update), device.get("emulator"), only="scan")(*steady(1))
+        Fused(recurrence(update), device.get("emulator"), only="scan")(*stable_inputs(1))
+
+
+def test_a_count_that_all_rows_share_is_made_even_with_no_rows(gpu):
+    """The state has 8 rows along its last row axis, as tensor cores want, but none in all."""
+    state = "float16[A, B, 32]"
+    text = f"""g ({state} h0, float16[32, 32] W, int64 n, int64 c0) => ({state} hT, int64 cT) {{
+      hT, cT = Loop(n, "", h0, c0) <body=b (int64 t, bool go, {state} h, int64 c)
+          => (bool go, {state} h1, int64 c1) {{ h1 = MatMul(h, W)  c1 = Mul(c, three) }}> }}"""
+    model = parse(text, three=np.int64(3))
+    inputs = np.zeros((0, 8, 32), "f2"), np.eye(32, dtype="f2"), np.int64(3), np.int64(2)
+    assert Fused(model, gpu)(*inputs)[1] == 2 * 3**3
 
 
 def test_an_older_card_multiplies_16_bit_floats_without_tensor_cores(monkeypatch):
@@ -210,7 +224,7 @@ def test_parameters_past_the_limit_go_in_a_table(gpu, monkeypatch):
 
 
 def test_a_session_can_keep_the_steps_in_their_order():
-    model, inputs = recurrence(), steady(1)
+    model, inputs = recurrence(), stable_inputs(1)
     inputs[1] **= 0.001
     feeds, options = dict(zip(["s0", "a", "b", "table"], inputs, strict=True)), ort.SessionOptions()
     options.add_session_config_entry("ortgpu_helpers.parallel_scan", "0")

@@ -125,11 +125,14 @@ class BlockSchedule(RowSchedule):
         return cost.cycles(self.step_cost(values), self.threads, tasks, resident, self.card) / steps
 
     def size_checks(self) -> tuple[SizeCheck, ...]:
-        checks = super().size_checks()
-        if self._suits_tensor_cores and self.rows:  # Leave more rows to `EightRowSchedule`.
-            refusal = f"tensor cores take its products {ROWS} rows at a time"
-            checks += (SizeCheck(self.rows[-1].extent, refusal, high=ROWS - 1),)
-        return checks
+        return super().size_checks() + self.tensor_core_checks()
+
+    def tensor_core_checks(self) -> tuple[SizeCheck, ...]:
+        """Return the checks that choose between this schedule and `EightRowSchedule`."""
+        if not (self._suits_tensor_cores and self.rows):
+            return ()
+        refusal = f"tensor cores take its products {ROWS} rows at a time"
+        return (SizeCheck(self.rows[-1].extent, refusal, high=ROWS - 1),)
 
     def write(self) -> tuple[Code, list[Parameter]]:
         code, parameters = new_code(self.row, "block_must_stop(stop)"), []
@@ -179,7 +182,7 @@ class EightRowSchedule(BlockSchedule):
     def row_symbols(self) -> set[sym.Symbol]:
         return super().row_symbols | self._LAST_ROW.symbols
 
-    def size_checks(self) -> tuple[SizeCheck, ...]:
+    def tensor_core_checks(self) -> tuple[SizeCheck, ...]:
         return (SizeCheck(self._grouped_extent, f"it has fewer than {ROWS} rows", low=ROWS),)
 
     def step_cost(self, values: Values) -> cost.Cost:

@@ -16,6 +16,8 @@ _SIGNATURES = {"launch": (*_COOPERATIVE, c_size_t), "launch_cooperative": _COOPE
 
 
 class Launch(NamedTuple):
+    """One call of the device's launch function."""
+
     source: str
     blocks: int
     shared_bytes: int
@@ -28,7 +30,7 @@ class Launch(NamedTuple):
 
 @contextmanager
 def as_if_large():
-    """Small tensors get the slices, tasks and split reductions of large ones; launches resume."""
+    """Give small tensors the slices, tasks and split reductions of large ones, and short spans."""
     with (
         mock.patch.multiple(launch, SPAN=5, BLOCK_WORK=1),
         mock.patch.multiple(
@@ -42,7 +44,7 @@ def as_if_large():
 
 @contextmanager
 def watching(gpu):
-    """Yields a list of the shim's launches. A kernel that does not load fails the test."""
+    """Yield a list that collects the shim's launches. A kernel that does not load is a failure."""
     launches, sources, table, load = [], {}, gpu.table, gpu.load
 
     def loading(source, *rest):
@@ -54,14 +56,17 @@ def watching(gpu):
         return kernel
 
     def spy(name):
-        kind = CFUNCTYPE(c_int, *_SIGNATURES[name])
-        real = kind(getattr(table, name))
+        """Return a C function that records a launch, and passes it on."""
+        function_type = CFUNCTYPE(c_int, *_SIGNATURES[name])
+        real = function_type(getattr(table, name))
 
         def call(*args):
-            launches.append(Launch(sources[args[0]], args[1], args[7], name != "launch"))
+            kernel, blocks, shared_bytes = args[0], args[1], args[7]
+            cooperative = name == "launch_cooperative"
+            launches.append(Launch(sources[kernel], blocks, shared_bytes, cooperative))
             return real(*args)
 
-        return kind(call)
+        return function_type(call)
 
     spies = {name: spy(name) for name in _SIGNATURES}
     with ExitStack() as stack:
@@ -73,7 +78,7 @@ def watching(gpu):
 
 
 def run_on(schedule, gpu, model, inputs):
-    """The results and the launches. Raises `NotFusable` if the schedule does not apply."""
+    """Return the results and the launches. Raise `NotFusable` if the schedule does not apply."""
     with watching(gpu) as launches:
         results = Fused(model, gpu, only=schedule)(*inputs)
     assert launches

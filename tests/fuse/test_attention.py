@@ -43,13 +43,14 @@ STEPS = {
 
 
 def decoder(name):
+    """Return the decoder that has one of `STEPS`. A cache of slots takes one token at a time."""
     numbers = {"minus": [-1], "far": [2**62], "two": [2], "zero": [0], "one": [1]}
     numbers |= {"thrice": [3, 1, 1], "heads": [6, -1, 4], "positions": np.arange(20)}
     tables = {"cosines": normal(20, 2), "sines": normal(20, 2, seed=1), "half": np.float32(0.5)}
     text = DECODER.format(STEPS[name])
-    return parse(
-        text if "Scatter" not in text else text.replace("P,", "1,"), 24, **numbers, **tables
-    )
+    if "Scatter" in text:
+        text = text.replace("P,", "1,")
+    return parse(text, 24, **numbers, **tables)
 
 
 def inputs(name, steps=5):
@@ -105,7 +106,7 @@ def test_an_operator_that_is_a_loop_fuses(engine):
 
 
 @needs_linear_attention
-def test_it_is_left_whole_if_its_loop_does_not_fuse(monkeypatch):
+def test_that_operator_is_left_whole_if_its_loop_does_not_fuse(monkeypatch):
     monkeypatch.setattr(blockers, "MOST_NODES", 3)
     text = f"""g (float[B, T, 8] q, float[B, T, 4] k, float[B, T, 4] v)
         => (float[B, T, 8] y, float[B, 1, 4, 4] state) {{ y, state = {LINEAR} (q, k, v) }}"""
@@ -115,7 +116,7 @@ def test_it_is_left_whole_if_its_loop_does_not_fuse(monkeypatch):
 
 
 @needs_linear_attention
-def test_it_takes_a_whole_prompt_and_then_single_steps(engine):
+def test_that_operator_takes_a_whole_prompt_and_then_single_steps(engine):
     text = f"""g (int64 n, float[B, P, 8] prompt, float[B, 1, 4, 4] zeros)
         => (float[B, 1, 4, 4] end) {{
       last, end = Loop(n, "", prompt, zeros) <body=b (int64 t, bool go, float[B, ?, 8] q,
@@ -123,7 +124,8 @@ def test_it_takes_a_whole_prompt_and_then_single_steps(engine):
         k, v = Split <axis=2, num_outputs=2> (q)  y, s2 = {LINEAR} (q, k, v, s)
         tail = Slice(y, minus, far, one)  next = Sin(tail) }}> }}"""
     model = parse(text, 27, minus=[-1], far=[2**62], one=[1])
-    given = _, q, state = 3, normal(2, 4, 8, scale=0.5), np.zeros((2, 1, 4, 4), "f4")
+    q, state = normal(2, 4, 8, scale=0.5), np.zeros((2, 1, 4, 4), "f4")
+    given = 3, q, state
     for _ in range(3):  # Most releases of ORT lack opset 27.
         k, v = np.split(q, 2, 2)
         state = state + (k.mT @ v)[:, None]

@@ -1,6 +1,7 @@
-"""What a GPU would do with loops of real sizes. Nothing here runs a kernel."""
+"""Checks what a GPU would choose for loops of real sizes. Nothing here runs a kernel."""
 
 import io
+import itertools
 import pickle
 import re
 import sys
@@ -29,11 +30,13 @@ recurrent = cache(lambda cell, width: cell(3, 5, width))
 
 
 def plan(case, batch, steps=1000, **options):
+    """Return the schedule that a GPU would choose for a case at these sizes, and its launches."""
     model, shapes = resized(case, batch, steps)
     return planned(model, *shapes, **options)
 
 
 def barriers(chosen):
+    """Return the grid barriers in a step, as `explain --stages` gives them."""
     return int(re.findall(r"(\d+) grid barriers", str(chosen))[-1])
 
 
@@ -61,9 +64,13 @@ def test_source_is_the_same_for_all_cards_of_an_architecture():
     lowered = loop.parse(wrapped(recurrent(bench.lstm, 512).model)[2][0]).declared
     card = limits_of("sm_90")
     other = replace(card, multiprocessors=114, hertz=1.7e9, bandwidth=2e12)
-    offered = (CudaBackend(x).candidates(lowered, {}, set()).values() for x in (card, other))
-    a, b = ([k.text for x in each if not isinstance(x, str) for k in x.kernels] for each in offered)
-    assert a and a == b
+
+    def sources(limits):
+        offered = CudaBackend(limits).candidates(lowered, {}, set()).values()
+        return [kernel.text for x in offered if not isinstance(x, str) for kernel in x.kernels]
+
+    assert sources(card)
+    assert sources(card) == sources(other)
 
 
 class DataOnly(pickle.Unpickler):
@@ -111,6 +118,7 @@ def test_halves_take_tensor_cores_from_8_rows_and_from_sm_80():
 
 
 def until_settled(shape, step, **given):
+    """Return a loop that repeats `step`, from `z` to `next`, until no element changes."""
     state = f"float{shape}"
     more = "".join(f", float{size} {name}" for name, size in given.items())
     text = f"""g ({state} start{more}) => ({state} end) {{
@@ -180,25 +188,27 @@ def test_a_long_row_s_largest_is_found_by_many_blocks_in_one_pass():
 
 @pytest.mark.parametrize("options", [{"groups": 4}, {"cross": True}])
 def test_a_decoder_s_layers_share_their_code_and_have_few_barriers(options):
-    found = []
+    barrier_counts, routine_counts = [], []
     for layers in 3, 4:
         decoder = Decoder(layers, 8, 64, 32_001, rotary=True, hollow=True, **options)
         chosen, _ = planned(decoder.model(), *decoder.feeds(1, 64, 8))
-        found.append([barriers(chosen), chosen.kernels[-1].text.count("FUNCTION void stage")])
-    assert found[1][0] - found[0][0] == 5 + ("cross" in options) and found[0][1] == found[1][1]
+        barrier_counts.append(barriers(chosen))
+        routine_counts.append(chosen.kernels[-1].text.count("FUNCTION void stage"))
+    assert barrier_counts[1] - barrier_counts[0] == (6 if "cross" in options else 5)
+    assert routine_counts[0] == routine_counts[1]
 
 
 def test_generating_a_kernel_is_linear_in_nodes():
     def calls(layers):
-        lowered, count = loop.StoredLoop(wrapped(stack(layers, 128)[0])[2][0]).declared, [0]
-        sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
+        """Count the calls and returns that planning and writing the kernel take."""
+        lowered = loop.StoredLoop(wrapped(stack(layers, 128)[0])[2][0]).declared
+        backend, events = CudaBackend(limits_of("sm_90")), itertools.count()
+        sys.setprofile(lambda *_: next(events))
         try:
-            assert choose(
-                CudaBackend(limits_of("sm_90")), lowered, lowered.usual(1), force=True
-            ).kernels
+            assert choose(backend, lowered, lowered.usual(1), force=True).kernels
         finally:
             sys.setprofile(None)
-        return count[0]
+        return next(events)
 
     assert calls(48) < 2.1 * calls(24)
 

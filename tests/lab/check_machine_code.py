@@ -1,13 +1,13 @@
-"""The GPU schedules at real sizes, as machine code: no spill anywhere, and the counts on sm_90.
+"""Compiles the GPU schedules at real sizes, and reads their machine code.
 
-It needs nvdisasm and cuobjdump on the PATH. Counts are not times.
+No kernel may spill on any architecture, and those for sm_90 must keep the counts that
+docs/gpu-schedules.md gives. Counts are not times. It needs nvdisasm and cuobjdump on the PATH.
 """
 
 import re
 import subprocess
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import sasslab
@@ -19,7 +19,8 @@ from tests.fuse.decoders import Decoder
 from tests.fuse.models import resized
 from tests.fuse.support import planned
 
-SCRATCH = Path((folder := tempfile.TemporaryDirectory()).name, "kernel.cubin")
+FOLDER = tempfile.TemporaryDirectory()
+CUBIN = Path(FOLDER.name, "kernel.cubin")
 LOOPS = {
     "LSTM 128": resized(models.lstm(3, 5, 128), 32),
     "LSTM 1024": resized(models.lstm(3, 5, 1024), 1),
@@ -40,68 +41,100 @@ LOOPS = {
 
 
 def compiled(loop, arch):
-    """Leaves the last kernel in SCRATCH."""
+    """Compile a loop, check for spills, and return its schedule. `CUBIN` keeps its last kernel."""
     model, inputs = loop
     chosen, _ = planned(model, *inputs, limits=aot.limits_of(arch), force=True)
     for kernel in chosen.kernels:
-        SCRATCH.write_bytes(nvrtc.compile(kernel.text, kernel.options, arch))
-        usage = subprocess.check_output(["cuobjdump", "-res-usage", SCRATCH], text=True)
+        CUBIN.write_bytes(nvrtc.compile(kernel.text, kernel.options, arch))
+        usage = subprocess.check_output(["cuobjdump", "-res-usage", CUBIN], text=True)
         assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], (arch, usage)
     return chosen
 
 
-def hot_path(name, inner):
-    """The instructions once round a loop: the longest that holds none, or so many, loops."""
+def hot_path(name, nested=False):
+    """Return a kernel's schedule, and the instructions of one trip round its main loop.
+
+    That is the longest innermost loop or, if `nested`, the longest that holds only such loops.
+    """
     chosen = compiled(LOOPS[name], "sm_90")
-    (kernel,), _ = sasslab.load(SCRATCH)
+    (kernel,), _ = sasslab.load(CUBIN)
     loops = [loop for loop, _ in sasslab.walk(kernel.loops())]
-    loops = [x for x in loops if bool(x.inner) == inner and not any(y.inner for y in x.inner)]
+    loops = [x for x in loops if bool(x.inner) == nested and not any(y.inner for y in x.inner)]
     loop = max(loops, key=lambda loop: loop.end - loop.head)
     return chosen, [kernel.code[at] for at in kernel.path(loop, {})]
 
 
 def round_trips(path):
+    """Return how often a path waits for memory, from how its time grows with memory's latency."""
     near, far = (sasslab.latency_bound(path, sasslab.LEVELS[level])[0] for level in ("L2", "DRAM"))
     return (far - near) / (sasslab.LEVELS["DRAM"] - sasslab.LEVELS["L2"])
 
 
-def counts():
-    for name, values in ("Mamba", 4), ("gated attention", 32), ("delta rule", 32):
-        chosen, path = hot_path(name, inner=False)
-        each = len(path) / (2 * chosen.depth * values)
-        print(f"{name}: {each:.1f} instructions for each value of state")
-        assert chosen.scope == "warp" and (name == "Mamba" or each <= 10)
-        assert not sasslab.invariant_loads(path) and "barrier" not in {x.kind for x in path}
-    chosen, path = hot_path("average", inner=False)
-    print(f"average: {len(path) / (2 * chosen.depth):.1f} instructions a step")
-    assert len(path) / (2 * chosen.depth) <= 10
-    _, path = hot_path("average in tiles", inner=True)
+def unrolled_steps(chosen):
+    """Return the steps in one trip round a row's main loop, which empties two queues of inputs."""
+    return 2 * chosen.depth
+
+
+def check_lanes():
+    """The warp schedule has no barrier, loads no weight in its loop, and has short steps."""
+    for name, values_a_lane in ("Mamba", 4), ("gated attention", 32), ("delta rule", 32):
+        chosen, path = hot_path(name)
+        per_value = len(path) / (unrolled_steps(chosen) * values_a_lane)
+        print(f"{name}: {per_value:.1f} instructions for each value of state")
+        assert chosen.scope == "warp"
+        assert name == "Mamba" or per_value <= 10  # Mamba has an exponential for each value.
+        assert not sasslab.invariant_loads(path)
+        assert "barrier" not in {x.kind for x in path}
+
+
+def check_averages():
+    """A thread's step is short, and in time tiles it seldom waits for memory."""
+    chosen, path = hot_path("average")
+    per_step = len(path) / unrolled_steps(chosen)
+    print(f"average: {per_step:.1f} instructions a step")
+    assert per_step <= 10
+    _, path = hot_path("average in tiles", nested=True)
     print(f"tiles: {round_trips(path) / 32:.3f} round trips a step")
-    assert sum(x.kind == "load" for x in path) == 32 and round_trips(path) / 32 < 0.1
-    _, path = hot_path("Jacobi", inner=False)
-    widths = Counter(16 if ".128" in x.text else 4 for x in path if x.kind == "load")
-    nbytes = sum(width * n for width, n in widths.items())
+    assert sum(x.kind == "load" for x in path) == 32
+    assert round_trips(path) / 32 < 0.1
+
+
+def check_stencil():
+    """A thread of a stencil has at least 64 bytes in flight whenever it waits."""
+    _, path = hot_path("Jacobi")
+    nbytes = sum(16 if ".128" in x.text else 4 for x in path if x.kind == "load")
     print(f"Jacobi: {round_trips(path):.1f} round trips for {nbytes} bytes a thread")
     assert 64 * round_trips(path) <= nbytes
-    _, path = hot_path("LSTM 128", inner=False)
+
+
+def check_cell():
+    """A block's step loads no weight from global memory."""
+    _, path = hot_path("LSTM 128")
     assert not sasslab.invariant_loads(path)
 
 
-def decoder(layers, **options):
-    made = Decoder(
-        layers, heads=9, head=64, words=49152, groups=3, rotary=True, hollow=True, **options
-    )
-    return made.model(), made.feeds(1, 64, 8)
+def decoder_loop(layers):
+    """Return a transformer decoder of the size of a small language model, and its inputs."""
+    decoder = Decoder(layers, heads=9, head=64, words=49152, groups=3, rotary=True, hollow=True)
+    return decoder.model(), decoder.feeds(1, 64, 8)
 
 
-counts()
-for arch in aot.COMMON_ARCHITECTURES:
-    for loop in LOOPS.values():
-        compiled(loop, arch)
-    print(f"{arch}: {len(LOOPS)} loops with no spill", flush=True)
-model, inputs = decoder(30)
-began = time.process_time()
-compiled((model, inputs), "sm_90")
-print(f"30 layers are planned and compiled in {time.process_time() - began:.0f} s")
-for arch in "sm_75", "sm_120":
-    compiled(decoder(1), arch)
+def check_spills():
+    for arch in aot.COMMON_ARCHITECTURES:
+        for loop in LOOPS.values():
+            compiled(loop, arch)
+        print(f"{arch}: {len(LOOPS)} loops with no spill", flush=True)
+    deep_decoder = decoder_loop(30)
+    start = time.process_time()
+    compiled(deep_decoder, "sm_90")
+    print(f"30 layers are planned and compiled in {time.process_time() - start:.0f} s")
+    for arch in "sm_75", "sm_120":
+        compiled(decoder_loop(1), arch)
+
+
+if __name__ == "__main__":
+    check_lanes()
+    check_averages()
+    check_stencil()
+    check_cell()
+    check_spills()

@@ -27,6 +27,7 @@ from .runner import Record
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the parts that are left or named, and return 1 if any part has not passed."""
     began = time.monotonic()
     parser = argparse.ArgumentParser(
         "python -m bench.hardware",
@@ -65,8 +66,8 @@ def main(argv: list[str] | None = None) -> int:
             parser.error(
                 f"{word!r} names no part. They are: {' '.join(p.name for p in record.parts)}"
             )
-    wanted = selected(record.parts, args.words) if args.words else record.left
-    record.run(wanted, 60 * args.minutes - (time.monotonic() - began))
+    chosen = selected(record.parts, args.words) if args.words else record.left
+    record.run(chosen, 60 * args.minutes - (time.monotonic() - began))
     print(f"\n{len(record.done)} parts have run. Not passed: {', '.join(record.failed) or 'none'}")
     if record.left:
         print(f"{len(record.left)} are left: run the same command again.")

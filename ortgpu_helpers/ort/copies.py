@@ -12,6 +12,8 @@ from .capi.native import Returns, Struct, hook, slot
 
 
 class _Copier(Struct):
+    """The fields and the error that both kinds of struct share."""
+
     def __init__(self, gpu: Gpu, link: DeviceLink) -> None:
         super().__init__()
         self._device_name = gpu.name

@@ -34,6 +34,18 @@ _targets: dict[str, Target] = {}  # by the name under which the library is regis
 _factories: dict[int, Factory] = {}  # those that ORT has not released, by address
 
 
+class UnusableRuntimeError(ImportError):
+    """ORT is missing or too old. `command` is what the user should run to mend that."""
+
+    def __init__(self, problem: str, command: str) -> None:
+        super().__init__(problem, command)
+        self.problem = problem
+        self.command = command
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Run: {self.command}"
+
+
 def version_of(text: str) -> tuple[int, ...]:
     """Return the first three numbers of a version, such as (1, 26, 0) for "1.26.0.dev1"."""
     return tuple(int(number) for number in re.findall(r"[0-9]+", text)[:3])
@@ -46,15 +58,15 @@ def runtime() -> ModuleType:
         import onnxruntime
     except ImportError as error:
         package = "onnxruntime-gpu" if driver.probe().count else "onnxruntime"
-        raise ImportError(
-            f"ONNX Runtime cannot be imported ({error}). Run: pip install {package}"
+        raise UnusableRuntimeError(
+            f"ONNX Runtime cannot be imported ({error})", f"pip install {package}"
         ) from error
     if version_of(onnxruntime.__version__) < OLDEST:
         oldest = ".".join(map(str, OLDEST))
         package = getattr(onnxruntime, "package_name", "") or "onnxruntime"
-        raise ImportError(
-            f"ONNX Runtime {onnxruntime.__version__} is too old: {oldest} or later is needed. "
-            f"Run: pip install -U '{package}>={oldest}'"
+        raise UnusableRuntimeError(
+            f"ONNX Runtime {onnxruntime.__version__} is too old: {oldest} or later is needed",
+            f"pip install -U '{package}>={oldest}'",
         )
     module: ModuleType = onnxruntime
     return module

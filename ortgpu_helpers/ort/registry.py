@@ -64,6 +64,7 @@ def _create_if(_provider: ProviderBase, _op_type: str, info: int) -> int:
 
 
 def _create_copy(provider: ProviderBase, _op_type: str, info: int) -> int:
+    """Return the kernel of a copy node. Raise `UncopyableError` unless it carries a tensor."""
     type_info = api.get("KernelInfo_GetInputTypeInfo", info, 0)
     value_type = values.read_type(type_info)
     api.value("ReleaseTypeInfo", type_info)

@@ -16,7 +16,7 @@ from ortgpu_helpers.device import counters, host
 from ortgpu_helpers.device.native import DeviceLink, DriverTable
 from ortgpu_helpers.fuse.kernel import STATUS
 from ortgpu_helpers.fuse.runtime import executor, plan
-from ortgpu_helpers.moves import replay
+from ortgpu_helpers.moves import host_plans, replay
 from ortgpu_helpers.ort import slabs
 from ortgpu_helpers.ort.capi import fields, native
 from tests.support import ROOT
@@ -55,6 +55,10 @@ TWINS = [
     Twin(plan.CallHeader, "run/executor.c", "struct Call", IN_LAUNCH),
     Twin(replay._StepHeader, "run/slots.c", "struct Step", IN_LAUNCH),
     Twin(host._Settings, "moves/moves.h", "struct Settings"),
+    Twin(host_plans._Axis, "moves/moves.h", "struct Axis"),
+    Twin(host_plans._Group, "moves/moves.h", "struct Group"),
+    Twin(host_plans._Plan, "moves/python.c", "struct Plan"),
+    Twin(host_plans._InputLayout, "moves/python.c", "struct InputLayout"),
 ]
 
 

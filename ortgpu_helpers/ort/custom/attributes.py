@@ -56,6 +56,7 @@ def _read(info: int, name: bytes, kind: int) -> Any:
 
 
 def _read_strings(info: int, name: bytes) -> list[str]:
+    """Return a list of strings, and free the copies that ORT has made of them."""
     allocator = api.get("GetAllocatorWithDefaultOptions")
     array, count = c_size_t(), c_size_t()
     api.call(
@@ -69,6 +70,7 @@ def _read_strings(info: int, name: bytes) -> list[str]:
 
 
 def _read_tensor(info: int, name: bytes) -> Any:
+    """Return a tensor as a NumPy array that owns its memory."""
     allocator = api.get("GetAllocatorWithDefaultOptions")
     value = api.get("KernelInfoGetAttribute_tensor", info, name, allocator)
     try:

@@ -112,6 +112,7 @@ def _read_attributes(context: int, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _input_shape(context: int, index: int) -> DeclaredShape:
+    """Return the shape that ORT has inferred for an input, with the names of unknown sizes."""
     info = api.get("ShapeInferContext_GetInputTypeShape", context, index)
     rank = api.get("GetDimensionsCount", info)
     sizes, names = (ctypes.c_int64 * rank)(), (ctypes.c_char_p * rank)()

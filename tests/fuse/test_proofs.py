@@ -220,7 +220,8 @@ def test_the_verifier_refuses(kind):
 def test_the_verifier_accepts_the_same_in_their_places():
     shifted = expr.guard(EACH.index >= 2, X[EACH.index - 2,])
     looked_up = expr.guard((FROM_DATA >= 0) & (expr.index(N) > FROM_DATA), X[FROM_DATA,])
-    right = around(body=(PREFIX_COPY, storing(EACH, shifted), storing(EACH, looked_up)))
+    never = Assign((), OUT, (expr.index(-1),), expr.const(0, FLOAT), expr.FALSE)
+    right = around(body=(PREFIX_COPY, storing(EACH, shifted), storing(EACH, looked_up), never))
     assert verify(right) is right
 
 

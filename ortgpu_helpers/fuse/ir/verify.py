@@ -18,7 +18,7 @@ from typing import ParamSpec, TypeVar
 
 from ... import symbolic as sym
 from . import program
-from .expr import BOOL, HALVES, INT64, PREDICATE_OPS, Buffer, Expr, Index, flatten
+from .expr import BOOL, FALSE, HALVES, INT64, PREDICATE_OPS, Buffer, Expr, Index, flatten
 from .program import Assign, Axes, Block, If, Program, Statement, all_axes
 from .shapes import varies
 
@@ -179,7 +179,8 @@ def _stray_accesses(statement: Statement) -> Iterator[str]:
                 yield from visit(arg, (*guards, x.args[0]) if is_guarded else guards)
 
     if isinstance(statement, Assign):
-        yield from visit(statement.target[statement.at], (statement.predicate,))
+        if statement.predicate != FALSE:
+            yield from visit(statement.target[statement.at], (statement.predicate,))
         expressions: tuple[Expr, ...] = (statement.value, statement.predicate)
     else:
         expressions = statement.expressions

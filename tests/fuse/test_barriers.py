@@ -1,4 +1,4 @@
-"""Values that pass between the blocks of a grid. The emulator runs one block ahead of the rest."""
+"""Values that pass between threads or blocks. The emulator runs one of them ahead of the rest."""
 
 import numpy as np
 import pytest
@@ -30,3 +30,20 @@ def test_a_state_crosses_from_block_to_block(gpu, size, move):
     assert_same(results, stock(model, *inputs))
     assert launches[0].cooperative
     assert launches[0].blocks >= size(gpu.limits.multiprocessors, 2)
+
+
+@pytest.mark.parametrize("reversing", ["then", "else"])
+def test_a_state_that_one_branch_reads_across_threads_is_not_overwritten_early(gpu, reversing):
+    state = "int32[200]"
+    branches = {"then": "Neg(old)", "else": "Neg(old)"}
+    branches[reversing] = "Slice(old, minus, least, zero, minus)"
+    text = f"""g (int64 n, {state} start) => ({state} end) {{
+      end = Loop(n, "", start) <body = b (int64 t, bool go, {state} old)
+          => (bool go, {state} new) {{
+        later = Cast <to=9> (t)
+        x = If(later) <then_branch = p () => ({state} a) {{ a = {branches["then"]} }},
+                       else_branch = q () => ({state} c) {{ c = {branches["else"]} }}>
+        new = Add(x, x) }}> }}"""
+    model = parse(text, minus=[-1], least=[-(2**62)], zero=[0])
+    inputs = np.int64(4), np.arange(200, dtype=np.int32)
+    assert_same(run_on("block", gpu, model, inputs)[0], stock(model, *inputs))

@@ -15,10 +15,13 @@ from ortgpu_helpers.fuse.cuda import schedule
 from ortgpu_helpers.fuse.cuda.cards import architecture, number_of
 from ortgpu_helpers.fuse.cuda.schedules import SCHEDULES
 from ortgpu_helpers.fuse.runtime import NotFusable
+from ortgpu_helpers.fuse.runtime.replay import replay
+from tests.fuse import support
 from tests.fuse.decoders import Decoder
 from tests.fuse.launches import as_if_large, run_on
 from tests.fuse.models import half_product, stack
 from tests.fuse.support import Fused, assert_same, normal, parse, stock
+from tests.unmapped import between_unmapped_pages
 
 
 def from_bench(build, **keywords):
@@ -122,6 +125,21 @@ def test_schedule(gpu, size, name, loop):
         assert widest.blocks >= min(card.multiprocessors, architecture(arch).slices)
         if MUCH_SHARED in uses and card.shared_bytes >= 227 << 10:
             assert widest.shared_bytes > 48 << 10  # which takes the opt-in
+
+
+@pytest.mark.parametrize("loop", ["average", "average in tiles"])
+def test_loads_ahead_stop_at_the_end_of_the_input(monkeypatch, loop):
+    """The emulator's kernels can read host memory, so one load too many ends the process."""
+    for steps in 33, 47, 70:
+        model, inputs, expected = LOOPS["thread", loop][0](4, steps)
+        fenced = {x.shape: between_unmapped_pages(x) for x in inputs}
+
+        def replay_fenced(fused_loop, stream, given, *rest, fenced=fenced):
+            given = [(fenced[shape].ctypes.data, shape) for _, shape in given]
+            return replay(fused_loop, stream, given, *rest)
+
+        monkeypatch.setattr(support, "replay", replay_fenced)
+        assert_same(Fused(model, device.get("emulator"), "thread")(*inputs), expected)
 
 
 RECURRENCE = """g (float[B] s0, float[T, B] a, float[T, B] b, float[N] table)

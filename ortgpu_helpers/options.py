@@ -14,7 +14,7 @@ import onnx
 
 from .builtin_ops import BUILT_IN
 from .graph.io import protos
-from .ort import loader
+from .ort import compat, loader
 from .ort.capi import native
 from .ort.custom import CustomOp
 
@@ -30,17 +30,13 @@ _ops_added: WeakKeyDictionary[Any, tuple[CustomOp, ...]] = WeakKeyDictionary()
 
 def providers_of(providers: Any, provider_options: Any) -> Providers:
     """Return the caller's providers, checked by ORT's own rules, without ours."""
-    from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
-
     if isinstance(providers, str):
         raise TypeError(f"providers must be a list, such as [{providers!r}]")
     available = loader.runtime().get_available_providers()
     named = [p[0] if isinstance(p, tuple) and p else p for p in providers or ()]
     ours = [name for name in named if str(name).startswith("OrtGpuHelpers")]
-    names, options = check_and_normalize_provider_args(
-        providers, provider_options, available + ours
-    )
-    return {name: given for name, given in zip(names, options, strict=True) if name not in ours}
+    normalized = compat.normalize_providers(providers, provider_options, available + ours)
+    return {name: options for name, options in normalized.items() if name not in ours}
 
 
 def entry(options: Any, key: str) -> str:
@@ -83,19 +79,13 @@ def can_copy(options: Any) -> bool:
 
 
 def copy_of(options: Any) -> Any:
-    """Return a copy of the options, without their providers and custom-op libraries.
-
-    ORT has no call for that. But a session hands out a copy of its own, so a tiny one is made.
-    """
-    from onnxruntime.capi import _pybind_state
-
+    """Return a copy of the options, without their providers and custom-op libraries."""
     with _editing:
         profiling, options.enable_profiling = options.enable_profiling, False
         try:
-            holder = _pybind_state.InferenceSession(options, loader.trivial_model(), False, False)
+            copy = compat.copy_session_options(options, loader.trivial_model())
         finally:
             options.enable_profiling = profiling
-    copy = holder.session_options
     copy.enable_profiling = profiling
     return copy
 

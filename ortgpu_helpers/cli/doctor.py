@@ -158,9 +158,10 @@ def _ort() -> Iterator[Finding]:
         return
     try:
         runtime = loader.runtime()
-    except ImportError as error:
-        detail, _, command = str(error).partition(". Run: ")
-        yield Finding("ONNX Runtime", "broken", detail, replace if has_gpu else command)
+    except loader.UnusableRuntimeError as error:
+        yield Finding(
+            "ONNX Runtime", "broken", error.problem, replace if has_gpu else error.command
+        )
         return
     yield Finding("ONNX Runtime", "ok", _listed(packages) or runtime.__version__)
     if not has_gpu or not nvrtc.available():

@@ -7,7 +7,6 @@ chooses the providers and has ORT make the session.
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
@@ -15,7 +14,7 @@ from numpy import ndarray
 from .. import FallbackWarning, options, pipeline, plugin
 from ..device import driver, signals
 from ..graph.io.source import snapshot
-from ..ort import interrupts, loader
+from ..ort import compat, interrupts, loader
 from ..ort.custom import CustomOp
 from . import background, gpu_feeds, ml_dtypes_feeds, opening, pickling, probes
 from .binding import Binding
@@ -92,22 +91,20 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     def _hide_our_changes(self) -> None:
         """Make ORT's own attributes show the caller's model and options, and not our versions."""
         model, settings = self._recipe.model, self._recipe.settings
-        self._model_path = str(model) if isinstance(model, Path) else None
-        self._model_bytes = model if isinstance(model, bytes) else None
-        self._sess_options_initial = settings
+        compat.record_origin(self, model, settings)
         if not self._opened.changed_options:
             return
         if settings is None:
-            self._sess_options = onnxruntime.SessionOptions()
-        else:
-            self._sess_options = (
-                options.copy_of(settings) if options.can_copy(settings) else settings
-            )
+            settings = onnxruntime.SessionOptions()
+        elif options.can_copy(settings):
+            settings = options.copy_of(settings)
+        compat.show_options(self, settings)
 
     def _prepare_runs(self) -> None:
         """Work out once what each run would otherwise have to ask."""
         providers = self.get_providers()
         inputs = *self.get_inputs(), *self.get_overridable_initializers()
+        self._native_run = compat.native_session(self).run
         self._required = frozenset(meta.name for meta in self.get_inputs())
         self._output_names = [meta.name for meta in self.get_outputs()]
         self._ml_dtype_outputs = ml_dtypes_feeds.ml_dtypes_of(self.get_outputs())
@@ -168,11 +165,11 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             else:
                 # Of all that ORT's Python checks, only this applies to arrays.
                 if not self._required <= input_feed.keys():
-                    self._validate_input(list(input_feed))
-                run, args = self._sess.run, (output_names or self._output_names, input_feed)
+                    compat.require_inputs(self, input_feed)
+                run, args = self._native_run, (output_names or self._output_names, input_feed)
                 return interrupts.run(self._runs, run_options, self._repeatable, run, args)
         if gpu_feeds.has_gpu_arrays(input_feed):
-            self._validate_input(list(input_feed))
+            compat.require_inputs(self, input_feed)
             device = self._opened.target.device
             return gpu_feeds.run(self, device, output_names, input_feed, run_options, stream)
         return self._run_on_host(output_names, input_feed, run_options)
@@ -189,7 +186,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if not ml_dtypes_feeds.need_binding(dtypes, names):
             results = self._call(run_options, self._repeatable, _OrtSession.run, names, feeds)
             return list(map(ml_dtypes_feeds.from_bytes, results, map(dtypes.get, names)))
-        self._validate_input(list(feeds))
+        compat.require_inputs(self, feeds)
         binding, _bound_inputs = ml_dtypes_feeds.bind(self, names, feeds)
         self._call(run_options, False, _OrtSession.run_with_iobinding, binding)
         vector = binding.get_outputs_as_ortvaluevector()  # `get_outputs` crashes on an empty value.
@@ -234,7 +231,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         run_options: Any = None,
     ) -> None:
         """Run as ORT does, but on a Python thread, which keeps the session alive meanwhile."""
-        self._validate_input(list(input_feed))
+        compat.require_inputs(self, input_feed)
         feeds = dict(input_feed)
         if gpu_feeds.has_gpu_arrays(feeds):
             gpu_feeds.wait_for_caller(self._opened.target.device, None)

@@ -17,7 +17,7 @@ from ..device import DeviceError, signals
 from ..fuse.context.stored import ContextError
 from ..graph import io
 from ..graph.io.files import OverwriteError
-from ..ort import fallback, interrupts, loader, state
+from ..ort import compat, fallback, interrupts, loader, state
 from ..ort.capi.runs import OrtCall
 from ..ort.claims import StringLoopError
 from ..ort.registry import UncopyableError
@@ -121,8 +121,6 @@ class _Opener:
             return replace(self, target=target, why=why, providers={})._open_edited_or_untouched()
 
     def _open_edited_or_untouched(self) -> Opened:
-        from onnxruntime.capi.onnxruntime_pybind11_state import InvalidGraph
-
         recipe, outline, fault = self.recipe, Outline(self.recipe.ops), None
         try:
             outline = staging.outline(recipe)
@@ -132,7 +130,7 @@ class _Opener:
             raise
         except Exception as error:
             if outline.stored or isinstance(error, staging.NotForOrt | ContextError):
-                raise errors.also(error, InvalidGraph) from error.__cause__
+                raise errors.also(error, compat.error_types().InvalidGraph) from error.__cause__
             traceback.clear_frames(error.__traceback__)  # They hold the edited model.
             fault = error
         return self._open_untouched(outline, fault)

@@ -16,7 +16,7 @@ from onnx import helper
 from .. import device, options, plugin
 from ..graph import io
 from ..graph.io import given, protos, weights
-from ..ort import loader, state
+from ..ort import compat, loader, state
 from ..ort.state import State, Target
 from . import ml_dtypes_feeds
 
@@ -101,7 +101,7 @@ def given_for(source: io.Source, settings: Any, disabled_optimizers: Any) -> io.
     shape = session.get_inputs()[0].shape
     sizes = [(axis, size) for axis, size in zip(axes, shape, strict=True) if isinstance(size, int)]
     # ORT's Python would insist on being fed the input.
-    values = session._sess.run_with_ort_values({}, names, None) if names else ()
+    values = compat.native_session(session).run_with_ort_values({}, names, None) if names else ()
     return io.Given(
         {axis.dim_param: size for axis, size in sizes if axis.dim_param},
         {axis.denotation: size for axis, size in sizes if axis.denotation},
@@ -128,7 +128,7 @@ def _holds_external(settings: Any) -> bool:
     try:
         _open(probe.SerializeToString(), settings, {}, providers=_cheapest(settings))
     except Exception as error:
-        return "does not exist" not in str(error)
+        return not compat.is_missing_weights_file(error)
     return True
 
 

@@ -22,6 +22,7 @@ from rich.progress import track
 import ortgpu_helpers as oh
 from ortgpu_helpers import device
 from ortgpu_helpers.cli import samples
+from ortgpu_helpers.device import Gpu
 from ortgpu_helpers.device.emulator import Emulator
 from ortgpu_helpers.ort.capi import native
 
@@ -34,10 +35,10 @@ def _memory(where: device.Device) -> tuple[float, float, int]:
     gc.collect()
     host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     used = where.memory.used if isinstance(where, Emulator) else 0
-    if where.name.startswith("cuda"):
+    if isinstance(where, Gpu) and where.is_cuda:
         import cupy
 
-        free, total = cupy.cuda.Device(int(where.name[5:])).mem_info
+        free, total = cupy.cuda.Device(where.index).mem_info
         used = total - free
     return host / 2**20, used / 2**20, native.live_count()
 

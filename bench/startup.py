@@ -29,7 +29,7 @@ def _child(model: str, inputs: str, where: str) -> None:
     from ortgpu_helpers.device import base, nvrtc
     from ortgpu_helpers.fuse import aot, preview
     from ortgpu_helpers.fuse.context import stored
-    from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+    from ortgpu_helpers.fuse.cuda.backend import CudaBackend
     from ortgpu_helpers.session import InferenceSession
 
     onnxruntime.set_default_logger_severity(3)

@@ -21,7 +21,7 @@ from .fuse.context import stored
 from .fuse.context.switch import Switch, add_switches
 from .fuse.context.unwrap import unwrap
 from .fuse.context.wrap import wrap
-from .fuse.cuda.variants import CudaBackend
+from .fuse.cuda.backend import CudaBackend
 from .graph import io, ops
 from .graph.io import protos
 from .graph.records import Rewrite

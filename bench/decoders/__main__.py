@@ -12,7 +12,7 @@ import numpy as np
 
 from bench import common
 from ortgpu_helpers import device
-from ortgpu_helpers.fuse.cuda.cards import completed
+from ortgpu_helpers.fuse.cuda.cards import with_typical_figures
 from ortgpu_helpers.ort import loader
 from ortgpu_helpers.tables import table
 
@@ -57,7 +57,7 @@ def measure(case: models.Case, on: str, batch: int, threads: int, rounds: int) -
                 figures["weight_rate"] = step_bytes / figures["token_seconds"]
                 if isinstance(chosen, device.Gpu) and contender is not stock:
                     figures["bandwidth_share"] = (
-                        figures["weight_rate"] / completed(chosen.limits).bandwidth
+                        figures["weight_rate"] / with_typical_figures(chosen.limits).bandwidth
                     )
             found[name] = {"right": right, "tokens": tokens.tolist(), **figures}
     return {"name": case.name, "step_bytes": step_bytes, "contenders": found}

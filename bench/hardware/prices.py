@@ -21,7 +21,7 @@ import numpy as np
 from ortgpu_helpers import device
 from ortgpu_helpers.fuse import cpu_cost
 from ortgpu_helpers.fuse.cuda import cost, source
-from ortgpu_helpers.fuse.cuda.cards import architecture, completed
+from ortgpu_helpers.fuse.cuda.cards import architecture, with_typical_figures
 from ortgpu_helpers.tables import table
 
 from ..fused import contenders
@@ -43,7 +43,7 @@ def _seconds_per_repeat(prepare: Callable[[int], Callable[[], object]], count: i
 
 def of_kernels(gpu: device.Gpu, quick: bool) -> Measurements:
     """Measure the constants that price a fused kernel."""
-    card = completed(gpu.limits)
+    card = with_typical_figures(gpu.limits)
     words = 1 << (12 if quick else 18)  # 1 MiB fits the L2 cache, but not the L1.
     text = "\n".join([*source.headers(()), Path(__file__).with_suffix(".cu").read_text()])
     memory = gpu.allocate(4 * words + _STATUS_BYTES, 0)
@@ -96,7 +96,7 @@ def of_providers(gpu: device.Gpu, quick: bool) -> Measurements:
         node = (many - one) / _EXTRA_NODES
         yield "node", node
         yield "iteration", one - node
-        card = completed(gpu.limits)
+        card = with_typical_figures(gpu.limits)
         rated = architecture(card.arch).tensor_lanes * card.multiprocessors * card.hertz
         yield "library_share", 8 * width**3 / _step(contenders.CUDA, 8, width, count) / rated
 

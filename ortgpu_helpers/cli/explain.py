@@ -19,8 +19,8 @@ from ..fuse.backend import Backend, Lowered, Offer, choose, offers
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
 from ..fuse.context.sizing import Sized, input_shapes
+from ..fuse.cuda.backend import CudaBackend
 from ..fuse.cuda.cards import limits_of
-from ..fuse.cuda.variants import CudaBackend
 from ..fuse.ir.program import NotFusable
 from ..fuse.ir.shapes import Values
 from ..graph import ops
@@ -133,7 +133,7 @@ def _predict(
     for node in filter(stored.is_ours, staged.model.graph.all_nodes()):
         name = stored.name_of(node)
         sized = shapes.get(name)
-        if (args.inputs or args.dim) and not (sized and sized.sure):
+        if (args.inputs or args.dim) and not (sized and sized.is_exact):
             note = f"Some sizes of {name!r} depend on the data; usual ones stand for them."
             prediction.notes.append(note)
         try:

@@ -18,7 +18,7 @@ from .native import allocated, function
 
 T = TypeVar("T")
 
-MOST = 1024
+MAX_PLANS = 1024
 """The most plans that one node keeps. It bounds memory where every run has new shapes."""
 
 
@@ -37,7 +37,7 @@ class PlanCache(Generic[T]):
         """Store a plan, in place of any with that key."""
         words = array("q", [*key, *plan])
         with self._lock:
-            removes_an_entry = key in self._entries or len(self._entries) >= MOST
+            removes_an_entry = key in self._entries or len(self._entries) >= MAX_PLANS
             if key not in self._entries:
                 self._evict_if_full()
             start, count = words.buffer_info()
@@ -52,9 +52,9 @@ class PlanCache(Generic[T]):
     def _evict_if_full(self) -> None:
         """Remove the oldest entry, but give a second chance to each that was looked up lately."""
         spared = 0
-        while len(self._entries) >= MOST:
+        while len(self._entries) >= MAX_PLANS:
             key, entry = next(iter(self._entries.items()))
-            may_spare = spared < MOST  # Runs on other threads could keep all entries in use.
+            may_spare = spared < MAX_PLANS  # Runs on other threads could keep all entries in use.
             if function("evict_entry", 3)(self.address, entry, may_spare):
                 del self._entries[key]
             else:

@@ -15,8 +15,8 @@ from ..device import nvrtc
 from ..device.base import Gpu, source_key
 from . import preview
 from .context.stored import Binaries, Context
+from .cuda.backend import CudaBackend
 from .cuda.cards import limits_of as limits_of
-from .cuda.variants import CudaBackend
 
 # A cubin also runs on later GPUs of its major version, so these cover Turing to Blackwell.
 COMMON_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")

@@ -92,7 +92,7 @@ class Lowered:
         values = {**sizes, "first": first, "last": last, STEP: step, str(INNER): _USUAL_INNER}
         for size in self.program.loop.growing:
             values[size.symbol.name] = value(size.at(step), sizes)
-            values[str(size.room)] = max(value(size.at(t), sizes) for t in (first, last))
+            values[str(size.capacity)] = max(value(size.at(t), sizes) for t in (first, last))
         return values
 
 

@@ -7,7 +7,7 @@ from ..device import Device, Gpu, compiler
 from .backend import Backend
 from .cpu import processor
 from .cpu.backend import CpuBackend
-from .cuda.variants import CudaBackend
+from .cuda.backend import CudaBackend
 
 PARALLEL_SCAN = "ortgpu_helpers.parallel_scan"
 """A session's config entry. With "0", a GPU takes the steps of a recurrence in their order."""

@@ -18,7 +18,7 @@ from ..symbolic import Int
 from .ir import program
 from .ir.expr import Buffer
 from .ir.program import Assign, Block, Loop, Program
-from .ir.shapes import FIRST, FUEL, KEEP, LAST, SEED, STOP, Values, room
+from .ir.shapes import FIRST, FUEL, KEEP, LAST, SEED, STOP, Values, capacity_bytes
 
 ENTRY = "fused_loop"
 """The name of the entry function in every generated source."""
@@ -111,7 +111,7 @@ def buffer_parameters(loop_program: Program, used: Iterable[Buffer]) -> list[Par
             number = buffer.state
         else:
             role, number = node_roles.get(buffer, (Role.WORK, 0))
-        parameters.append(Parameter(buffer.name, role, room(buffer), number, buffer))
+        parameters.append(Parameter(buffer.name, role, capacity_bytes(buffer), number, buffer))
     return sorted(parameters, key=lambda p: (p.role.value, p.number, p.name))
 
 
@@ -135,7 +135,7 @@ def number_parameters(loop_program: Program, block: Block) -> list[Parameter]:
     """
     input_sizes = [size for buffer in loop_program.inputs for size in buffer.shape]
     names = sorted({symbol.name for size in input_sizes for symbol in sym.symbols(size)})
-    names += (str(size.room) for size in loop_program.loop.growing)
+    names += (str(size.capacity) for size in loop_program.loop.growing)
     names += map(str, (FIRST, LAST, KEEP, FUEL, STOP))
     parameters = numbers(names)
     if str(SEED) in free_symbols(block):

@@ -28,7 +28,7 @@ from ..symbolic import Int, Shape
 Formula: TypeAlias = Callable[[Shape], Int | None]
 """Maps an index, which may be symbolic, to the element there, or to None if that is unknown."""
 
-SMALL = 64
+MAX_LISTED_ELEMENTS = 64
 """A tensor of up to this many elements has them all listed. That covers shapes, axes and pads."""
 
 RAGGED = -1
@@ -58,7 +58,7 @@ class Fact:
     """Whether the value is a sequence. Its shape is then its length, then its tensors' shape."""
     ratio: tuple[Int, int] | None = None
     """A single float as a numerator and a denominator, so that Ceil and Floor can be followed."""
-    unsteady: bool = False
+    rank_varies: bool = False
     """Whether the rank changes as the model runs, so that no declared rank can be right."""
     depth: int = 0
     """How many formulas one call of `formula` goes through."""
@@ -79,7 +79,7 @@ class Fact:
     @functools.cached_property
     def elements(self) -> tuple[Int | None, ...] | None:
         """A small tensor's elements in row-major order, with None for each unknown one."""
-        sizes = small_sizes(self.shape, SMALL)
+        sizes = small_sizes(self.shape, MAX_LISTED_ELEMENTS)
         if sizes is None:
             return None
         if isinstance(self.formula, _Table):
@@ -95,7 +95,7 @@ class Fact:
     @property
     def key(self) -> Hashable:
         """A hashable summary. Two facts with equal keys make the same claims."""
-        return self.dtype, self.shape, self.formula, self.sequence, self.ratio, self.unsteady
+        return self.dtype, self.shape, self.formula, self.sequence, self.ratio, self.rank_varies
 
     @property
     def scalar(self) -> Int | None:
@@ -194,7 +194,7 @@ def of_tensor(tensor: ir.TensorProtocol) -> Fact:
         integers = (int(x) if math.isfinite(x) and x == int(x) else None for x in numbers)
         return of_values(dtype, shape, integers)
 
-    if size <= SMALL:
+    if size <= MAX_LISTED_ELEMENTS:
         return read_table()
     read_table_once = functools.cache(read_table)
     return Fact(dtype, shape, lambda index: read_table_once().at(index))
@@ -206,7 +206,7 @@ def of_formula(
     """Return the fact of a tensor whose elements `formula` computes from those of `sources`."""
     if not _is_tracked(dtype, shape):
         return Fact(dtype, shape)
-    sizes = small_sizes(shape, SMALL)
+    sizes = small_sizes(shape, MAX_LISTED_ELEMENTS)
     if sizes is not None:
         return of_values(dtype, shape, map(formula, _indices(sizes)))
     depth = 1 + max((source.depth for source in sources if source), default=0)

@@ -32,7 +32,7 @@ RANDOM = frozenset(
 )
 """The operators that can give a different result on each call."""
 
-SELECTING = frozenset(
+DATA_DEPENDENT_SIZE = frozenset(
     "Compress NonMaxSuppression NonZero StringNormalizer StringSplit Tokenizer Unique".split()
 )
 """The operators whose result has a size that depends on the data."""
@@ -48,7 +48,7 @@ ITERATING = ("Loop", "Scan", "SequenceMap", "LinearAttention")
 ORT_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc")
 """The operator domains that are built into ONNX Runtime (ORT)."""
 
-RESHAPED = frozenset(t for t in ir.DataType if t.name == "STRING" or (t and t.bitwidth >= 8))
+RESHAPE_TYPES = frozenset(t for t in ir.DataType if t.name == "STRING" or (t and t.bitwidth >= 8))
 """The element types that ORT's Reshape accepts."""
 
 # These arguments are attributes in early opsets and inputs in later ones. They are listed in the
@@ -182,7 +182,7 @@ def is_used(*outputs: ir.Value) -> bool:
     return any(value.uses() or value.is_graph_output() for value in outputs)
 
 
-def is_made_of(value: ir.Value | None, name: str) -> ir.Node | None:
+def producer_of_type(value: ir.Value | None, name: str) -> ir.Node | None:
     """Return the node that computes a value, past any Identity, or None unless it is a `name`."""
     node = None if value is None else source(value).producer()
     return node if op(node) == name else None
@@ -261,7 +261,7 @@ def reduced_axes(node: ir.Node, inputs: Sequence[Fact | None], rank: int) -> tup
     return axes(node, inputs, rank) or default
 
 
-def splits_singly(node: ir.Node, inputs: Sequence[Fact | None]) -> bool:
+def splits_into_unit_pieces(node: ir.Node, inputs: Sequence[Fact | None]) -> bool:
     """Return whether a SplitToSequence cuts pieces of length 1. ORT then honours `keepdims`."""
     split = inputs[1] if len(node.inputs) > 1 else None
     return split is None or (split.shape == () and split.scalar == 1)

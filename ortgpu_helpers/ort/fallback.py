@@ -27,13 +27,13 @@ from .state import State, Target, cuda_options
 _LOG_ONLY_FATAL = 4  # one of ORT's log levels
 
 
-def refusals() -> tuple[type[Exception], ...]:
+def load_error_types() -> tuple[type[Exception], ...]:
     """Return the errors that ORT raises for a model it cannot open, as when it lacks a kernel."""
     errors = compat.error_types()
     return errors.Fail, errors.InvalidGraph, errors.NotImplemented, errors.RuntimeException
 
 
-class Stepwise:
+class FallbackSession:
     """The second session of one fused node. It is opened when it is first needed."""
 
     def __init__(self, loop: bytes, target: Target, state: State) -> None:
@@ -52,7 +52,7 @@ class Stepwise:
         """Whether ORT can run the loop. It lacks kernels for some operators that we fuse."""
         try:
             self._get_session()
-        except refusals():
+        except load_error_types():
             return False
         return True
 

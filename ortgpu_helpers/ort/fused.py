@@ -19,7 +19,7 @@ from ..graph import ops
 from . import compat
 from .capi import api, fields, values
 from .capi.native import Struct, hook, slot
-from .fallback import Stepwise
+from .fallback import FallbackSession
 from .provider_base import ProviderBase
 from .seeds import first_seed
 from .slabs import Slabs
@@ -130,7 +130,7 @@ class FusedNode(Struct):
         input_positions = _positions("Node_GetInputs", node, fused_node)
         self._input_positions = [k for k in input_positions if k != _UNUSED]
         self._output_positions = _positions("Node_GetOutputs", node, fused_node)
-        self._fallback = Stepwise(context.loop, provider.target, provider.state)
+        self._fallback = FallbackSession(context.loop, provider.target, provider.state)
         self._loop = self._make_loop(name, context, node, graph)
         self._label = self._add_to_report(name, graph)
 

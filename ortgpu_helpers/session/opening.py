@@ -185,7 +185,7 @@ class _Opener:
         with staging.edited(recipe, outline, self.target, saved=False) as plan:
             try:
                 return self._create(plan, outline, **properties)
-            except fallback.refusals():
+            except fallback.load_error_types():
                 if recipe.loops != "auto" or not (plan.switches or plan.unfused):
                     raise
         # ORT may lack a kernel for a plain loop that we could fuse. Finding that out takes time.

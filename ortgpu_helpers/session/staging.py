@@ -30,7 +30,7 @@ from ..graph.records import Rewrite
 from ..graph.repair import repair
 from ..ort import loader
 from ..ort.custom import CustomOp
-from ..ort.fallback import Stepwise
+from ..ort.fallback import FallbackSession
 from ..ort.state import Branch, State, Target
 from . import probes
 
@@ -251,7 +251,9 @@ def _edit(
         loops="helpers" if saved else recipe.loops,
         backend=backend_for(target.device, standalone=target.mode == "standalone"),
         switches=target.mode if _allows_switches(recipe) else None,
-        ort_runs=lambda loop: not recipe.tries_loops or Stepwise(loop, target, State()).is_possible,
+        ort_runs=lambda loop: (
+            not recipe.tries_loops or FallbackSession(loop, target, State()).is_possible
+        ),
     )
     signals.interruptible(transform)
     given.release(model, from_options)

@@ -181,7 +181,7 @@ class Interpreter:
         for size in loop.growing:
             ends = (value(size.at(t), self.values) for t in (0, self.values["last"]))
             self.values[size.symbol.name] = value(size.at(step), self.values)
-            self.values[str(size.room)] = max(ends)
+            self.values[str(size.capacity)] = max(ends)
         for buffer in list(self.memory):
             if loop.varying & sym.symbols(buffer.size):
                 del self.memory[buffer]

@@ -15,7 +15,7 @@ from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.context import stored
 from ortgpu_helpers.fuse.context.sizing import input_shapes
 from ortgpu_helpers.fuse.context.wrap import wrap
-from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.loop import parse as parse_loop
 from ortgpu_helpers.fuse.lower.blockers import MALFORMED

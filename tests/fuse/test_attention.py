@@ -107,7 +107,7 @@ def test_an_operator_that_is_a_loop_fuses(engine):
 
 @needs_linear_attention
 def test_that_operator_is_left_whole_if_its_loop_does_not_fuse(monkeypatch):
-    monkeypatch.setattr(blockers, "MOST_NODES", 3)
+    monkeypatch.setattr(blockers, "MAX_NODES", 3)
     text = f"""g (float[B, T, 8] q, float[B, T, 4] k, float[B, T, 4] v)
         => (float[B, T, 8] y, float[B, 1, 4, 4] state) {{ y, state = {LINEAR} (q, k, v) }}"""
     loaded, (verdict,), _ = wrapped(parse(text, 27))

@@ -19,8 +19,8 @@ from ortgpu_helpers.fuse.aot import limits_of
 from ortgpu_helpers.fuse.backend import Slower, choose, offers
 from ortgpu_helpers.fuse.context.sizing import input_shapes
 from ortgpu_helpers.fuse.cuda import schedule
+from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.fuse.cuda.schedules import SCHEDULES
-from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from ortgpu_helpers.fuse.ir.program import NotFusable
 from tests.fuse.decoders import Decoder
 from tests.fuse.models import resized, stack

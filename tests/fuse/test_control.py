@@ -16,7 +16,7 @@ from ortgpu_helpers.device import counters
 from ortgpu_helpers.fuse import launch
 from ortgpu_helpers.fuse.backend import choose
 from ortgpu_helpers.fuse.backends import backend_for
-from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
 from ortgpu_helpers.fuse.runtime import FusedLoop, NotFusable
 from ortgpu_helpers.fuse.runtime.fused_loop import key_of

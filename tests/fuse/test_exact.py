@@ -11,7 +11,7 @@ from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.fuse import preview
 from ortgpu_helpers.fuse.analysis import work
-from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.fuse.ir import expr, program, shapes
 from ortgpu_helpers.fuse.ir.verify import MalformedProgramError, verify
 from ortgpu_helpers.fuse.loop import StoredLoop

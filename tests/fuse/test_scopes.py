@@ -12,8 +12,8 @@ from ortgpu_helpers import device
 from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import Limits
 from ortgpu_helpers.fuse import launch, preview
+from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.fuse.cuda.schedules import block
-from ortgpu_helpers.fuse.cuda.variants import CudaBackend
 from tests import support
 from tests.fuse import models
 from tests.fuse.models import KINDS

@@ -222,7 +222,7 @@ def test_a_loop_inside_an_operator_that_ort_expands_is_left():
 
 
 def test_a_body_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(blockers, "MOST_NODES", 10)
+    monkeypatch.setattr(blockers, "MAX_NODES", 10)
     assert "more than 10 nodes" in wrapped(step(chain("Neg({})", 11)))[1][0].reason
 
 

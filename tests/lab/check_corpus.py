@@ -17,7 +17,7 @@ from ortgpu_helpers.device import nvrtc
 from ortgpu_helpers.device.base import source_key
 from ortgpu_helpers.fuse import aot, preview
 from ortgpu_helpers.fuse.context import stored
-from ortgpu_helpers.fuse.cuda.variants import CudaBackend
+from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.graph import io
 
 # Words of a model's name.

@@ -15,7 +15,7 @@ from ortgpu_helpers.cli.compare import difference
 
 CPU = ["CPUExecutionProvider"]  # The CUDA provider's own kernels do nothing here.
 STEPS, BATCH = 32, 32
-LEAST_EFFICIENCY = 0.7
+MIN_EFFICIENCY = 0.7
 
 onnxruntime.set_default_logger_severity(3)
 standin.launch_options["max_steps"] = 10**8
@@ -35,7 +35,7 @@ for case in from_folder(Path(sys.argv[1])):
         assert not report.local_bytes
         if session.report().nodes[0].scope == "grid":  # Its single values fill no sector.
             continue
-        assert written >= LEAST_EFFICIENCY
+        assert written >= MIN_EFFICIENCY
         # Viterbi's backtrace follows pointers, so it needs one item of each sector.
         backtrace = "viterbi" in case.name and launch is standin.launches[-1]
-        assert read >= LEAST_EFFICIENCY or backtrace
+        assert read >= MIN_EFFICIENCY or backtrace

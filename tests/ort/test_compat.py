@@ -48,7 +48,7 @@ def test_a_missing_file_of_weights_is_told_from_another_refusal():
 def test_a_model_that_cannot_be_opened_raises_a_type_that_we_know(proto, name):
     error = error_of(open_stock, proto)
     assert type(error) is getattr(compat.error_types(), name)
-    assert isinstance(error, fallback.refusals())
+    assert isinstance(error, fallback.load_error_types())
 
 
 def test_providers_are_normalised_from_both_of_their_forms():

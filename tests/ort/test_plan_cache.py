@@ -31,7 +31,7 @@ def test_keys_that_share_a_bucket_are_told_apart_by_any_word_and_by_length():
 
 
 def test_an_evicted_plan_lasts_until_its_run_ends(monkeypatch):
-    monkeypatch.setattr(plans, "MOST", 1)
+    monkeypatch.setattr(plans, "MAX_PLANS", 1)
     cache = plans.PlanCache()
     cache.add((1,), [0], "in use")
     in_use = hold(cache, 1)
@@ -46,7 +46,7 @@ def test_an_evicted_plan_lasts_until_its_run_ends(monkeypatch):
 
 
 def test_the_latest_plan_outlasts_its_eviction_for_the_report(monkeypatch):
-    monkeypatch.setattr(plans, "MOST", 1)
+    monkeypatch.setattr(plans, "MAX_PLANS", 1)
     cache = plans.PlanCache()
     cache.add((1,), [0], "ran last")
     release(hold(cache, 1))

@@ -12,7 +12,7 @@ from tests.support import check_running_sum, running_sum
 
 @pytest.mark.parametrize("loops", ["auto", "helpers"])
 def test_plans_come_and_go_under_concurrent_runs_while_sessions_close(device, loops, monkeypatch):
-    monkeypatch.setattr(plans, "MOST", 2)
+    monkeypatch.setattr(plans, "MAX_PLANS", 2)
     where = {"device": device, "providers": ["CPUExecutionProvider"], "loops": loops}
     where["sess_options"] = ort.SessionOptions()
     where["sess_options"].intra_op_num_threads = 1

@@ -24,7 +24,7 @@ class Sized(NamedTuple):
     """The predicted input shapes of one fused node."""
 
     shapes: Shapes
-    sure: bool
+    is_exact: bool
     """Whether they are exact. If not, some size depends on the data and a typical one was used."""
 
 

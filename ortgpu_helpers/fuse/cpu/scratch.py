@@ -13,7 +13,7 @@ from ...symbolic import Int
 from ..analysis.liveness import copy_source, live_ranges, reuse_buffers
 from ..ir import program
 from ..ir.expr import Buffer, Expr
-from ..ir.shapes import upper
+from ..ir.shapes import upper_bound
 from .stages import LoopNest, Stage, flat_statements, leaves
 
 SLOT_ALIGNMENT = 64
@@ -65,7 +65,7 @@ class ScratchLayout:
 
     def _max_bytes(self, buffer: Buffer) -> Int:
         """Return the most bytes that a buffer needs in any tile and step."""
-        sizes = (upper(sym.substitute(size, self._limits)) for size in buffer.shape)
+        sizes = (upper_bound(sym.substitute(size, self._limits)) for size in buffer.shape)
         return sym.product(sizes) * int(buffer.dtype.itemsize)
 
     def total_bytes(self) -> Int:

@@ -65,7 +65,7 @@ def limits_of(arch: str) -> Limits:
     return Limits(arch, card.multiprocessors, shared_bytes, hertz, bandwidth, cache_bytes)
 
 
-def completed(limits: Limits) -> Limits:
+def with_typical_figures(limits: Limits) -> Limits:
     """Return the limits with the typical card's figure wherever the driver has given 0."""
     typical = limits_of(limits.arch)
     return replace(

@@ -26,7 +26,7 @@ from ..cxx import TYPES, integer
 from ..ir import program
 from ..ir.expr import Buffer
 from ..ir.program import Assign, Axes, Block
-from ..ir.shapes import room, typical, upper
+from ..ir.shapes import capacity_bytes, typical, upper_bound
 from . import barriers
 from .accumulator import Accumulator
 from .actions import Action, Actions, Barrier, ThreadAccess, to_actions
@@ -205,7 +205,7 @@ class ThreadGroup:
     @property
     def scratch_bytes(self) -> Int:
         """The global memory of those buffers. Each starts on a sector, as in C++'s `take`."""
-        return sum(_aligned(room(buffer), SECTOR_BYTES) for buffer in self.in_scratch)
+        return sum(_aligned(capacity_bytes(buffer), SECTOR_BYTES) for buffer in self.in_scratch)
 
     def declare(self, code: Code) -> None:
         """Declare the buffers. The C++ must have `shared` and, if any are in scratch, `room`."""
@@ -218,7 +218,7 @@ class ThreadGroup:
             c_type = TYPES[buffer.dtype]
             code.line(f"{c_type}* const {buffer.name} = ({c_type}*)(shared + {offset});")
         for buffer in self.in_scratch:
-            c_type, size = TYPES[buffer.dtype], integer(sym.product(map(upper, buffer.shape)))
+            c_type, size = TYPES[buffer.dtype], integer(sym.product(map(upper_bound, buffer.shape)))
             code.line(f"{c_type}* const {buffer.name} = take<{c_type}>(scratch, {size});")
         for buffer in self._in_registers:
             length = f"[{max(typical(buffer.size), 1)}]" if buffer.shape else ""

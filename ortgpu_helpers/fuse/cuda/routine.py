@@ -26,7 +26,7 @@ from ..cxx import TYPES, integer
 from ..ir import expr, program
 from ..ir.expr import Buffer, Expr
 from ..ir.program import Axis, Block
-from ..ir.shapes import Values, typical, upper, value
+from ..ir.shapes import Values, typical, upper_bound, value
 from ..ir.verify import verify_fragment
 from ..kernel import free_symbols
 from ..passes.tiling import Narrower, Tile, narrow_buffer, tiled_dims
@@ -219,7 +219,7 @@ class Routine:
         """The variables of the kernel that every call passes on under their own names."""
         in_scratch = [buffer for variant in self.variants for buffer in variant.group.in_scratch]
         sizes = [extent for extents in self.stage.extents for extent in extents]
-        sizes += (upper(extent) for buffer in in_scratch for extent in buffer.shape)
+        sizes += (upper_bound(extent) for buffer in in_scratch for extent in buffer.shape)
         names = set(free_symbols(self.variants[0].block))
         names.update(symbol.name for size in sizes for symbol in sym.symbols(size))
         names -= {*self._last_places, *(f"r{k}" for k in range(len(self.stage.tile_sizes)))}

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ..analysis.liveness import live_ranges, reuse_buffers
 from ..ir.expr import Buffer
-from ..ir.shapes import room
+from ..ir.shapes import capacity_bytes
 from .actions import Actions, flatten
 from .stage_call import StageCall
 
@@ -68,5 +68,7 @@ def plan_scratch(body: Actions, outside: Actions, lasting: Set[Buffer]) -> Scrat
             double_buffers[buffer] = replace(buffer, name=f"{buffer.name}_next")
         elif live.first > 1 and live.last < level:
             interior[buffer] = live
-    owners = reuse_buffers(interior, lambda buffer: (buffer.dtype, room(buffer)), rotate=True)
+    owners = reuse_buffers(
+        interior, lambda buffer: (buffer.dtype, capacity_bytes(buffer)), rotate=True
+    )
     return ScratchPlan(owners, double_buffers)

@@ -41,7 +41,7 @@ DTYPES = frozenset(
 )
 """The element types that a fused loop can have. `HALVES` are the 16-bit floats among them."""
 
-LONGEST_EXPRESSION = 80
+MAX_INLINED_WEIGHT = 80
 """The largest `Expr.weight` that is inlined into its reader. A heavier value goes into a buffer.
 
 Without a limit, a chain of operators that each use their input twice would double the tree at

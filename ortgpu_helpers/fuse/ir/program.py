@@ -204,7 +204,7 @@ class Growing:
     step: Int
 
     @property
-    def room(self) -> Int:
+    def capacity(self) -> Int:
         """The symbol for the largest value that this size has in one launch."""
         assert self.symbol.below is not None
         return self.symbol.below - 1

@@ -137,12 +137,12 @@ def follows_step(assign: Assign) -> bool:
     return any(map(varies, sizes))
 
 
-def room(buffer: Buffer) -> Int:
+def capacity_bytes(buffer: Buffer) -> Int:
     """Return the most bytes that the buffer needs in any step of a launch."""
-    return sym.product(map(upper, buffer.shape)) * int(buffer.dtype.itemsize)
+    return sym.product(map(upper_bound, buffer.shape)) * int(buffer.dtype.itemsize)
 
 
-def upper(x: Int) -> Int:
+def upper_bound(x: Int) -> Int:
     """Return a formula that does not vary, and that is at least `x` in every step of a launch.
 
     For example, `2*t + n` gives `2*last + n`. Raise `NotFusable` if no bound is known.
@@ -168,8 +168,8 @@ def _upper_atom(atom: sym.Atom) -> Int:
         return sym.of(atom)
     if isinstance(atom, sym.Symbol):
         assert atom.below is not None
-        return LAST if atom.name == STEP else upper(atom.below - 1)
-    a, b = upper(atom.a), upper(atom.b)
+        return LAST if atom.name == STEP else upper_bound(atom.below - 1)
+    a, b = upper_bound(atom.a), upper_bound(atom.b)
     if atom.op == "floordiv":
         return a // b if isinstance(atom.b, int) and atom.b > 0 else a
     if atom.op == "min":
@@ -188,14 +188,16 @@ _CALLS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def over(x: Int, values: Mapping[str, Any]) -> Any:
+def evaluate_on_arrays(x: Int, values: Mapping[str, Any]) -> Any:
     """Return the value of a formula whose symbols may be NumPy arrays, which broadcast."""
 
     def atom_value(atom: sym.Atom) -> Any:
         if isinstance(atom, sym.Symbol):
             return np.asarray(values[atom.name], np.int64)
         with np.errstate(divide="ignore"):
-            return _CALLS[atom.op](over(atom.a, values), over(atom.b, values))
+            return _CALLS[atom.op](
+                evaluate_on_arrays(atom.a, values), evaluate_on_arrays(atom.b, values)
+            )
 
     if isinstance(x, int):
         return np.int64(x)

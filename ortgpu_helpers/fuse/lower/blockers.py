@@ -20,7 +20,7 @@ from .call import operator_of
 from .functions import is_function
 from .operators import OPERATORS
 
-MOST_NODES = 100_000
+MAX_NODES = 100_000
 """Nodes in a loop, at all depths. It bounds the time that lowering and compiling take."""
 _MAX_NESTING = 8
 """Levels of If, Loop and Scan. Lowering and the back ends recurse once for each."""
@@ -61,8 +61,8 @@ def _structural_refusal(node: ir.Node) -> Refusal | None:
             return invalid("a body does not match its node's inputs")
         level = [inner for outer in level for graph in ops.subgraphs(outer) for inner in graph]
         count += len(level)
-        if count > MOST_NODES:
-            return Refusal(Kind.LARGE_LOOP, f"it has more than {MOST_NODES:,} nodes")
+        if count > MAX_NODES:
+            return Refusal(Kind.LARGE_LOOP, f"it has more than {MAX_NODES:,} nodes")
     if any(inner.op_type in _CONTROL_FLOW for inner in level):
         return Refusal(Kind.LARGE_LOOP, f"it is nested more than {_MAX_NESTING} levels deep")
     return None

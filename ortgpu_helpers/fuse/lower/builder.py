@@ -335,7 +335,7 @@ class ProgramBuilder:
         if x.size == 0:
             return LazyTensor.filled(x.shape, expr.const(0, x.dtype))
         element = x.element
-        if element.weight > expr.LONGEST_EXPRESSION:
+        if element.weight > expr.MAX_INLINED_WEIGHT:
             return self.store(x)
         # Formulas and tables are asked afresh, since a constant index then gives a constant.
         if x.inferred or any(buffer.table for buffer, _ in element.loads()):

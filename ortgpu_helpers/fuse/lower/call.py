@@ -169,7 +169,7 @@ def _input_key(x: LazyTensor, *, by_shape: bool) -> Hashable:
     values = _integer_values(x)
     if values is not None:
         return x.dtype, x.shape, values
-    limit = _MAX_FLOAT_SIZES if x.dtype.is_floating_point() else facts.SMALL
+    limit = _MAX_FLOAT_SIZES if x.dtype.is_floating_point() else facts.MAX_LISTED_ELEMENTS
     may_hold_sizes = facts.small_sizes(x.shape, limit) is not None
     return (x.dtype, x.shape) if by_shape and not may_hold_sizes else (x.shape, x.at)
 

@@ -18,7 +18,7 @@ from ...symbolic import Shape
 from ..ir import expr
 from ..ir.expr import INT64, TRUE, Buffer, Expr, Index, cast, index
 from ..ir.program import ENDLESS, Axis, If, Loop, NotFusable
-from ..ir.shapes import upper, varies
+from ..ir.shapes import upper_bound, varies
 from ..refusal import Kind, Name, Refusal, RefusalGroup, invalid
 from . import functions
 from .blockers import Blocked, malformed, placeholders, refusals_in, unknown_operator
@@ -411,7 +411,7 @@ class LoopLowering:
 def _capacity(size: sym.Int) -> sym.Int:
     """Return the most that a state's size comes to in one launch."""
     try:
-        return upper(size)
+        return upper_bound(size)
     except NotFusable:
         raise Refusal(Kind.DATA_DEPENDENT, "no bound is known for a size of {}", (size,)) from None
 

@@ -23,7 +23,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from ... import symbolic as sym
-from ...graph.analysis.site import agreed
+from ...graph.analysis.site import simplest_size
 from ...symbolic import Int, Shape
 from ..ir.shapes import TYPICAL, Shapes, Signature, value
 from ..refusal import Kind, Refusal, invalid
@@ -183,7 +183,7 @@ class Sizes:
             return a
         self.require(a - b, 0, 0, otherwise)
         if not self.is_invariant(a - b):
-            return agreed((a, b))
+            return simplest_size((a, b))
         # Of two symbols, the later is replaced, whichever operand it is.
         for size, other in sorted([(a, b), (b, a)], key=lambda pair: str(pair[0]), reverse=True):
             atom = sym.as_atom(size)
@@ -192,7 +192,7 @@ class Sizes:
                 return other
         self._unify_factor(a, b, otherwise)
         self._unify_factor(b, a, otherwise)
-        return agreed((a, b))
+        return simplest_size((a, b))
 
     def _unify_factor(self, product: Int, part: Int, otherwise: Reason) -> None:
         """From `n * part == part`, as a Reshape may ask, conclude that `n` is 1."""

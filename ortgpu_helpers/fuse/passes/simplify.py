@@ -25,7 +25,7 @@ from functools import partial
 from ... import symbolic as sym
 from ..analysis.dependence import defined_once, split_invariant
 from ..ir import expr, program
-from ..ir.expr import LONGEST_EXPRESSION, Buffer, Expr
+from ..ir.expr import MAX_INLINED_WEIGHT, Buffer, Expr
 from ..ir.program import Assign, Block, If, Loop, Program, Statement, all_axes
 from ..ir.verify import checked
 from .in_place import in_place
@@ -198,7 +198,7 @@ def _expand_loads(assign: Assign, definitions: dict[Buffer, Assign]) -> Assign:
 
     def expand(load: Expr) -> Expr:
         definition = definitions.get(load.buffer) if load.buffer else None
-        if definition is None or definition.value.weight > LONGEST_EXPRESSION:
+        if definition is None or definition.value.weight > MAX_INLINED_WEIGHT:
             return load
         at = [i.symbolic for i in load.args if i.symbolic is not None]
         if len(at) < len(load.args):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...device.base import Device, DeviceError
-from ...device.plans import MOST, PlanCache
+from ...device.plans import MAX_PLANS, PlanCache
 from .. import loop
 from ..backend import Backend, Candidate, Lowered, Slower, choose
 from ..ir.program import NotFusable
@@ -214,7 +214,7 @@ class FusedLoop:
         refusal_key = (lowered, "refused", *lowered.rounded(sizes, widths=False).values())
         choice = self._choices.get(choice_key, self._choices.get(refusal_key))
         if choice is None:
-            if len(self._choices) >= MOST:
+            if len(self._choices) >= MAX_PLANS:
                 self._choices.clear()
             try:
                 candidate = self._best_candidate(backend, lowered, sizes)

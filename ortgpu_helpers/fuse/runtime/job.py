@@ -15,7 +15,7 @@ import numpy as np
 from ...magnitude import MAX_STEPS
 from .. import launch
 from ..ir.program import STEP, NotFusable
-from ..ir.shapes import FUEL, INNER, STOP, Values, over, value
+from ..ir.shapes import FUEL, INNER, STOP, Values, evaluate_on_arrays, value
 from ..kernel import STATUS, Parameter, Role
 from .loaded import LoadedCandidate, LoadedKernel, LoadedOutput
 from .plan import Area, AreaLayout, LaunchPlan, Place, PlannedLaunch, PlannedOutput
@@ -138,9 +138,9 @@ class Job:
         steps = np.arange(first, last)
         values = {**self.sizes, STEP: steps}
         for size in self._program.loop.growing:
-            values[size.symbol.name] = over(size.current, values)
+            values[size.symbol.name] = evaluate_on_arrays(size.current, values)
         for condition in self._program.conditions:
-            sizes = over(condition.size, values)
+            sizes = evaluate_on_arrays(condition.size, values)
             broken = steps[(sizes < condition.low) | (sizes > condition.high)]
             if broken.size and broken[0] == first:
                 raise NotFusable(f"in step {first:,}, {condition.otherwise}")

@@ -14,7 +14,7 @@ from ..backend import Candidate, Lowered
 from ..ir.expr import TRUE, Buffer
 from ..ir.formulas import compiled
 from ..ir.program import Assign, Block, If, NotFusable, Program, loads
-from ..ir.shapes import room, varies
+from ..ir.shapes import capacity_bytes, varies
 from ..kernel import ENTRY, KernelSource, Parameter, Role
 from .plan import FIRST_INPUT, Area, AreaLayout, Place
 
@@ -64,7 +64,7 @@ class LoadedOutput:
         self.itemsize = int(buffer.dtype.itemsize)
         self.grows = any(map(varies, buffer.shape))
         self.shape = compiled(buffer.shape)
-        self.capacity = room(buffer)
+        self.capacity = capacity_bytes(buffer)
         """The most bytes that it takes in one launch."""
         self.place = Place(FIRST_INPUT + len(program.inputs) + number)
         self.passed_input: Place | None = None

@@ -21,7 +21,7 @@ from ...symbolic import Int, Polynomial
 from .. import facts, ops
 from ..facts import Fact
 from .fixed_point import solve_body
-from .site import agreed
+from .site import simplest_size
 from .state import StateFacts, join
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ class _LoopEvaluator:
         if body.condition is None or analysis.is_over_budget:
             return None
         (counter,) = sym.symbols(body.counter)
-        condition = sym.substitute(body.condition, analysis.moving_wraps(body.condition, graph))
+        condition = sym.substitute(body.condition, analysis.varying_residues(body.condition, graph))
         # A comparison `a < b` appears as `min(max(b - a, 0), 1)`. Look for such a difference that
         # falls as the counter rises.
         for operand in _call_operands(condition):
@@ -154,7 +154,7 @@ class _LoopEvaluator:
         if not starts_iff_positive:
             end = sym.maximum(end, 1)  # The first iteration may run whatever `end` is.
         bound = end if self._max_trips is None else sym.minimum(self._max_trips, end)
-        may_wrap = self._analysis.moving_wraps(unbounded.condition or 0, self._ports.body)
+        may_wrap = self._analysis.varying_residues(unbounded.condition or 0, self._ports.body)
 
         bounded = self._evaluate_body(bound)
         next_is_below = sym.less(bounded.counter + 1, end)
@@ -211,7 +211,7 @@ def infer_scan(analysis: Analysis, ports: ops.Ports, fresh: Callable[[], Int]) -
             lengths.append(fresh())
             slices.append(Fact(fact.dtype))
     _require_initial_shapes(analysis, ports)
-    trips = agreed(lengths)
+    trips = simplest_size(lengths)
     counter = analysis.symbol(ports.body, "counter", below=trips)
     states = solve_body(analysis, ports, counter, slices=slices)
     analysis.loops[ports.node] = LoopFacts(counter, trips, tuple(state.step for state in states))

@@ -70,7 +70,7 @@ class Analysis(FactStore):
             self._captures[node] = ops.captures(node)
         return [value for value in node.inputs if value is not None] + self._captures[node]
 
-    def loop_round(self, graph: ir.Graph | None) -> ir.Node | None:
+    def enclosing_loop(self, graph: ir.Graph | None) -> ir.Node | None:
         """Return the innermost Loop or Scan whose body is `graph` or contains it, if any."""
         owners = map(self.owner, self.enclosing(graph))
         return next((owner for owner in owners if owner in self.loops), None)
@@ -152,8 +152,8 @@ class Analysis(FactStore):
             results = self._infer_cached(node)
         for k, value in enumerate(node.outputs):
             fact = results[k] if k < len(results) else Fact()
-            if fact.shape is None and any(self[operand].unsteady for operand in node.inputs):
-                fact = replace(fact, unsteady=True)
+            if fact.shape is None and any(self[operand].rank_varies for operand in node.inputs):
+                fact = replace(fact, rank_varies=True)
             self.record(value, fact)
 
     def _infer_nested(self, node: ir.Node) -> list[Fact]:
@@ -198,7 +198,7 @@ class Analysis(FactStore):
             if not results or results[0].shape is None:
                 results = schema.infer(node, inputs, self.opsets, fresh)
                 asked_onnx = True
-            if node.op_type not in ops.SELECTING:
+            if node.op_type not in ops.DATA_DEPENDENT_SIZE:
                 self.opaque.update(*map(sym.symbols, new_sizes))
         self._inferred[private_key if new_sizes or asked_onnx else shared_key] = results
         return results

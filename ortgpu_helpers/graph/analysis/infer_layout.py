@@ -19,7 +19,7 @@ from ...magnitude import from_sizes
 from ...symbolic import Int, Shape
 from .. import facts, ops
 from ..facts import RAGGED, Fact
-from .site import InferContext, Rule, agreed
+from .site import InferContext, Rule, simplest_size
 
 # ORT reads either of these as a Slice's end to mean "to the end", whichever way the slice steps.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -221,7 +221,7 @@ def _concat(site: InferContext) -> Fact:
     maybe_nonempty = [shape for shape in shapes if 0 not in shape] or shapes
     nonempty = [shape for shape in maybe_nonempty if all(sym.le(1, size) for size in shape)]
     columns = [*zip(*(nonempty or maybe_nonempty), strict=True)]
-    sizes = [agreed(column) for column in columns]
+    sizes = [simplest_size(column) for column in columns]
     axis = ops.axis(site.attribute("axis"), len(sizes))
     for other_axis, column in enumerate(columns):
         constant_sizes = {size for size in column if isinstance(size, int)}
@@ -375,7 +375,7 @@ def _split_to_sequence(site: InferContext) -> Fact:
     """Infer a SplitToSequence. Its length is known only if it cuts pieces of length 1."""
     sizes, axis = list(site.shape()), site.axis()
     keepdims = site.attribute("keepdims", 1)
-    if ops.splits_singly(site.node, site.inputs):
+    if ops.splits_into_unit_pieces(site.node, site.inputs):
         length = sizes.pop(axis)
         if keepdims:
             sizes.insert(axis, 1)

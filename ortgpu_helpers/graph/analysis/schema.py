@@ -159,7 +159,7 @@ def _ask_onnx(
             fact.dtype, None if fact.shape is None else dims
         )
         tensor = ops.fixed_tensor(value)
-        if tensor is not None and tensor.size <= facts.SMALL:
+        if tensor is not None and tensor.size <= facts.MAX_LISTED_ELEMENTS:
             input_data[value.name] = onnx.numpy_helper.from_array(tensor.numpy())
         elif fact.values and all(isinstance(x, int) for x in fact.values):
             array = np.array(fact.values, fact.dtype.numpy()).reshape(np.array(dims, int))

@@ -107,7 +107,7 @@ class Scopes:
             coefficient * sym.product(map(exact_value, atoms)) for atoms, coefficient in x.terms
         )
 
-    def moving_wraps(self, x: Int, body: ir.Graph) -> dict[Symbol, Int]:
+    def varying_residues(self, x: Int, body: ir.Graph) -> dict[Symbol, Int]:
         """Return the residues in `x` that vary in a loop's body, each with its exact value."""
         varying = {}
         for symbol in sym.symbols(x):

@@ -121,6 +121,6 @@ class InferContext:
 Rule: TypeAlias = Callable[[InferContext], Fact | list[Fact]]
 
 
-def agreed(sizes: Iterable[Int]) -> Int:
+def simplest_size(sizes: Iterable[Int]) -> Int:
     """Return the simplest of several sizes that an operator requires to be equal."""
     return min(sizes, key=lambda size: (isinstance(size, sym.Polynomial), len(str(size))))

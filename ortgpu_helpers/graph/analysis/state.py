@@ -67,7 +67,7 @@ class StateFacts:
         if self.growth and shape and initial.shape:
             axis, increment = self.growth
             shape = (*shape[:axis], initial.shape[axis] + increment * count, *shape[axis + 1 :])
-        return Fact(base.dtype, shape, sequence=base.sequence, unsteady=base.unsteady)
+        return Fact(base.dtype, shape, sequence=base.sequence, rank_varies=base.rank_varies)
 
     def guess(self, current: Fact, returned: Fact) -> bool:
         """Guess from the first iteration that the state counts or grows. Return whether it may."""
@@ -155,12 +155,14 @@ def join(a: Fact, b: Fact, either: Callable[[Int, Int], Int]) -> Fact:
         return a
     dtype, a_shape, b_shape = a.dtype or b.dtype, a.shape, b.shape
     if a_shape is None or b_shape is None:
-        return Fact(dtype, sequence=a.sequence or b.sequence, unsteady=a.unsteady or b.unsteady)
+        return Fact(
+            dtype, sequence=a.sequence or b.sequence, rank_varies=a.rank_varies or b.rank_varies
+        )
     if a.sequence and 0 in (a_shape[0], b_shape[0]):  # An empty sequence agrees with any pieces.
         piece: Shape = b_shape[1:] if a_shape[0] == 0 else a_shape[1:]
         a_shape, b_shape = (a_shape[0], *piece), (b_shape[0], *piece)
     if len(a_shape) != len(b_shape):
-        return Fact(dtype, sequence=a.sequence, unsteady=True)
+        return Fact(dtype, sequence=a.sequence, rank_varies=True)
     sizes: list[Int] = []
     for axis, (a_size, b_size) in enumerate(zip(a_shape, b_shape, strict=True)):
         if a_size == b_size:

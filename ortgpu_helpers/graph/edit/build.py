@@ -67,7 +67,7 @@ class Builder:
         self.analysis = analysis
         self.graph = graph
         self.opset = analysis.opsets[""]
-        self.divides_by_zero = False
+        self.allows_zero_divisor = False
         """Whether to allow a divisor that may be 0, by dividing by 1 in that case."""
         self._anchor = anchor
         self._near = near
@@ -301,7 +301,7 @@ class Builder:
             if_less, otherwise = (a, b) if call.op == "min" else (b, a)
             return self.op("Where", self.op("Less", a, b), if_less, otherwise)
         if not sym.le(1, call.b):
-            if not (self.divides_by_zero and sym.le(0, call.b)):
+            if not (self.allows_zero_divisor and sym.le(0, call.b)):
                 raise ops.Unknown("a size cannot be computed before the loop runs")
             b = self.op("Add", b, self.is_zero(b))
         if self.opset < 10:  # There is no Mod yet. An older minimum or maximum ends here too.
@@ -333,7 +333,7 @@ class Builder:
         A value in a loop serves only for an atom that changes in that loop. Anything else is better
         read outside, where later rewrites can hoist the nodes that depend on it.
         """
-        loop = self.analysis.loop_round(value.graph)
+        loop = self.analysis.enclosing_loop(value.graph)
         if loop is None:
             return True
         return sym.as_atom(x) is not None and self.analysis.varies(x, ops.body(loop))

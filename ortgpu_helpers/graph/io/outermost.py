@@ -48,13 +48,15 @@ def restore_all(model: ir.Model) -> None:
     such a weight stays, as it was made because ORT needs one in that graph.
     """
     moved = _moved(model)
-    _restore(model, [x for x in moved if x.tensor.dtype in ops.RESHAPED or x.value.meta.get(_MARK)])
+    _restore(
+        model, [x for x in moved if x.tensor.dtype in ops.RESHAPE_TYPES or x.value.meta.get(_MARK)]
+    )
 
 
 def restore_embedded(model: ir.Model) -> None:
     """Restore the weights that ORT would keep twice, wherever that costs no speed."""
     embedded = [x for x in _moved(model) if isinstance(x.tensor, weights.Embedded)]
-    _restore(model, [x for x in embedded if x.tensor.dtype in ops.RESHAPED])
+    _restore(model, [x for x in embedded if x.tensor.dtype in ops.RESHAPE_TYPES])
 
 
 def _weights_of(graph: ir.Graph) -> Iterator[_Weight]:
@@ -75,7 +77,9 @@ def _restore(model: ir.Model, moved: list[_Weight]) -> None:
     for graph, value, tensor in moved:
         outer = ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=tensor)
         ops.adopt(model.graph, outer)
-        replacement = _reshaped(graph, outer, tensor) if tensor.dtype in ops.RESHAPED else outer
+        replacement = (
+            _reshaped(graph, outer, tensor) if tensor.dtype in ops.RESHAPE_TYPES else outer
+        )
         value.replace_all_uses_with(replacement, replace_graph_outputs=True)
         constant = value.producer()
         if constant is not None:

@@ -83,6 +83,6 @@ def _drop_split_of_one(analysis: Analysis, node: ir.Node) -> None:
 
         SplitToSequence(x, 1, keepdims=0)    ->    SplitToSequence(x, keepdims=0)
     """
-    if ops.splits_singly(node, analysis.inputs(node)):
+    if ops.splits_into_unit_pieces(node, analysis.inputs(node)):
         node.resize_inputs(1)
         node.outputs[0].shape = None

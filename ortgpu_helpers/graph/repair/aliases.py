@@ -84,7 +84,7 @@ def join_defaults(model: ir.Model) -> Iterator[Rewrite]:
         if len(readers) < 2 or not ours or all(node.op_type == "EPContext" for node in readers):
             continue  # One provider takes all of the readers.
         tensor = defaults.pop(value, None)
-        if tensor is None or tensor.dtype not in ops.RESHAPED:
+        if tensor is None or tensor.dtype not in ops.RESHAPE_TYPES:
             continue  # The input has its copy already, or no node of ours takes its type.
         uses = value.uses()
         copy = _copy(Builder(Analysis(model.opset_imports), graph, graph[0], None), value)

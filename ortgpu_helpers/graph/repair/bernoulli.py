@@ -23,7 +23,7 @@ def expand(model: ir.Model, nodes: list[ir.Node]) -> Iterator[Rewrite]:
     analysis = Analysis.of(model)
     for node in draws:
         result = _draw(Builder.before(analysis, node), node)
-        owner = analysis.loop_round(node.graph) or node
+        owner = analysis.enclosing_loop(node.graph) or node
         yield note(owner, "bernoulli", "made Bernoulli give 1 with probability p, and not 1 - p")
         ir.convenience.replace_nodes_and_values(
             ops.home(node), node, [node], [], node.outputs, [result]

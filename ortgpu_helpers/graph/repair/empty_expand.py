@@ -30,5 +30,5 @@ def slice_first(analysis: Analysis, expand: ir.Node) -> Iterator[Rewrite]:
     for axis in axes:
         value = Builder.before(analysis, expand).slice(value, axis, 0, 0)
     expand.replace_input_with(0, value)
-    owner = analysis.loop_round(expand.graph) or expand
+    owner = analysis.enclosing_loop(expand.graph) or expand
     yield note(owner, "empty-expand", "a Slice empties an axis before an Expand to 0")

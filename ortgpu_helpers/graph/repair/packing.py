@@ -38,7 +38,7 @@ def bring_weights_near(analysis: Analysis, nodes: list[ir.Node]) -> None:
     folds_to_constant = _constant_folding_test()
     for node in filter(_may_pack, nodes):
         graphs = list(analysis.enclosing(node.graph))  # The node's own graph is first.
-        if analysis.loop_round(node.graph) is None or any(g.name == ops.EMPTY for g in graphs):
+        if analysis.enclosing_loop(node.graph) is None or any(g.name == ops.EMPTY for g in graphs):
             continue  # Speed matters only in a loop, and not in a guard's branch for empty tensors.
         for index, weight in enumerate(node.inputs):
             if weight is None or weight.graph not in graphs[2:] or not folds_to_constant(weight):
@@ -89,7 +89,7 @@ def _is_worth_copying(analysis: Analysis, weight: ir.Value, graphs: list[ir.Grap
     either, so it is not given the memory of a copy.
     """
     fact = analysis[weight]
-    if not fact.rank or fact.dtype not in ops.RESHAPED:
+    if not fact.rank or fact.dtype not in ops.RESHAPE_TYPES:
         return False
     between = graphs[: graphs.index(weight.graph)] if weight.graph is not None else graphs
     distance_without_guards = len([graph for graph in between if graph.name != ops.GUARDED])

@@ -54,7 +54,7 @@ def sizes(
     if len(result) != len(proved):
         result = [None] * len(proved)
     # A size may divide by another that is 0. The piece is then empty, whatever the quotient.
-    build.divides_by_zero = True
+    build.allows_zero_divisor = True
     for axis, size in enumerate(proved):
         if not analysis.varies(size, ops.body(loop_node)):
             with contextlib.suppress(ops.Unknown):
@@ -143,7 +143,7 @@ class Trial:
         if fact.sequence or isinstance(value.type, ir.SequenceType | ir.OptionalType):
             raise ops.Unknown("it reads what is not a tensor")
         # A small constant may hold sizes or axes, so it keeps its values.
-        if tensor is not None and tensor.size <= facts.SMALL:
+        if tensor is not None and tensor.size <= facts.MAX_LISTED_ELEMENTS:
             return lambda build: build.op("Constant", value=tensor)
         # A state is what it would be in the first iteration.
         if value in self._initials:
@@ -172,7 +172,11 @@ class Trial:
             raise ops.Unknown("it is not made by a few of ORT's operators")
         indices = [x for x in node.inputs if self._analysis[x].dtype in _INDEX_TYPES]
         is_safe = node.op_type in _TAKES_ANY_INTEGERS or all(map(self._is_from_shapes, indices))
-        if not is_safe or node.op_type in (*ops.SELECTING, "EPContext") or ops.subgraphs(node):
+        if (
+            not is_safe
+            or node.op_type in (*ops.DATA_DEPENDENT_SIZE, "EPContext")
+            or ops.subgraphs(node)
+        ):
             raise ops.Unknown("the data may decide its shape, or make it fail")
         for operand in node.inputs:
             if operand is not None:
@@ -192,7 +196,7 @@ class Trial:
         if value not in self._follows_shapes:
             node, tensor = value.producer(), ops.fixed_tensor(value)
             if tensor is not None:
-                answer = tensor.size <= facts.SMALL
+                answer = tensor.size <= facts.MAX_LISTED_ELEMENTS
             elif self._is_invariant(self._analysis[value].values):
                 answer = True
             elif node is None or value.graph is not self._body or depth > _MAX_TRIAL_NODES:

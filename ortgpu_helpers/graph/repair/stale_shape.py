@@ -80,7 +80,7 @@ class _Declarer:
             return _declare_proved_shape(self._analysis, value, fact, is_model_output)
 
         # No rank is proved. The declaration stays unless the rank is known to change as it runs.
-        if old is None or not fact.unsteady:
+        if old is None or not fact.rank_varies:
             return False
         if is_model_output or fact.sequence or value in self._pieces:
             return False

@@ -30,7 +30,7 @@ def without_wrapping(analysis: Analysis, loop_node: ir.Node, index: Int) -> Int:
     the model would fail. So the result holds only if every iteration uses the counter as an index.
     """
     iteration = iteration_symbol(analysis, loop_node)
-    wrapping = analysis.moving_wraps(index, ops.body(loop_node))
+    wrapping = analysis.varying_residues(index, ops.body(loop_node))
     if len(wrapping) != 1:
         return index
     ((counter, exact),) = wrapping.items()

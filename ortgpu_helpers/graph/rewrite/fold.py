@@ -85,7 +85,7 @@ def _measure_outside(analysis: Analysis, node: ir.Node, sizes: sym.Shape) -> boo
     operand = node.inputs[0]
     if node.op_type not in ("Shape", "Size", "SequenceLength") or operand is None:
         return False
-    loop_node = analysis.loop_round(operand.graph)
+    loop_node = analysis.enclosing_loop(operand.graph)
     if loop_node is None:
         return False
     unknowns = {sym.of(symbol) for size in sizes for symbol in sym.symbols(size)}

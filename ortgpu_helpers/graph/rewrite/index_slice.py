@@ -25,7 +25,11 @@ def to_gather(analysis: Analysis, node: ir.Node) -> bool:
     """Replace a Slice that only Squeeze nodes read by a Gather. Returns whether it was one."""
     if ops.op(node) != "Slice" or len(node.inputs) < 3:
         return False
-    data, squeeze, loop_node = node.inputs[0], _squeeze_of(node), analysis.loop_round(node.graph)
+    data, squeeze, loop_node = (
+        node.inputs[0],
+        _squeeze_of(node),
+        analysis.enclosing_loop(node.graph),
+    )
     if data is None or squeeze is None or loop_node is None:
         return False
     if analysis[data].dtype in (None, ir.DataType.STRING):

@@ -133,7 +133,7 @@ def _match_product(analysis: Analysis, body: ir.Graph, node: ir.Node) -> _Produc
     is_invariant = weight.graph is not body or ops.is_constant(weight)
     if len(weight_shape) != 2 or analysis[weight].dtype != ir.DataType.FLOAT or not is_invariant:
         return None
-    concat, parts = ops.is_made_of(left, "Concat"), [left]
+    concat, parts = ops.producer_of_type(left, "Concat"), [left]
     if concat is not None and ops.attribute(concat, "axis") in (-1, rank - 1):
         parts = [part for part in concat.inputs if part is not None]
 
@@ -148,7 +148,7 @@ def _match_product(analysis: Analysis, body: ir.Graph, node: ir.Node) -> _Produc
 
 def _match_step_input(analysis: Analysis, loop_node: ir.Node, value: ir.Value) -> _StepInput | None:
     """Describe a value as a step's slice of an outer tensor, or return None if it is not one."""
-    ports, squeeze = ops.Ports(loop_node), ops.is_made_of(value, "Squeeze")
+    ports, squeeze = ops.Ports(loop_node), ops.producer_of_type(value, "Squeeze")
     taken = ops.source(value if squeeze is None else squeeze.inputs[0] or value)
     if analysis.shape(taken)[-1:] != analysis.shape(value)[-1:]:
         return None
@@ -157,7 +157,7 @@ def _match_step_input(analysis: Analysis, loop_node: ir.Node, value: ir.Value) -
         axis = ops.axis(scanned.axis, len(analysis.shape(taken)) + 1)
         return _StepInput(scanned.source, axis, taken, squeeze)
 
-    gather = ops.is_made_of(taken, "Gather")
+    gather = ops.producer_of_type(taken, "Gather")
     if gather is None or gather.graph is not ports.body:
         return None
     source, index = gather.inputs[0], analysis[gather.inputs[1]].scalar

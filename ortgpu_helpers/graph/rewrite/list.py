@@ -83,7 +83,7 @@ def collect(analysis: Analysis, loop_node: ir.Node, state: ops.Carried) -> str |
         return None
     versions = _later_versions(state.final)
     if outputs := [value for value in versions if value.is_graph_output()]:
-        if analysis.loop_round(loop_node.graph) is not None:
+        if analysis.enclosing_loop(loop_node.graph) is not None:
             return None  # The list belongs to the outer loop, which is tried later.
         raise ops.Unknown(f"the list itself is an output, {outputs[0].name!r}")
 

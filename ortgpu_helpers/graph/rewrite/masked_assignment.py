@@ -95,10 +95,10 @@ def _covers(larger: sym.Shape, smaller: sym.Shape) -> bool:
 
 def _mask_of(indices: ir.Value | None) -> ir.Value | None:
     """Return `mask` if the indices are `Transpose(NonZero(mask))`, or else None."""
-    transpose = ops.is_made_of(indices, "Transpose")
+    transpose = ops.producer_of_type(indices, "Transpose")
     if transpose is None or ops.attribute(transpose, "perm", (1, 0))[0] != 1:
         return None
-    nonzero = ops.is_made_of(transpose.inputs[0], "NonZero")
+    nonzero = ops.producer_of_type(transpose.inputs[0], "NonZero")
     if nonzero is None or nonzero.inputs[0] is None:
         return None
     return ops.source(nonzero.inputs[0])
@@ -107,7 +107,7 @@ def _mask_of(indices: ir.Value | None) -> ir.Value | None:
 def _unexpanded(analysis: Analysis, mask: ir.Value) -> ir.Value:
     """Return the mask as it was before an Expand stretched it, or an Unsqueeze added last axes."""
     for op_type in "Expand", "Unsqueeze":
-        node = ops.is_made_of(mask, op_type)
+        node = ops.producer_of_type(mask, op_type)
         operand = None if node is None else node.inputs[0]
         if operand is None:
             continue
@@ -126,13 +126,13 @@ def _unflattened(analysis: Analysis, updates: ir.Value | None) -> ir.Value | Non
 
     The Slice drops nothing, as there are just as many updates as chosen elements.
     """
-    node = ops.is_made_of(updates, "Slice")
+    node = ops.producer_of_type(updates, "Slice")
     if node and analysis[updates].rank == 1:
         starts = ops.constants(node, "starts", analysis.inputs(node))
         steps = ops.constants(node, "steps", analysis.inputs(node))
         if starts == (0,) and steps in (None, (1,)):
             updates = node.inputs[0]
-    node = ops.is_made_of(updates, "Reshape")
+    node = ops.producer_of_type(updates, "Reshape")
     return node.inputs[0] if node and analysis[updates].rank == 1 else updates
 
 

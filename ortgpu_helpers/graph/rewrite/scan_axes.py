@@ -70,7 +70,7 @@ def _fold_input(analysis: Analysis, scan: ir.Node, index: int, traversal: _Trave
         producer = None if value is None else ops.source(value).producer()
         if producer is None:
             return
-        if analysis.loop_round(producer.graph) is not analysis.loop_round(scan.graph):
+        if analysis.enclosing_loop(producer.graph) is not analysis.enclosing_loop(scan.graph):
             return  # The producer runs less often than the Scan, so folding it would add work.
         if not producer.inputs or analysis[producer.inputs[0]].shape is None:
             return  # ORT may know the ranks in the body only through the producer.

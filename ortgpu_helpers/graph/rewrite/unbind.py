@@ -29,7 +29,7 @@ def to_gather(analysis: Analysis, node: ir.Node) -> bool:
         return False
     operands = [value for value in producer.inputs if value is not None]
     is_split = ops.op(producer) == "SplitToSequence"
-    if is_split and ops.splits_singly(producer, analysis.inputs(producer)):
+    if is_split and ops.splits_into_unit_pieces(producer, analysis.inputs(producer)):
         tensor, axis = operands[0], ops.attribute(producer, "axis", 0)
         keep_axis = bool(ops.attribute(producer, "keepdims", 1))
     elif ops.op(producer) == "SequenceConstruct" and shape and RAGGED not in shape:

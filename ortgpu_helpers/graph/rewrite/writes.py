@@ -113,7 +113,10 @@ def locate_clipped(analysis: Analysis, node: ir.Node) -> tuple[Write, ir.Value] 
     Paddle exports `buffer[:, i] = piece` so. An Expand gives the piece size 1 on that axis while
     `i < n`, and size 0 after. The piece that is returned is the Expand's input.
     """
-    loop_node, expand = analysis.loop_round(node.graph), ops.is_made_of(node.inputs[2], "Expand")
+    loop_node, expand = (
+        analysis.enclosing_loop(node.graph),
+        ops.producer_of_type(node.inputs[2], "Expand"),
+    )
     shape, table_shape = analysis[node.inputs[0]].shape, analysis[node.inputs[1]].shape
     if not (ops.op(node) == "ScatterElements" and loop_node and expand and shape and table_shape):
         return None

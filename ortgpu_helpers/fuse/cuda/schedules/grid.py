@@ -22,7 +22,7 @@ from ...cxx import TYPES
 from ...ir import program
 from ...ir.expr import Buffer
 from ...ir.program import Assign, Axes, Program
-from ...ir.shapes import Values, room
+from ...ir.shapes import Values, capacity_bytes
 from ...kernel import Parameter, Role
 from ...passes.double_buffer import double_buffer
 from .. import barriers, preparation
@@ -273,7 +273,9 @@ class GridSchedule(Schedule):
         for buffer, other in self._swaps.items():
             aliases[buffer] = f"((t - first) & 1 ? {names[other]} : {names[buffer]})"
         code.aliases = aliases
-        return [Parameter(name, Role.WORK, room(b), buffer=b) for b, name in names.items()]
+        return [
+            Parameter(name, Role.WORK, capacity_bytes(b), buffer=b) for b, name in names.items()
+        ]
 
     def describe(self) -> Iterator[str]:
         yield f"one grid; blocks of {self.threads} threads"

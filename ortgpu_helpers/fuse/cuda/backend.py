@@ -12,7 +12,7 @@ from ..ir.program import Assign, Block, NotFusable
 from ..ir.shapes import Values, value
 from ..passes.resumable import resumable
 from . import cost
-from .cards import completed, limits_of
+from .cards import limits_of, with_typical_figures
 from .schedule import ScheduleInput, mean_step_seconds
 from .schedules import SCHEDULES
 
@@ -39,7 +39,7 @@ class CudaBackend(Backend):
     ) -> None:
         self.limits = limits
         if limits.arch.startswith("sm_"):
-            self.card = completed(limits)
+            self.card = with_typical_figures(limits)
         else:
             self.card = replace(limits_of("sm_90"), shared_bytes=limits.shared_bytes)
         self._parallel_scan, self._cpu_alternative = parallel_scan, cpu_alternative

@@ -16,7 +16,7 @@ import numpy as np
 from ortgpu_helpers import symbolic as sym
 from ortgpu_helpers.fuse.ir import expr
 from ortgpu_helpers.fuse.ir.program import ARG_OPS, STEP, Assign, If, NotFusable, all_axes
-from ortgpu_helpers.fuse.ir.shapes import over, value
+from ortgpu_helpers.fuse.ir.shapes import evaluate_on_arrays, value
 
 MAX_STEPS = 1000  # that a scan output can hold, since a loop that stops itself has a huge count
 UNWRITTEN = 77  # fills new buffers, so that reading an element too early gives a wrong result
@@ -104,7 +104,7 @@ class Interpreter:
             loaded[active] = self.array(x.buffer)[self.checked_index(x.buffer, x.args, active)]
             return loaded
         if not x.args:
-            leaf = x.number if x.symbolic is None else over(x.symbolic, self.values)
+            leaf = x.number if x.symbolic is None else evaluate_on_arrays(x.symbolic, self.values)
             return np.asarray(leaf).astype(dtype)
         if x.op in ("where", "guard"):
             condition = self.evaluate(x.args[0], active)

@@ -1,4 +1,8 @@
-"""The records and the error through which loading, rewriting and repairing report to a caller."""
+"""Defines how the `graph` package reports to its caller.
+
+Each rewrite and repair gives a `Rewrite` record for a loop that it changes, or declines to change.
+Loading and saving raise `ModelError` for a model that they cannot handle.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,7 +10,7 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One change to a Loop or Scan, or one that was considered and not made."""
+    """Describes one change to a Loop or Scan, or one that was considered and not made."""
 
     node: str
     """The name of the Loop or Scan."""
@@ -15,15 +19,15 @@ class Rewrite:
     made: bool
     """Whether the model was changed."""
     detail: str
-    """What was done, or why nothing was."""
+    """A phrase for the user that says what was changed, or why the rule did not apply."""
 
 
 class ModelError(ValueError):
-    """The model is damaged, incomplete or past a limit."""
+    """The model is damaged, lacks some of its data, or exceeds a limit such as protobuf's size."""
 
 
 class _Named(Protocol):
-    """Anything that has a name, such as a node."""
+    """Stands for a node, so that this module need not import onnx-ir."""
 
     @property
     def name(self) -> str | None: ...
@@ -36,4 +40,6 @@ def note(node: _Named, rule: str, detail: str, *, made: bool = True) -> Rewrite:
 
 def count(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 node" or "2 nodes"."""
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}s"

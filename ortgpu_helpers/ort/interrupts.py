@@ -8,7 +8,20 @@ Three things are not safe in a plain call:
 - A daemon thread that is still inside ORT when Python ends aborts the process. So all runs are
   stopped at exit.
 
-`device.signals` takes care of the exceptions that signal handlers raise.
+`device.signals` takes care of the exceptions that signal handlers raise. *The shim* is our C
+library, and a *callback* is Python code of ours that ORT calls through it.
+
+Each call has an `OrtCall`, whose flags keep to these rules:
+
+- `abandoned` says that the result is not wanted, for any reason: Ctrl-C, a callback's request to
+  exit, or the end of the program. Callbacks and fused loops stop when they see it. It is never
+  cleared, and the call's options are not reused, as their `terminate` may be set.
+- `interrupted` says that the reason was Ctrl-C, so it implies `abandoned`. Only `_on_press` sets
+  it: on the main thread's call, and under the lock. That sets `terminate` even on a caller's
+  options, and `_leave` puts the old value back.
+- `owns_options` says that `abandon` may set `terminate` for good. It holds while a run has options
+  from `_spare_options`, and is cleared before they go back, so that a late `abandon` cannot stop
+  the next run to use them. At exit it is set for callers' options too.
 """
 
 import atexit
@@ -64,7 +77,8 @@ class _CtrlC:
         self.was_pressed = False  # Until the first press, calls need not take the lock.
 
     def connect(self) -> None:
-        gate = native.gate(self._on_press, 0, native.Returns.PLAIN)
+        """Give the watcher a gate, which is a C function that calls a Python one."""
+        gate = native.gate(self._on_press, argument_count=0, returns=native.Returns.PLAIN)
         api.put(native.symbol("ortgpu_on_press"), gate)
 
     def _on_press(self) -> None:
@@ -172,6 +186,9 @@ def guarded(
     """
     on_main = get_ident() == _ctrl_c.main_thread
     result: R
+    # `protect(enter, leave, *arguments)`, in native/handlers.c, is a try and a finally that no
+    # signal handler can break. It returns `enter(*arguments)`, and always runs `leave(*arguments)`
+    # to its end. If a handler has raised meanwhile, it then raises that exception instead.
     result, error = signals.shim().protect(
         _enter, _leave, call, peers, on_main, runs.current.get(), function, args
     )
@@ -212,10 +229,14 @@ def _leave(
     peers: set[OrtCall],
     on_main: bool,
     outer: OrtCall | None,
-    function: object,
-    args: object,
+    _function: object,
+    _args: object,
 ) -> None:
-    """Undo as much of `_enter` as was done. It runs again if a signal handler interrupts it."""
+    """Undo as much of `_enter` as was done. It runs again if a signal handler interrupts it.
+
+    `protect` gives it the same arguments as `_enter`, so it takes two that it does not need. That
+    spares each run the making of a closure. `outer` is the call that this one is nested in, if any.
+    """
     _set_current(outer)
     peers.discard(call)
     _under_way.discard(call)

@@ -271,9 +271,11 @@ class _Extractor:
     def _trip_count(self, value: ir.Value) -> ir.Value:
         """Return the inner value for a Loop's trip count, by a carrier if it comes from the data.
 
-        ORT would put plain arithmetic on the count on the GPU. But it has Unique, which here only
-        flattens the count, for the CPU alone, and it reads a Slice's bounds on the host. So two
-        slices make the carrier. Its shape is `[count, 0, 0]`, or `[?, 1, 0]` for a count below 1.
+        The count must stay on the host, but ORT would place a Reshape or arithmetic on the GPU. So
+        only two operators touch it. Unique turns it into a vector of one element, and is chosen
+        because ORT has it only for the CPU. Slice reads its bounds on the host on any provider.
+
+        Two slices make the carrier's shape `[count, 0, 0]`, or `[?, 1, 0]` for a count below 1.
         """
         if _is_formula_in_sizes(self._analysis[value]) and self._is_shape_arithmetic(value):
             return self._inner_value(value)

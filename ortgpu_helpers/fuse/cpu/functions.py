@@ -20,7 +20,7 @@ from ..cxx import TYPES, integer, strip_parens
 from ..cxx.writer import Writer
 from ..ir import expr, program
 from ..ir.expr import TRUE, Buffer, Expr
-from ..ir.program import STEP, Assign, Axes, Axis, stride
+from ..ir.program import Assign, Axes, Axis, stride
 from ..kernel import free_symbols
 from .geometry import CACHE_LINE_FLOATS
 from .nests import transposed_axes
@@ -55,10 +55,12 @@ class StageFunction(Writer):
         parallel_axis: Axis | None,
         weights_exceed_l2: bool,
         tile_starts: Set[sym.Symbol],
+        step: sym.Symbol,
     ) -> None:
         """Write the function. With a `parallel_axis`, it does only the range `low` to `high` of it.
 
-        `tile_starts` are the symbols that say where the current tile of rows begins.
+        `tile_starts` are the symbols that say where the current tile of rows begins, and `step` is
+        the counter of the outermost loop.
         """
         super().__init__()
         block = flat_statements([stage])
@@ -72,6 +74,7 @@ class StageFunction(Writer):
         self._parameters = self._parameter_types(written=set(program.writes(block)))
         self._parallel_axis = parallel_axis
         self._tile_starts = tile_starts
+        self._step = step
         with self.braces():
             if isinstance(stage, MatmulCall):
                 self._product(stage, vector_bytes, weights_exceed_l2)
@@ -166,10 +169,11 @@ class StageFunction(Writer):
                     continue
                 if any(index.symbolic is None for index in access.args):
                     continue
-                step = next((symbol for symbol in access.symbols if symbol.name == STEP), None)
-                is_tiled = not self._tile_starts.isdisjoint(access.symbols)
-                if step and is_tiled and stride(access, nest.vector_axis.symbol) == 1:
-                    yield expr.substitute(access, {step: sym.of(step) + _PREFETCH_STEPS})
+                if self._step not in access.symbols or self._tile_starts.isdisjoint(access.symbols):
+                    continue
+                if stride(access, nest.vector_axis.symbol) == 1:
+                    later_step = sym.of(self._step) + _PREFETCH_STEPS
+                    yield expr.substitute(access, {self._step: later_step})
 
     def _store(self, assign: Assign, text: str, vectors: VectorWriter | None) -> None:
         """Write the store of `text`, which is a vector if there are `vectors`, or else a scalar."""

@@ -3,6 +3,8 @@
 A kernel takes these as parameters, so one compiled kernel serves every batch size. The classes
 here hold only numbers, names and symbolic formulas. They can be pickled, and so a launch can be
 planned in a process that has neither the program nor its schedule.
+
+`schedule` defines tiles of rows and blocks of steps.
 """
 
 import math

@@ -259,6 +259,7 @@ class _KernelWriter(Writer):
             parallel_axis,
             schedule.weights_exceed_l2,
             schedule.tile_starts,
+            schedule.program.loop.counter.symbol,
         )
         name = self._function_name(function.text)
         if isinstance(stage, LoopNest) and parallel_axis:

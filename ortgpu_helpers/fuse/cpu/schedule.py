@@ -1,12 +1,13 @@
 """Turns a loop's program into the stages that one tile of rows runs on the CPU.
 
 A *tile* is a group of independent rows, which goes through all of its steps before the next tile
-starts, so that its state stays in the cache. A *block* is a run of consecutive steps. Work that
-needs no state is hoisted out of the step, and done for a whole block at once:
+starts, so that its state stays in the cache. A *block of steps* is a run of consecutive steps, and
+every name here with "block" in it means that, not the IR's `Block` of statements. Work that needs
+no state is hoisted out of the step, and done for a whole block of steps at once:
 
     for each tile:
         before                  sets up the state
-        for each block:
+        for each block of steps:
             block_prologue      products of inputs with weights, and transposes of inputs
             for each step:
                 body
@@ -77,8 +78,8 @@ class TileSchedule:
         self.vector_axis = vector_axis
         self.processor = processor
         self.config = config
-        self.dynamic_axes = [tiled for tiled in tiled_axes if tiled.start != 0]
-        """The row axes whose tiles are sized anew for each run."""
+        self.dynamic_axes = [tiled for tiled in tiled_axes if tiled.is_cut]
+        """The row axes whose tiles are sized anew for each run. Each tile has the others whole."""
         self.tile_starts = {s for tiled in self.dynamic_axes for s in sym.symbols(tiled.start)}
         """The symbols that say where a tile begins along each of those axes."""
         self._cut_axes = tuple(map(self._cut_axis, self.dynamic_axes))
@@ -122,9 +123,9 @@ class TileSchedule:
                 return True
             return tiles.stages_input(assign)
 
-        block = TiledAxis(loop.counter, BLOCK_START, BLOCK_STEPS, BLOCK_CAPACITY)
+        block_of_steps = TiledAxis(loop.counter, BLOCK_START, BLOCK_STEPS, BLOCK_CAPACITY)
         prologue, self.program, epilogue = hoist_in_blocks(
-            tile_program, block, is_worth_hoisting, tiles.delivers_output
+            tile_program, block_of_steps, is_worth_hoisting, tiles.delivers_output
         )
         self.before = builder.build(self.program.before)
         self.block_prologue = builder.build(prologue)
@@ -185,7 +186,12 @@ class TileSchedule:
         return total
 
     def _strided_tile_rows(self) -> int:
-        """Return a tile's rows if each row has its steps side by side in memory, or else 0."""
+        """Return the rows that a tile should have if time is an inner axis in memory, or else 0.
+
+        In an input or output such as `x[row, t]`, each row touches a cache line of its own, so few
+        rows fit the cache. `TileConfig` has one number for a step that accesses it directly, and
+        one for a tile that transposes it first. With 0, `TileSizer` goes by the tile's scratch.
+        """
         step = self.program.loop.counter.symbol
         for assign in program.assignments(self.program.loop.body):
             for access in (*assign.value.nodes(), assign.target[assign.at]):

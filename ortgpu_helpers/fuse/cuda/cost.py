@@ -134,7 +134,7 @@ def step_by_step(lowered: Lowered, card: Limits, values: Values, on_cpu: bool) -
     product_cycles = elementwise_bytes = 0.0
     for statement, repeats in work.execution_counts(body):
         times = value(repeats, values)
-        if isinstance(statement, Loop) and not statement.scatters:
+        if isinstance(statement, Loop) and not statement.is_within_operator:
             trips = times * value(work.trip_count(statement), values)
             iterations += trips
             nodes += trips * len(statement.body)

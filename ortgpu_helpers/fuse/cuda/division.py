@@ -5,6 +5,9 @@
     for b < B, j < 4096: y[b, j] = add over k < 1024: x[b, k] * w[k, j]
                                                        a task has 8 rows and a *slice* of columns
 
+Each direction in which a statement is divided is a *cut*, and a task has one *tile* of each cut.
+The last example has two cuts: `b` in tiles of 8, and `j` in tiles of one slice.
+
 Source is written before the data is seen, so unknown sizes are guessed. A size that is the first
 extent of some statement is taken to be huge, as a batch may be. Any other is taken to be short,
 except in a *wide* grid, which takes them all to be huge.
@@ -54,7 +57,7 @@ class Division(NamedTuple):
     tiled_axes: TiledAxes
     tile_sizes: tuple[int, ...]
     is_product: bool = False
-    """Whether it slices a matrix product. The first tile is then of its rows, if it has any."""
+    """Whether it slices a matrix product. The first cut is then of its rows, if it has any."""
 
 
 UNDIVIDED = Division((), ())
@@ -73,8 +76,10 @@ def sliced_matmul(assign: Assign, invariance: Invariance) -> Matmul | None:
 class Divider:
     """Divides the statements of one program. Each product is cut into about `slices` slices."""
 
-    def __init__(self, loop_program: Program, wide: bool, slices: int) -> None:
-        self.wide, self._slices, self._invariance = wide, slices, Invariance(loop_program)
+    def __init__(self, loop_program: Program, all_sizes_are_huge: bool, slices: int) -> None:
+        self.all_sizes_are_huge = all_sizes_are_huge
+        """Whether this is for the wide grid, which takes every unknown size to be huge."""
+        self._slices, self._invariance = slices, Invariance(loop_program)
         self.serial_numbers = itertools.count()
         """They make the names of new buffers unique."""
         self._partial_axes: set[Axis] = set()
@@ -82,7 +87,7 @@ class Divider:
 
         self._huge: set[sym.Symbol] = set()
         for assign in assigns:
-            for axis in all_axes(assign) if wide else all_axes(assign)[:1]:
+            for axis in all_axes(assign) if all_sizes_are_huge else all_axes(assign)[:1]:
                 self._huge.update(s for s in sym.symbols(axis.extent) if s.below is None)
 
         self._mixed_dims = defaultdict[Buffer, set[int]](set)
@@ -133,7 +138,7 @@ class Divider:
         reduced = assign.reduce_axes
         if not reduced or reduced[0] in self._partial_axes or self.product(assign):
             return False
-        if self.wide or self.guess_volume(assign.axes) < _HUGE:
+        if self.all_sizes_are_huge or self.guess_volume(assign.axes) < _HUGE:
             return self.guess_volume(reduced) > _LONG_REDUCTION
         return fixed_volume(reduced) > _LONG_REDUCTION  # Its results alone may fill the card.
 
@@ -141,12 +146,16 @@ class Divider:
         """Return the elements that a task should have, if `last` is the last axis to be cut."""
         axes = all_axes(assign)
         is_unbounded = not isinstance(last.extent, int) and last is axes[-1]
-        if self.wide or is_unbounded or fixed_volume(axes) >= _MIN_LONG_TASKS * _LONG_TILE:
+        if (
+            self.all_sizes_are_huge
+            or is_unbounded
+            or fixed_volume(axes) >= _MIN_LONG_TASKS * _LONG_TILE
+        ):
             return _LONG_TILE
         return _SHORT_TILE
 
     def tile_size(self, assign: Assign, tiled_axes: TiledAxes) -> int:
-        """Return the length of the last tile, if all other tiles are 1 long."""
+        """Return the tile size of the last cut, if all other cuts have tiles of 1."""
         last, work, axes = tiled_axes[-1][-1], self.work(assign, tiled_axes), all_axes(assign)
         is_contiguous = contiguous_axis(widest_load(assign.value, axes), axes) == last
         if last in assign.reduce_axes:

@@ -14,6 +14,8 @@ becomes one loop, in which `a` never leaves the registers:
 
 As here, all threads *cooperate* on a long reduction to a single value. A short reduction is done
 serially, by the thread that has its result. All other reductions are left to `reduction`.
+
+The package's docstring defines phases, tiles, passes and packs.
 """
 
 from collections import defaultdict

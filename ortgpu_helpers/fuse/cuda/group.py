@@ -12,6 +12,8 @@ becomes
     Reduction: a        # `a` and `h` live in shared memory.
     barrier
     Elementwise: b, h   # `b` is never stored.
+
+The package's docstring defines phases, tiles, passes and packs.
 """
 
 from collections import Counter, defaultdict

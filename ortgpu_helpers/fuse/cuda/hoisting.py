@@ -11,6 +11,8 @@ becomes
       for j: h[j] = ahead0 + add over k: s[k] * kept0
 
 This module chooses those loads. `steps` writes the queues of the ones that are made ahead.
+
+The package's docstring defines phases, tiles, passes and packs.
 """
 
 import math

@@ -13,6 +13,8 @@ One from shared memory is made *in place*.
         <the statements, which read a0, a1 and a2>
       }
     }
+
+The package's docstring defines phases, tiles, passes and packs.
 """
 
 from __future__ import annotations

@@ -12,6 +12,8 @@ becomes, for each thread,
     }
 
 `reduction_layout` decides which thread has which tile and which share.
+
+The package's docstring defines phases, tiles, passes and packs.
 """
 
 from collections.abc import Sequence

@@ -11,6 +11,7 @@
 
 A task's tiles along the axes of fixed length, other than a product's rows, make up its *slice*.
 Given enough blocks, each has the same slice in every step, and so loads its weights only once.
+`stages` defines tasks, cuts and tiles.
 """
 
 from collections import defaultdict
@@ -45,7 +46,7 @@ THREADS = 256  # of a grid's block: the most at which each thread can have all 2
 _VECTOR_LENGTHS = (1, 2, 4, 8, 16)  # elements
 _TASK_INSTRUCTIONS = 40  # to find a task's tiles, which takes divisions
 _READ_ONLY = ("input", "table")
-_LAST_ROW = "last0"  # the name that `Routine._tile` gives to the last place of tile 0
+_LAST_ROW = "last0"  # the name that `Routine._tile` gives to the last place along cut 0
 
 Argument: TypeAlias = Buffer | Expr
 """A buffer or a float constant, in which stages that share a routine may differ."""
@@ -117,7 +118,7 @@ class Routine:
         sliced = [
             k
             for k, count in counts.items()
-            if isinstance(count, int) and k >= stage.first_column_tile
+            if isinstance(count, int) and k >= stage.first_column_cut
         ]
         self._slice_axes = tuple(Axis.named(f"r{k}", counts[k]) for k in sliced)
         self._row_axes = tuple(Axis.named(f"r{k}", counts[k]) for k in counts if k not in sliced)
@@ -145,7 +146,7 @@ class Routine:
                 self._parameters[k] = self._floats[argument] = parameter
 
     def _tile(self, k: int) -> Tile:
-        """Return tile `k` of a task.
+        """Return a task's tile along cut `k`.
 
         If its length differs between tasks, a new symbol with a small bound stands for its last
         place. That counts in vectors, so that the length is still proved to be a multiple of one.

@@ -9,6 +9,8 @@ since a grid barrier stands between one level of stages and the next.
     level 4: d = g(c)        # `b` is dead after level 3, so `d` can use its memory.
     level 5: e = h(d)
     level 6: state = e + a   # The next step writes `a` meanwhile, so `a` gets a second buffer.
+
+`stages` defines stages and their levels.
 """
 
 from collections.abc import Set

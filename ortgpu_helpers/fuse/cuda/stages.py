@@ -1,8 +1,8 @@
 """Gathers a grid's statements into stages, so that the grid waits at few barriers.
 
-A stage is cut into tasks. A task is one block's tile of every statement in the stage, so values
-pass between those statements within the block. Each stage has a *level*. Stages of one level do not
-depend on each other, and a grid barrier stands between one level and the next.
+A stage is divided into *tasks*. A task is one block's share of every statement in the stage, so
+values pass between those statements within the block. Each stage has a *level*. Stages of one level
+do not depend on each other, and a grid barrier stands between one level and the next.
 
     for j: a[j] = add over k: h[k] * w[k, j]
     for j: b[j] = tanh(a[j])
@@ -17,17 +17,29 @@ becomes
 
 Statements are placed one by one, each in the first of these ways that works:
 
-1. It *follows* an operand into the stage that computes it, and takes on that stage's tiles.
+1. It *follows* an operand into the stage that computes it, and takes on that stage's cuts.
 2. It goes into a stage of the same level that is cut as it would choose. Each task there computes
    its own *copies* of any light statements that it needs, such as `s` and `c` above.
 3. It does the same at the next level.
+
+These terms say how a stage is divided:
+
+- A *cut* is one direction in which it is divided, such as rows or columns. Cuts are numbered `k`,
+  and a statement's `TiledAxes` say which of its axes lie along each.
+- A *tile* is a run of `tile_sizes[k]` values along one cut. A task has one tile of each cut, so
+  cuts of 16 rows by 8 and of 64 columns by 16 give 2 * 4 tasks.
+- *Work* is a number of points of a statement's index space, reduced axes included, with unknown
+  sizes guessed by `division`. In a stage that is cut into a product's rows it is counted for one
+  row, because more rows make the product itself longer in the same proportion.
+
+Except in a product's stage, every cut but the last has tiles of 1.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -52,10 +64,13 @@ _NEGLIGIBLE_WORK = 1024  # elements, that every task may compute again however m
 _MAX_REPEATS = 256  # times `MAX_WORK`, in all copies of a statement: about two waves of blocks
 _ELEMENTWISE_DIVISOR = 4  # of `MAX_WORK`, for a statement that stores each element it computes
 _MIN_SPLIT_DEPTH = 32  # terms of a split product in each task, to repay storing a partial result
+# The work of a split product in each task. None of it is repeated, so it may exceed that of a copy.
+# This much lets an attention head of 64 take its share of a projection to 1,024 columns.
+_MAX_SPLIT_PRODUCT_WORK = 2 * MAX_WORK
 
 
 class Member(NamedTuple):
-    """A statement of a stage, and its axes that the stage's tiles are cut from."""
+    """A statement of a stage, and its axes along each of the stage's cuts."""
 
     assign: Assign
     tiled_axes: TiledAxes
@@ -71,16 +86,17 @@ class GridStage:
     number: int
     """Its place among the stages of its level."""
     extents: tuple[Shape, ...]
-    """For each tile, the extents of the axes that it is cut from."""
+    """For each cut, the extents of the axes that lie along it."""
     tile_sizes: list[int]
+    """For each cut, the length of a tile."""
     is_product: bool = False
     """Whether it is cut into the slices of a matrix product."""
     has_rows: bool = False
-    """Whether the first tile is of that product's rows."""
+    """Whether the first cut is of that product's rows."""
     is_replicated: bool = False
     """Whether every block runs all of it, and so knows the single values that it computes."""
     sizes_fixed: bool = False
-    """Until this is set, a new member may still shorten the last tile."""
+    """Until this is set, a new member may still shorten the tiles of the last cut."""
     members: list[Member] = field(default_factory=list)
     defined: dict[Buffer, Member] = field(default_factory=dict)
     """The buffers that are written just once, by a member."""
@@ -88,16 +104,23 @@ class GridStage:
     """The defined buffers that nothing outside a task reads."""
 
     @property
-    def first_column_tile(self) -> int:
-        """The position of the first tile that is not of a product's rows."""
+    def first_column_cut(self) -> int:
+        """The number of the first cut that is not of a product's rows."""
         return 1 if self.has_rows else 0
 
+    def has_tiles_within(self, tile_sizes: Sequence[int]) -> bool:
+        """Return whether the stage's tiles are no longer than these, or can still be shortened.
+
+        It must not be a product's stage, so that only the last cut can differ.
+        """
+        return not self.sizes_fixed or self.tile_sizes[-1] <= tile_sizes[-1]
+
     def tile_count(self, k: int) -> Int:
-        """Return into how many tiles the axes of tile `k` are cut."""
+        """Return the number of tiles along cut `k`."""
         return sym.ceildiv(sym.product(self.extents[k]), self.tile_sizes[k])
 
     def tile_number(self, k: int) -> Int:
-        """Return the symbol that says which of those tiles a task has, or 0 if there is one."""
+        """Return the symbol that says which tile of cut `k` a task has, or 0 if there is one."""
         last = min(sym.bounds(self.tile_count(k))[1] - 1, sym.MAX_SIZE)
         return sym.symbol(f"r{k}", 0, last) if last > 0 else 0
 
@@ -128,7 +151,8 @@ def _ordered_accesses(assign: Assign) -> list[Access]:
 class StagePlanner:
     """Plans one run of assignments: `place` each in order, and then call `stages`.
 
-    Each block has its own copy of the `uniform` buffers.
+    The `uniform` buffers hold single values, of which each block has its own copy. The buffers in
+    `defined_once` are those that one statement writes in full.
     """
 
     def __init__(self, divider: Divider, defined_once: set[Buffer], uniform: Set[Buffer]) -> None:
@@ -190,17 +214,18 @@ class StagePlanner:
         """Return whether a statement would run well enough if it were cut as a stage is."""
         divider = self._divider
         is_product = divider.product(assign) is not None
-        if is_product and divider.wide and not stage.is_product:
-            return False
-        splits_terms = False
+        if is_product and divider.all_sizes_are_huge and not stage.is_product:
+            return False  # With a huge number of rows, a product needs tiles that share its matrix.
+        splits_terms = False  # Whether a cut lies along a reduced axis. See `_split_reduction`.
         for axes in tiled_axes:
             are_reduced = [axis in assign.reduce_axes for axis in axes]
             if any(are_reduced) and not all(are_reduced):
                 return False
             splits_terms |= any(are_reduced)
+        # This is the least work that a task can have: tiles of 1, unless their sizes are fixed.
         work = divider.work(assign, tiled_axes)
         if stage.sizes_fixed:
-            work *= math.prod(stage.tile_sizes[stage.first_column_tile :])
+            work *= math.prod(stage.tile_sizes[stage.first_column_cut :])
 
         if not splits_terms:
             if is_product and not stage.has_rows and tensor_core_architecture(assign):
@@ -214,7 +239,7 @@ class StagePlanner:
             return False
         tiled = sum(tiled_axes, ())
         depth = divider.guess_volume(tuple(a for a in assign.reduce_axes if a not in tiled))
-        return depth >= _MIN_SPLIT_DEPTH and work <= 2 * MAX_WORK
+        return depth >= _MIN_SPLIT_DEPTH and work <= _MAX_SPLIT_PRODUCT_WORK
 
     def _place_at_level(
         self, assign: Assign, division: Division, level: int, is_replicated: bool
@@ -223,10 +248,11 @@ class StagePlanner:
         tiled_axes, tile_sizes, is_product = division
         extents, stages = tuple(map(program.extents, tiled_axes)), self._levels[level]
         for stage in stages[-_MAX_STAGES_TRIED:]:
-            cut = stage.extents, stage.is_product, stage.is_replicated
             if (
-                cut == (extents, is_product, is_replicated)
-                and (is_product or not stage.sizes_fixed or list(tile_sizes) >= stage.tile_sizes)
+                stage.extents == extents
+                and stage.is_product == is_product
+                and stage.is_replicated == is_replicated
+                and (is_product or stage.has_tiles_within(tile_sizes))
                 and len(stage.members) < _MAX_UNRELATED_MEMBERS
                 and self._join(stage, assign, tiled_axes)
             ):
@@ -280,7 +306,7 @@ class StagePlanner:
         copies: _Copies,
         stores: bool,
     ) -> bool:
-        """Return whether a task of the stage could run its tile of a statement with no barrier.
+        """Return whether a task of the stage could run its share of a statement with no barrier.
 
         The copies that this takes are added to `copies`. Without `stores`, the result goes to a
         new buffer, so only the statement's reads count.
@@ -332,9 +358,9 @@ class StagePlanner:
         for assign, tiled_axes, _ in copies.values():
             work, repeats = divider.work(assign, tiled_axes), 1
             for k, axes in enumerate(tiled_axes):
-                if not axes:
+                if not axes:  # Every task along this cut computes the same elements.
                     repeats *= divider.guess(stage.tile_count(k))
-                elif stage.sizes_fixed and k >= stage.first_column_tile:
+                elif stage.sizes_fixed and k >= stage.first_column_cut:
                     work *= stage.tile_sizes[k]
             task_work += work
             is_wasteful = work > _NEGLIGIBLE_WORK and work * repeats > _MAX_REPEATS * MAX_WORK
@@ -381,9 +407,9 @@ class StagePlanner:
         stage.sizes_fixed = True
         op, axes = assign.reduce_op, assign.axes
         name = f"{assign.target.name}_{next(self._divider.serial_numbers)}"
-        split_tiles = [k for k, tiled in enumerate(tiled_axes) if tiled[0] in assign.reduce_axes]
-        part_axes = tuple(self._divider.partial_axis(k, stage.tile_count(k)) for k in split_tiles)
-        task = tuple(expr.index(stage.tile_number(k)) for k in split_tiles)
+        split_cuts = [k for k, tiled in enumerate(tiled_axes) if tiled[0] in assign.reduce_axes]
+        part_axes = tuple(self._divider.partial_axis(k, stage.tile_count(k)) for k in split_cuts)
+        task = tuple(expr.index(stage.tile_number(k)) for k in split_cuts)
         result = program.indices(axes)
 
         shape = program.extents(part_axes + axes)
@@ -400,7 +426,7 @@ class StagePlanner:
         best = Buffer(f"{name}_best", "local", INT64, program.extents(axes), holds_positions=True)
         self._defined_once.add(best)
         self.place(Assign(axes, best, result, part, TRUE, op, part_axes))
-        place = best[result] * stage.tile_sizes[split_tiles[0]] + places[best[result], *result]
+        place = best[result] * stage.tile_sizes[split_cuts[0]] + places[best[result], *result]
         self.place(replace(assign, value=place, reduce_op="", reduce_axes=()))
 
     def stages(self, live_out: Set[Buffer]) -> list[GridStage]:

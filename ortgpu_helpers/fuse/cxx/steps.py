@@ -4,6 +4,8 @@ The generated code has these variables:
 
 - `t` is the step. A launch runs the steps from `first` up to `last`.
 - Each size that grows has a variable, which is computed anew whenever `t` changes.
+- `fuel` is an argument of the kernel: the inner iterations between two checks for a stop.
+- `status` points to what the host reads after the launch (see `kernel`).
 - `left` is the fuel that metered inner loops still have (see `analysis.work`). It is negative
   once the launch must end.
 """

@@ -231,8 +231,11 @@ class Loop:
     count: Expr
     go: Expr
     body: Block
-    scatters: bool = False
-    """Whether this is no loop of the model's, but one node that works in order, like a scatter."""
+    is_within_operator: bool = False
+    """Whether it comes from one operator that must work in order, and not from a Loop or a Scan.
+
+    A scatter whose indices may repeat needs such a loop. ORT would run all of it as one node.
+    """
     growing: tuple[Growing, ...] = ()
     """The sizes that change from step to step. Only the outermost loop has any.
 

@@ -168,6 +168,7 @@ def _upper_atom(atom: sym.Atom) -> Int:
         return sym.of(atom)
     if isinstance(atom, sym.Symbol):
         assert atom.below is not None
+        # A launch binds symbols by name, and `STEP` is reserved for the outermost counter.
         return LAST if atom.name == STEP else upper_bound(atom.below - 1)
     a, b = upper_bound(atom.a), upper_bound(atom.b)
     if atom.op == "floordiv":

@@ -394,7 +394,7 @@ class ProgramBuilder:
             self.fill(buffer, LazyTensor(dtype, shape, lambda at: total.at(at) * term(at, inner)))
             after_each(counter.index, total)
         count = expr.index(counter.extent)
-        self.block.append(Loop(counter, count, TRUE, tuple(block), scatters=True))
+        self.block.append(Loop(counter, count, TRUE, tuple(block), is_within_operator=True))
         return total
 
     def check(self, shape: Shape, is_valid: Element, value: Element, fault: Fault) -> None:

@@ -12,6 +12,12 @@ at a cap, as a sliding window does. If nothing changes in pass 1, that pass is t
 
 An *induction variable* is an int64 state that adds up sizes, such as the number of tokens so far.
 Its value is guessed and proved in the same way, so that shapes may depend on it.
+
+A *pass* is one lowering of the whole stored model, which `lower` repeats until one succeeds.
+`Growth.check` asks for the next pass by raising `Restart`. The statements so far are then thrown
+away, and only the `Growth` and the `Sizes` keep what was learnt. An *observing pass* is known
+beforehand to end like that, so operators may skip all but their shapes. Pass 2 is always one. So is
+pass 1 if a state looks like a cache, and it is then repeated in full if nothing grows after all.
 """
 
 from collections.abc import Mapping, Sequence
@@ -98,7 +104,7 @@ class Growth:
         self._windows: dict[_Slot, _Window] = {}
         self._growing: dict[tuple[Int, Int, Int], Growing] = {}  # Slots that grow alike share one.
         self._not_induction: set[int] = set()  # The states that turned out not to add up sizes.
-        # A pass that is known to be a trial can skip work, so a likely cache starts with one.
+        # An observing pass is cheap, so a loop that seems to carry a cache starts with one.
         producers = (ops.source(value).producer() for value in ops.body(loop).outputs)
         self._expects_growth = any(ops.op(node) in ("Attention", "Concat") for node in producers)
 
@@ -140,9 +146,9 @@ class Growth:
         sizes.in_typical_step[counter.symbol] = min(steps_seen, 1)
         assumed = _snapshot(initial, induction)
         if steps_seen == 0:
-            sizes.is_trial = self._expects_growth
+            sizes.only_observes = self._expects_growth
         elif steps_seen == 1:
-            sizes.is_trial = True
+            sizes.only_observes = True
             assumed = {slot: sizes.resolve(self._observed[0][slot]) for slot in assumed}
         else:
             assumed = {slot: self._size(slot, first) for slot, first in assumed.items()}
@@ -180,12 +186,17 @@ class Growth:
             below = sym.symbol(f"room{number}") + 1  # The host gives each launch this capacity.
             symbol: sym.Symbol
             if first == 1 and step == 0:
+                # Such a state starts with an axis of 1, which the first step broadcasts to its
+                # lasting size. Only this kind of size may broadcast in one step and not in others.
                 symbol = BroadcastingSize(f"spread{number}", low, below=below)
             else:
                 symbol = sym.Symbol(f"g{number}", low, below=below)
             growing = self._growing[key] = Growing(symbol, first, second - step, step)
             sizes.in_typical_step[symbol] = second
-            sizes.growing_symbols[growing.at(sym.of(self._counter))] = sym.of(symbol)
+            # The body may compute this same size from the step's number, say for a Reshape. This
+            # entry lets `Sizes.in_growing_symbols` turn that formula back into the symbol.
+            formula = growing.at(sym.of(self._counter))
+            sizes.growing_symbols[formula] = sym.of(symbol)
         return sym.of(self._growing[key].symbol)
 
     def _in_step(self, x: Int, t: Int) -> Int:
@@ -263,7 +274,7 @@ class Growth:
         if is_changing:
             self._observed.append(observed)
         self._expects_growth = False
-        if is_changing or sizes.is_trial:
+        if is_changing or sizes.only_observes:
             raise Restart
 
     def _differ(self, old: Int, new: Int) -> bool:

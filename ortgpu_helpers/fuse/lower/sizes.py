@@ -82,17 +82,20 @@ class Sizes:
         """Each `(size, low, high)` that the host must check for every step, and why."""
         self.must_restart = False
         """Something was learnt in this pass, which goes on only to learn more."""
-        self.is_trial = False
-        """This pass only serves to see how the states grow."""
+        self.only_observes = False
+        """This is an observing pass: it serves only to see how the states grow. See `growth`."""
         self.in_typical_step: dict[sym.Symbol, Int] = {}
         """The symbols that change from step to step, each with its value in a typical step."""
         self.growing_symbols: dict[Int, Int] = {}
-        """The symbol of each growing size, by its formula in the step's number."""
+        """The symbol of each growing size, by its formula in the step's number.
+
+        `Growth` fills it, and `in_growing_symbols` reads it.
+        """
 
     @property
     def is_throwaway(self) -> bool:
         """Whether this pass's program will be discarded."""
-        return self.must_restart or self.is_trial
+        return self.must_restart or self.only_observes
 
     @property
     def signature(self) -> Signature:

@@ -13,6 +13,9 @@ another, so a back end can give each head its own threads.
 
 A split is described by its *strides*, which are 768 and 64 here, and gives *factors*, here 3, 12
 and 64. All members of an axis class (see `analysis.axis_classes`) are split alike.
+
+An index is *remapped* if it is anything but one whole axis, as `768 + 64*head + d` is. It joins no
+class, so strides must be passed across it, between the dimension and the axes that it sums.
 """
 
 import math

@@ -72,7 +72,7 @@ def _carried_buffers(block: Block) -> set[Buffer]:
     writes = Counter(program.writes(block))
     carried: set[Buffer] = set()
     for loop in program.walk(block):
-        if isinstance(loop, Loop) and not loop.scatters:
+        if isinstance(loop, Loop) and not loop.is_within_operator:
             inside = Counter(program.writes(loop.body))
             carried.update(buffer for buffer, count in inside.items() if count < writes[buffer])
     return carried

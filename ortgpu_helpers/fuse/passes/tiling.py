@@ -49,10 +49,10 @@ class Tile(NamedTuple):
 
 
 TiledAxes: TypeAlias = tuple[Axes, ...]
-"""For each tile, the axes of one statement that it is cut from.
+"""For each `Tile` of the narrowed code, the axes of one statement that it is cut from.
 
-Several axes count as one, in row-major order. None at all means that every tile repeats the
-statement.
+Narrowed code has one `Tile` for each direction in which the work is cut. Several axes count as one,
+in row-major order. None at all means that the statement is repeated in that direction.
 """
 TiledDims: TypeAlias = tuple[tuple[int, ...], ...]
 """For each tile, the dimensions of one buffer that it is cut from."""
@@ -152,6 +152,11 @@ class TiledAxis:
     count: Int
     capacity: Int
     """The largest value that `count` can have."""
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether there may be several tiles. If not, the only one starts at 0 and is the axis."""
+        return self.start != 0
 
 
 class Widener:
@@ -266,9 +271,10 @@ class Widener:
         return replace(statement, target=target.buffer, at=target.args)
 
 
-def group_rows(row: Program, last: Axis, size: int, count: Int) -> tuple[Axis, Widener]:
-    """Plan code that handles `count` neighbouring rows along `last`, in groups of `size`.
+def group_rows(row: Program, last: Axis, *, size: int, count: Int) -> tuple[Axis, Widener]:
+    """Plan code that handles a group of neighbouring rows along the axis `last`.
 
+    A full group has `size` rows. The current group has `count`, as the last may be short.
     Return the axis that numbers the groups, and the widener for the program of one row.
     """
     groups = Axis.named(last.symbol.name, sym.ceildiv(last.extent, size))

@@ -139,7 +139,11 @@ class _Solver:
             state.facts.give_up()
 
     def _solve_later_iterations(self) -> None:
-        """Start from what the first iteration returns, and widen that until it is inductive."""
+        """Start from what the first iteration returns, and widen that until it is inductive.
+
+        This ends at most one pass after `_give_up`. A state is then either invariant or has no
+        shape, and `StateFacts.check` refutes neither.
+        """
         analysis = self._analysis
         for state in self.states:
             state.facts.assumed = analysis.seen_from_outside(

@@ -27,7 +27,7 @@ from ..facts import Fact
 END = 2**63 - 1
 """An end for Slice that lies past any axis."""
 
-UNNAMED = "ortgpu"
+PLACEHOLDER_NAME = "ortgpu"
 """The placeholder that every new value has for a name, until `names.make_unique` runs."""
 
 # How many earlier values are searched for one that holds an expression. A symbol has no other
@@ -45,7 +45,7 @@ Size = Int | ir.Value
 
 def new_value() -> ir.Value:
     """Return a value with a placeholder name, which `names.make_unique` will make unique."""
-    return ir.Value(name=UNNAMED)
+    return ir.Value(name=PLACEHOLDER_NAME)
 
 
 class Builder:

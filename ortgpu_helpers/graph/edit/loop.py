@@ -14,7 +14,7 @@ import onnx_ir as ir
 from .. import ops
 from ..analysis import Analysis
 from ..facts import Fact
-from .build import UNNAMED, Builder, new_value
+from .build import PLACEHOLDER_NAME, Builder, new_value
 
 # These attributes of a Scan have one entry for each scan output.
 _SCAN_OUTPUT_ATTRIBUTES = ("scan_output_axes", "scan_output_directions")
@@ -30,16 +30,20 @@ def loops(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def complete(node: ir.Node) -> int:
-    """Give a Loop, Scan or If the inputs and outputs that it omits. Return how many it named."""
+    """Give a Loop, Scan or If the inputs and outputs that it omits.
+
+    ONNX marks an omitted output by an empty name. Each such output gets the placeholder name, and
+    so becomes a real value that nothing reads. Return how many there were.
+    """
     output_count = len(ops.subgraphs(node)[0].outputs)
     if ops.op(node) == "Loop":
         node.resize_inputs(max(len(node.inputs), 2))  # the trip count and the condition
         output_count -= 1  # The body's condition is not an output of the node.
     node.resize_outputs(max(output_count, len(node.outputs)))
-    unnamed = [value for value in node.outputs if not value.name]
-    for value in unnamed:
-        value.name = UNNAMED
-    return len(unnamed)
+    omitted = [value for value in node.outputs if not value.name]
+    for value in omitted:
+        value.name = PLACEHOLDER_NAME
+    return len(omitted)
 
 
 # Redirecting values
@@ -59,12 +63,12 @@ def replace(analysis: Analysis, old: ir.Value, new: ir.Value) -> None:
     If `old` is an output of its graph, that output keeps its name and its declaration.
     """
     graph = old.graph
-    if new.name == UNNAMED and new.shape is None and loses_rank(analysis, old, new):
+    if new.name == PLACEHOLDER_NAME and new.shape is None and loses_rank(analysis, old, new):
         new.type, new.shape = old.type, old.shape
     if old.is_graph_output() and graph is not None:
         output = _as_output_of(analysis, graph, new)
         output.name = old.name
-        old.name = UNNAMED
+        old.name = PLACEHOLDER_NAME
         output.type, output.shape, output.doc_string = old.type, old.shape, old.doc_string
         output.metadata_props.update(old.metadata_props)
         ops.swap_output(old, output)
@@ -144,7 +148,7 @@ def export(analysis: Analysis, graph: ir.Graph, value: ir.Value) -> ir.Value:
 # Adding and removing inputs and outputs
 
 
-def choose(
+def add_empty_if(
     build: Builder, condition: ir.Value | None, *names: str
 ) -> tuple[ir.Node, ir.Graph, ir.Graph]:
     """Add an If with no outputs. Return it and its two empty branches, which take `names`."""
@@ -159,7 +163,7 @@ def choose(
 def add_output(node: ir.Node) -> ir.Value:
     """Append an output to a node, and return it. The caller extends the subgraphs to match."""
     node.resize_outputs(len(node.outputs) + 1)
-    node.outputs[-1].name = UNNAMED
+    node.outputs[-1].name = PLACEHOLDER_NAME
     return node.outputs[-1]
 
 

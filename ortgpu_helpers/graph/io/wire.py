@@ -152,6 +152,7 @@ def fill(model: bytes, data: Data) -> list[Piece]:
 
 def demote_outputs(model: mmap.mmap, names: Collection[str]) -> None:
     """Turn these outputs of the main graph into `value_info`, by changing their tags in place."""
+    # Both field numbers are below 16, for which protobuf writes a tag of one byte.
     (value_info_tag,) = _tag(GraphProto.VALUE_INFO_FIELD_NUMBER)
     for graph in fields(model, 0, len(model)):
         if graph.number != ModelProto.GRAPH_FIELD_NUMBER:
@@ -206,12 +207,12 @@ def _without_data(data: Data, start: int, end: int) -> list[Piece] | None:
         if field.number in _DESCRIPTIVE_FIELDS:
             description.append(data[field.start : field.end])
             if field.number == TensorProto.DATA_TYPE_FIELD_NUMBER:
-                element_type = data[field.content]
+                element_type, _ = _read_varint(data, field.content)
         elif holds_elements and elements is None:
             elements = field
         elif field.number != TensorProto.DATA_LOCATION_FIELD_NUMBER:
             return None  # Its elements are varints, strings, or in several pieces.
-        elif data[field.content] != TensorProto.DEFAULT:
+        elif _read_varint(data, field.content)[0] != TensorProto.DEFAULT:
             return None  # It is external already.
     if elements is None or element_type == TensorProto.STRING:
         return None

@@ -16,7 +16,8 @@ That branch then runs a *spare* copy of the Scan, with Transpose nodes in place 
                                    f, t = Scan(s, Transpose(x))
                                    y = Transpose(t)
 
-`emptiness` works out which sizes the guard has to test.
+`emptiness` works out which sizes the guard has to test. `pieces` gives the shapes of the empty
+outputs, by a `DryRun` of a few nodes where no rule tells them.
 """
 
 from __future__ import annotations
@@ -123,7 +124,7 @@ def _move_into_if(build: Builder, scan: ir.Node, sizes: Sequence[ir.Value]) -> i
     Returns the other branch, which the caller must fill and pass to `_set_outputs`.
     """
     condition = build.fold("And", [build.cast(size, ir.DataType.BOOL) for size in sizes])
-    if_node, scan_branch, empty_branch = loop.choose(build, condition, ops.GUARDED, ops.EMPTY)
+    if_node, scan_branch, empty_branch = loop.add_empty_if(build, condition, ops.GUARDED, ops.EMPTY)
     if_node.resize_outputs(len(scan.outputs))
     for inner, outer in zip(scan.outputs, if_node.outputs, strict=True):
         build.analysis.facts[outer] = build.analysis[inner]
@@ -152,7 +153,8 @@ def _skip_if_empty(
 ) -> None:
     """Guard a Scan so that it is skipped if its length or one of `sizes` is 0.
 
-    If it is skipped though it has steps, the model fails unless each pair in `assumed_equal` is.
+    `assumed_equal` has the pairs of sizes that must be equal for the empty results to be right. If
+    a Scan that has steps is skipped, the guard checks each pair, and fails the run if one differs.
     """
     ports, layout, build = ops.Ports(scan), ops.ScanLayout.of(scan), Builder.before(analysis, scan)
     lengths = _lengths(build, scan)
@@ -181,7 +183,10 @@ def _checked_length(build: Builder, length: ir.Value, difference: Int) -> ir.Val
     zero = build.op("Gather", build.constant([0]), index)
     gather = zero.producer()
     assert gather is not None
-    gather.name = "Input sizes of one name must be equal where one is 0"
+    gather.name = (
+        "Two input dimensions are declared with the same name, but differ in this run. "
+        "For a Scan over an empty tensor, sizes of one name must be equal"
+    )
     return build.op("Add", length, zero)
 
 
@@ -194,15 +199,15 @@ def _empty_scan_output(
     sizes = [size or 0 for size in piece_sizes or ()]
     has_unknown_sizes = piece_sizes is None or None in piece_sizes
     may_have_no_steps = not sym.le(1, analysis.loops[scan].trips)
-    trial = None
+    dry_run = None
     if has_unknown_sizes and may_have_no_steps and analysis[piece].dtype is not None:
-        trial = pieces.Trial.of(analysis, scan, piece)
-    if trial is None:
+        dry_run = pieces.DryRun.of(analysis, scan, piece)
+    if dry_run is None:
         sizes.insert(axis % (len(sizes) + 1), length)
         return _empty_tensor(build, piece, sizes)
 
     # The piece's rank is not known here, so a negative axis has to stay counted from the end.
-    shape = trial.shape(build, length, build.sizes(sizes))
+    shape = dry_run.shape(build, length, build.sizes(sizes))
     if axis == -1:
         split = END
     elif axis < 0:

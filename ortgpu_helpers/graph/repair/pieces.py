@@ -4,7 +4,8 @@ After no iterations a scan output should have the shape [0, *piece shape], thoug
 made. `zero_trip` and `empty_scan` both need that shape. It comes from three places, best first:
 
 1. The analysis, where it knows a size in terms of values from outside the loop.
-2. A `Trial`, where the analysis has no rule for some operator.
+2. A `DryRun`, where the analysis has no rule for some operator. It is a copy of the last few nodes
+   before the piece, which the model runs on tensors of ones just to measure the result.
 3. The model's declaration.
 """
 
@@ -29,9 +30,9 @@ Declared: TypeAlias = Mapping[ir.Value, ir.Shape | None]
 """The pieces' shapes as the model declared them, true or not."""
 
 _Recipe: TypeAlias = Callable[[Builder], ir.Value]
-"""Builds a trial's stand-in for one value of the body."""
+"""Builds a dry run's stand-in for one value of the body."""
 
-_MAX_TRIAL_NODES = 100  # Nodes that one trial may copy. This bounds how much the model grows.
+_MAX_DRY_RUN_NODES = 100  # Nodes that one dry run may copy. This bounds how much the model grows.
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 _TAKES_ANY_INTEGERS = ("Cast", "DequantizeLinear", "Identity", "Squeeze", "Transpose", "Unsqueeze")
@@ -62,7 +63,7 @@ def sizes(
     return result
 
 
-class Trial:
+class DryRun:
     """Gets a piece's shape from ORT's own kernels, by running the last nodes before the piece.
 
     The nodes are copied into an If that runs only when the loop has no iterations. Tensors of ones
@@ -71,7 +72,7 @@ class Trial:
         if trips == 0:
             shape = Shape(Op(ones(shape of f(x[i])), w))
 
-    The constructor only plans the trial, and changes nothing. `shape` then builds it.
+    The constructor only plans the dry run, and changes nothing. `shape` then builds it.
     """
 
     def __init__(self, analysis: Analysis, loop_node: ir.Node, piece: ir.Value) -> None:
@@ -90,24 +91,24 @@ class Trial:
         self._plan(piece)
 
     @classmethod
-    def of(cls, analysis: Analysis, loop_node: ir.Node, piece: ir.Value) -> Trial | None:
-        """Plan a trial, or return None if the data could decide the shape or make it fail."""
+    def of(cls, analysis: Analysis, loop_node: ir.Node, piece: ir.Value) -> DryRun | None:
+        """Plan a dry run, or return None if the data could decide the shape or make it fail."""
         try:
             return cls(analysis, loop_node, piece)
         except ops.Unknown:
             return None
 
     def shape(self, build: Builder, length: ir.Value, otherwise: ir.Value) -> ir.Value:
-        """Build the trial, and return the shape that it finds.
+        """Build the dry run, and return the shape that it finds.
 
-        The result is `otherwise` unless `length` is 0 and none of the trial's inputs is empty.
+        The result is `otherwise` unless `length` is 0 and none of the dry run's inputs is empty.
         """
         analysis = self._analysis
         # This Identity gives the result, whether or not the If before it can be built.
         result = ir.node("Identity", [otherwise], outputs=[new_value()], name="")
         build.add(result)
-        if_node, then_branch, else_branch = loop.choose(
-            Builder.before(analysis, result), None, "trial", "no_trial"
+        if_node, then_branch, else_branch = loop.add_empty_if(
+            Builder.before(analysis, result), None, "dry_run", "no_dry_run"
         )
         before = Builder(analysis, build.graph, if_node, self._loop)
         inside = Builder(analysis, then_branch, None, self._loop)
@@ -167,7 +168,7 @@ class Trial:
         """Plan to copy the node that makes a value. Raises `ops.Unknown` if that is not safe."""
         node = value.producer()
         self._copied_nodes += 1
-        is_too_many = self._copied_nodes > _MAX_TRIAL_NODES
+        is_too_many = self._copied_nodes > _MAX_DRY_RUN_NODES
         if node is None or node.domain not in ops.ORT_DOMAINS or is_too_many:
             raise ops.Unknown("it is not made by a few of ORT's operators")
         indices = [x for x in node.inputs if self._analysis[x].dtype in _INDEX_TYPES]
@@ -199,7 +200,7 @@ class Trial:
                 answer = tensor.size <= facts.MAX_LISTED_ELEMENTS
             elif self._is_invariant(self._analysis[value].values):
                 answer = True
-            elif node is None or value.graph is not self._body or depth > _MAX_TRIAL_NODES:
+            elif node is None or value.graph is not self._body or depth > _MAX_DRY_RUN_NODES:
                 answer = False
             elif ops.op(node) in ("Shape", "Size"):
                 answer = True
@@ -213,8 +214,8 @@ class Trial:
     def _ones(self, dtype: ir.DataType | None, shape: Shape, build: Builder) -> ir.Value:
         """Build a tensor of ones.
 
-        The length is 0 whenever the trial runs. Adding it keeps the shape from being constant, as
-        ORT would then run the trial while it loads the model.
+        The length is 0 whenever the dry run runs. Adding it keeps the shape from being constant, as
+        ORT would then run the dry run while it loads the model.
         """
         return build.filled(1, dtype, build.op("Add", build.sizes(shape), self._length))
 

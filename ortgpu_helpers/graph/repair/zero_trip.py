@@ -80,9 +80,9 @@ def _with_piece_shape(
 
     if piece_sizes is not None and None not in piece_sizes:
         return result
-    trial = pieces.Trial.of(analysis, loop_node, piece)
-    if trial is None:
+    dry_run = pieces.DryRun.of(analysis, loop_node, piece)
+    if dry_run is None:
         return result
     length = after.length(output, 0)
     sizes_so_far = after.slice(after.op("Shape", result), 0, 1, END)
-    return after.reshape_as(result, [length, trial.shape(after, length, sizes_so_far)])
+    return after.reshape_as(result, [length, dry_run.shape(after, length, sizes_so_far)])

@@ -15,7 +15,7 @@ it moves what was added to an *archive*, which is a list with one tensor for eac
                                         y = join(archive + s)
 
 The state keeps as much of its end as the body reads, which is called its *reach*. The old loop's
-scan outputs are archived block by block too.
+scan outputs are archived block by block too. `chain` finds what each iteration adds to a state.
 """
 
 from __future__ import annotations
@@ -115,9 +115,9 @@ def _describe_growth(
     is_list, dtype = analysis[state.initial].sequence, analysis[state.initial].dtype
     tracer = list_tracer_of(analysis) if is_list else concat.tracer_of(analysis, state)
     link = tracer.trace_state(loop_node, state)
-    if link is None or not link.links:
+    if link is None or not link.body_chain:
         return None
-    uses, pieces = tracer.readers(), list(chain.pieces(link.links))
+    uses, pieces = tracer.readers(), list(chain.pieces(link.body_chain))
     origin = ops.source(state.initial)
     if origin.is_graph_input() and analysis.owner(origin.graph) is not None:
         raise ops.Unknown("an outer loop carries it")
@@ -287,7 +287,9 @@ def _nest_in_outer_loop(
     for scan_output, blocks in zip(ports.stacks, scan_archives, strict=True):
         loop.replace(analysis, scan_output, after.op("ConcatFromSequence", blocks.final, axis=0))
 
-    # Move the loop in. On a GPU its condition cannot also be a state, so an And makes a copy.
+    # Move the loop in. `running` is the first value of its last state, and also its condition.
+    # ORT's GPU Loop wants a state on the device and its condition on the host, and keeps a body's
+    # input in only one of the two. So the condition is a copy, which `And(x, x)` makes.
     running = states[-1].current
     block_condition = inside.op("And", running, running)
     block_trips = block_size if remaining is None else inside.op("Min", remaining, block_size)
@@ -385,7 +387,7 @@ def _archive_pieces(
     analysis, reach = build.analysis, growth.reach
     excess = build.op("Sub", build.op("SequenceLength", pieces), build.constant(reach))
     has_excess = build.op("Greater", excess, build.constant(0))
-    if_node, then_branch, else_branch = loop.choose(build, has_excess, "some", "none")
+    if_node, then_branch, else_branch = loop.add_empty_if(build, has_excess, "some", "none")
 
     then = Builder.at_end(analysis, then_branch)
     last_pieces = [then.op("SequenceAt", pieces, then.constant(k)) for k in range(-reach, 0)]

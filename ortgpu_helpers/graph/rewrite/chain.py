@@ -39,7 +39,8 @@ class LoopLink:
     node: ir.Node
     current: ir.Value
     """The state as it enters the body."""
-    links: list[Link]
+    body_chain: list[Link]
+    """What one iteration adds. It is empty if the state only passes through."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +162,7 @@ class Tracer:
         self._chain_uses.add((node, ports.first_input + k))
         if loop_link is None:
             return None
-        return state.initial, [loop_link] if loop_link.links else []
+        return state.initial, [loop_link] if loop_link.body_chain else []
 
 
 def pieces(links: Sequence[Link]) -> Iterator[Piece]:
@@ -170,7 +171,7 @@ def pieces(links: Sequence[Link]) -> Iterator[Piece]:
         if isinstance(link, Piece):
             yield link
         elif isinstance(link, LoopLink):
-            yield from pieces(link.links)
+            yield from pieces(link.body_chain)
         else:
             for branch in link.branches:
                 yield from pieces(branch)

@@ -101,9 +101,9 @@ def collect(analysis: Analysis, loop_node: ir.Node, state: ops.Carried) -> str |
         return None  # A Scan's state cannot change its shape.
     tracer = tracer_of(analysis, state)
     link = tracer.trace_state(loop_node, state)
-    if link is None or not link.links or not ops.is_used(state.final):
+    if link is None or not link.body_chain or not ops.is_used(state.final):
         return None
-    side, *other_sides = {piece.position for piece in chain.pieces(link.links)}
+    side, *other_sides = {piece.position for piece in chain.pieces(link.body_chain)}
     if other_sides:
         raise ops.Unknown("it grows on several sides")
     axis, at_front = side
@@ -112,7 +112,7 @@ def collect(analysis: Analysis, loop_node: ir.Node, state: ops.Carried) -> str |
     uses = tracer.readers()
     reaches = {reader: reach_of(analysis, loop_node, reader, axis) for reader, _ in uses}
     is_read_as_data = all(input_index == 0 for _, input_index in uses)
-    if reaches and (at_front or not is_read_as_data or not chain.is_one_piece(link.links)):
+    if reaches and (at_front or not is_read_as_data or not chain.is_one_piece(link.body_chain)):
         raise ops.Unknown("the body reads it")
 
     after = Builder.after(analysis, loop_node)
@@ -122,7 +122,7 @@ def collect(analysis: Analysis, loop_node: ir.Node, state: ops.Carried) -> str |
     parts = [added, state.initial] if at_front else [state.initial, added]
     loop.replace(analysis, state.final, after.concat(parts, axis))
     if reaches:
-        piece = stacking.added_piece(analysis, link.links)
+        piece = stacking.added_piece(analysis, link.body_chain)
         _carry_window(analysis, loop_node, state.initial, piece, axis, reaches, tracer)
     return f"the tensor that it grows on axis {axis} is now a scan output"
 

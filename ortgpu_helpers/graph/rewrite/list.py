@@ -195,7 +195,7 @@ def _find_lookbacks(
     tracer.trace_state(link.node, ports.state(ports.currents.index(link.current)))
     distances = {}
     for reader, _ in tracer.readers():
-        appends_one_piece = chain.is_one_piece(link.links) and _end_of(link) is _End.BACK
+        appends_one_piece = chain.is_one_piece(link.body_chain) and _end_of(link) is _End.BACK
         from_end = _places_from_end(analysis, reader) if appends_one_piece else None
         if from_end is None:
             raise ops.Unknown(f"the body reads more than its last pieces, by {reader.op_type}")
@@ -225,7 +225,7 @@ def _replace_lookbacks(analysis: Analysis, link: LoopLink, lookbacks: _Lookbacks
     """Have the body read its last few pieces from new states, and not from the list."""
     if not lookbacks.distances:
         return
-    piece = stacking.added_piece(analysis, link.links)
+    piece = stacking.added_piece(analysis, link.body_chain)
     history = stacking.carry_history(analysis, link.node, piece, lookbacks.initials)
     for reader, distance in lookbacks.distances.items():
         loop.replace(analysis, reader.outputs[0], history[distance])

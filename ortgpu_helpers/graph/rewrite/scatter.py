@@ -58,21 +58,23 @@ def collect(analysis: Analysis, loop_node: ir.Node, state: ops.Carried) -> str |
     """
     tracer = Tracer(partial(_recognise_scatter, analysis))
     traced = tracer.trace_state(loop_node, state)
-    if traced is None or not traced.links:
+    if traced is None or not traced.body_chain:
         return None
     # An iteration may write several times, and each write gets a scan output of its own.
-    writes = [_moving_write(analysis, loop_node, link) for link in traced.links]
+    writes = [_moving_write(analysis, loop_node, link) for link in traced.body_chain]
     if not all(a.write.is_disjoint_from(b.write) for a, b in itertools.combinations(writes, 2)):
         raise ops.Unknown("its writes may overlap")
     loop_links = [
         LoopLink(loop_node, traced.current, [_with_one_shape(analysis, link)])
-        for link in traced.links
+        for link in traced.body_chain
     ]
     shape = analysis.shape(state.initial)
     for link in loop_links:
         stacking.check_stackable(analysis, link, allow_gaps=False)
     uses = tracer.readers()
-    if uses and not (chain.is_one_piece(traced.links) and _fills_a_slice(writes[0].write, shape)):
+    if uses and not (
+        chain.is_one_piece(traced.body_chain) and _fills_a_slice(writes[0].write, shape)
+    ):
         raise ops.Unknown("the body reads it")
     ages = {use[0]: _age_of_read(analysis, loop_node, tracer, use, writes[0]) for use in uses}
 
@@ -83,7 +85,7 @@ def collect(analysis: Analysis, loop_node: ir.Node, state: ops.Carried) -> str |
             stacked = after.slice(stacked, 0, 0, sym.maximum(shape[moving.axis] - moving.first, 0))
         buffer = _write_stacked(after, buffer, stacked, moving, shape)
     if ages:
-        (piece,) = chain.pieces(traced.links)
+        (piece,) = chain.pieces(traced.body_chain)
         _replace_with_history(analysis, loop_node, state, buffer, piece, writes[0], ages)
     else:
         loop.replace(analysis, state.final, buffer)

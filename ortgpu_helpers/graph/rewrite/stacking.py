@@ -51,12 +51,12 @@ def check_stackable(
     one piece of the loop round it, so there every iteration must add the same number.
     """
     body = ops.body(link.node)
-    values = [link.current, *(piece.value for piece in chain.pieces(link.links))]
+    values = [link.current, *(piece.value for piece in chain.pieces(link.body_chain))]
     if any(analysis[value].dtype == ir.DataType.STRING for value in values):
         raise ops.Unknown("it holds strings")
 
-    if chain.adds_at_most_one(link.links):
-        added = _count_added(analysis, link.links)
+    if chain.adds_at_most_one(link.body_chain):
+        added = _count_added(analysis, link.body_chain)
         if added == 1:
             return
         may_skip = _only_last_skips(analysis, link.node, added) or (
@@ -64,10 +64,10 @@ def check_stackable(
         )
         if nested or not may_skip:
             raise ops.Unknown("some iterations add nothing to it")
-        _check_one_shape(analysis, link.links, body)
+        _check_one_shape(analysis, link.body_chain, body)
         return
 
-    for inner in link.links:
+    for inner in link.body_chain:
         if isinstance(inner, LoopLink):
             check_stackable(analysis, inner, nested=True)
             if analysis.varies(analysis.loops[inner.node].trips, body):
@@ -78,7 +78,7 @@ def check_stackable(
 
 def check_one_size(analysis: Analysis, link: LoopLink, axis: int) -> None:
     """Raise `ops.Unknown` unless all pieces have one size on `axis`, in every iteration."""
-    shapes = [analysis.shape(piece.value) for piece in chain.pieces(link.links)]
+    shapes = [analysis.shape(piece.value) for piece in chain.pieces(link.body_chain)]
     size, *others = {shape[ops.axis(axis, len(shape))] for shape in shapes}
     if others or analysis.varies(size, ops.body(link.node)):
         raise ops.Unknown(f"its pieces are not proved to have one size on axis {axis}")
@@ -127,7 +127,7 @@ def _blanks_are_cheap(analysis: Analysis, link: LoopLink) -> bool:
     )
     return is_short and all(
         small_sizes(analysis[piece.value].shape, _MAX_BLANK_ELEMENTS) is not None
-        for piece in chain.pieces(link.links)
+        for piece in chain.pieces(link.body_chain)
     )
 
 
@@ -137,16 +137,16 @@ def stack(analysis: Analysis, link: LoopLink, after: Builder) -> ir.Value:
     `after` must add its nodes after the loop.
     """
     inside = Builder.at_end(analysis, ops.body(link.node))
-    if chain.adds_at_most_one(link.links):
-        stacked = loop.add_scan_output(analysis, link.node, added_piece(analysis, link.links))
-        if _count_added(analysis, link.links) == 1:
+    if chain.adds_at_most_one(link.body_chain):
+        stacked = loop.add_scan_output(analysis, link.node, added_piece(analysis, link.body_chain))
+        if _count_added(analysis, link.body_chain) == 1:
             return stacked
-        flags = loop.add_scan_output(analysis, link.node, _added_flag(inside, link.links))
+        flags = loop.add_scan_output(analysis, link.node, _added_flag(inside, link.body_chain))
         return _drop_blanks(after, stacked, flags)
 
     # An iteration adds several pieces. It outputs them stacked, and the two axes are then merged.
     parts = []
-    for inner in link.links:
+    for inner in link.body_chain:
         if isinstance(inner, LoopLink):
             parts.append(stack(analysis, inner, inside))
         else:

@@ -1,4 +1,7 @@
-"""Describes a move from one source as a list of axes, and simplifies that list."""
+"""Describes a move from one source as a list of axes, and simplifies that list.
+
+The package's docstring defines widths, runs and steps.
+"""
 
 from collections.abc import Iterable, Sequence
 from math import gcd, prod

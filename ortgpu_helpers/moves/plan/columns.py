@@ -3,6 +3,8 @@
 The output is a matrix of items. A block takes a *window* of its columns, and goes down that window
 in *passes* of a few rows, with one thread for each item of a pass. The rows that one block covers
 are a *band*.
+
+The package's docstring defines widths, runs and steps.
 """
 
 import struct

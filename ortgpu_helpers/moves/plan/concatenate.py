@@ -4,6 +4,8 @@ The output is seen as a matrix of bytes: the axes before the joined one number i
 input fills some of its columns. An input is itself a `Matrix` if its part of each row is contiguous
 and those parts are evenly spaced. Consecutive matrices share launches, whatever their sizes. Any
 other input is *strided*, and shares a launch only with neighbours that have exactly its layout.
+
+The package's docstring defines widths, runs and steps.
 """
 
 from collections.abc import Callable, Sequence

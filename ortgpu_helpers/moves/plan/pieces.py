@@ -3,6 +3,8 @@
 A *piece* is a run that is contiguous in both the source and the output. The kernel cuts each piece
 into *chunks* of a fixed size, and gives each chunk to one warp. It accepts any alignment. In a
 *uniform* launch all pieces have the same size, and in a *ragged* one each input has its own size.
+
+The package's docstring defines widths, runs and steps.
 """
 
 import struct

@@ -2,6 +2,8 @@
 
 That kernel walks the output one item at a time, and computes each item's source from its index. It
 calls the items units. It can do any move, but it is fast only if the inner axis stays in place.
+
+The package's docstring defines widths, runs and steps.
 """
 
 import struct

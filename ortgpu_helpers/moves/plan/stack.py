@@ -1,6 +1,8 @@
 """Takes the count, size and alignment of a stack's inputs, and gives its steps.
 
 A stack lays equal, contiguous inputs end to end. Long inputs go to `pieces`, and short to `rows`.
+
+The package's docstring defines widths, runs and steps.
 """
 
 from functools import lru_cache

@@ -3,6 +3,8 @@
 The kernel does out[x][y] = in[y][x], where x is contiguous in the source and y in the output. Each
 of x and y is a *group* of up to three axes that follow one another on that side, so that short axes
 can fill a tile together. The other axes are the *batch*.
+
+The package's docstring defines widths, runs and steps.
 """
 
 import struct

@@ -1,6 +1,8 @@
 """Takes a transpose, or any other move from one strided source, and gives its steps.
 
-`move` holds the rules that pick the kernel family.
+`move` holds the rules that pick the kernel family. It first merges neighbouring elements into the
+widest *items* that stay aligned. The *width* is the bytes of one such item, from 1 to 16. The
+package's docstring defines families, runs and steps.
 """
 
 from collections.abc import Iterable

@@ -3,6 +3,8 @@
 Each function takes a width, a table size or both, and gives the source text, compiler options and
 entry of a kernel. Shapes are run-time parameters, so the set of kernels is finite. A compiled model
 relies on that, and stores the kernels that the last three functions list.
+
+The package's docstring defines widths, runs and steps.
 """
 
 import sys

@@ -7,6 +7,8 @@
 //   ortgpu_span     launches one span; `ortgpu_resume` comes between two spans
 //   ortgpu_deliver  copies an output to ONNX Runtime's (ORT's) tensor, if the kernels did not write it there
 //   ortgpu_end      frees the scratch
+//
+// A span is the steps that one plan launches. run.h defines plans, places, areas and the table of addresses.
 #include <string.h>
 #include <time.h>
 
@@ -131,7 +133,8 @@ EXPORT Error ortgpu_begin(struct Run* run) {
   return NULL;
 }
 
-// Gives a span new scratch areas, but keeps HELD once the run has it.
+// Gives a span new scratch areas. HELD is allocated only once: every span writes its part of the same outputs there,
+// and they are delivered only when the loop has ended.
 static Error allocate_areas(struct Run* run, const struct Plan* plan) {
   for (size_t k = 0; k < SCRATCH_AREAS; k++) {
     const size_t area = FIRST_SCRATCH_AREA + k;
@@ -245,13 +248,19 @@ EXPORT void ortgpu_end(struct Run* run) {
 
 // A whole run, without Python
 
+// Python must act first if Ctrl-C has been pressed and its handler has yet to run (`ortgpu_presses`, counted in
+// interrupt.c), or if some run has been told to stop (`ortgpu_abandoned`), as only Python knows which run that is.
 static bool can_start_without_python(const struct Plan* plan) {
   if (plan->refused || plan->watched) return false;
   const bool needs_packing = plan->packed && !*plan->packed;
   return !needs_packing && !ortgpu_presses && !ortgpu_abandoned;
 }
 
-// Call this after the first span.
+// Call this after the first span. Python must take over in four cases:
+// - the loop has steps left;
+// - the outputs' shapes do not follow from the number of steps by `shape_after` (the plan's `foresees` is 0);
+// - a check in the kernels has failed, and needs its error message (`fault`);
+// - an inner loop used up the iterations that the launch allowed it, so the span has no result (`starved`).
 static bool can_finish_without_python(const struct Run* run, const struct Plan* plan) {
   const bool has_ended = plan->complete || (plan->stops && !run->status.go);
   return has_ended && plan->foresees && !run->status.fault && !run->status.starved;

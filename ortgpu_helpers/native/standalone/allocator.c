@@ -43,13 +43,18 @@ struct Pool {
 // The allocator's fields. The twin is `Allocator` in ort/capi/fields.py, and ort/standalone/allocator.py fills it.
 struct Allocator {
   const struct Link* link;
-  // Python releases cached memory, and tries once more to allocate a block. It throws if that fails too.
+  // Python releases cached memory, and tries once more to allocate a block. It never returns 0: if Python fails too,
+  // the gate (gate.c) throws std::bad_alloc once Python has returned, as ORT expects of an allocator. That C++
+  // exception unwinds through the C frames here to ORT and runs no clean-up, so hold no lock across this call.
   word (*retry_allocation)(void* self, size_t size);
   // Python gives a block back to the device.
   void (*free_block)(void* self, word address);
   struct Pool* pool;
 };
 
+// OrtAllocator.Alloc is not told of a stream. So `allocate_from_session` in run/scratch.c sets this round its call of
+// ORT's allocator, and `ortgpu_allocate` reads it if that allocator is ours. The caller then finds `was_read` set, and
+// so knows that the block is ordered on its stream.
 _Thread_local struct StreamHint* stream_hint;
 
 static int compare_addresses(const void* a, const void* b) {

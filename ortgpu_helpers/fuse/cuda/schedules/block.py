@@ -175,7 +175,7 @@ class EightRowSchedule(BlockSchedule):
         ):
             raise NotFusable("it has no product for tensor cores")
         self._grouped_extent = axes[-1].extent
-        groups, widener = group_rows(row, axes[-1], ROWS, self._LAST_ROW + 1)
+        groups, widener = group_rows(row, axes[-1], size=ROWS, count=self._LAST_ROW + 1)
         return (*axes[:-1], groups), widener.widen_program(row)
 
     @property

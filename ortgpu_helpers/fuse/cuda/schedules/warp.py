@@ -12,6 +12,7 @@ becomes, for each lane,
     if lane == 0: y[t] = sum
 
 So values may cross that axis only in a reduction. The rest is the thread schedule's code.
+`analysis.axis_classes` defines the classes and the remapped indices by which that is checked.
 """
 
 from collections.abc import Set
@@ -114,12 +115,17 @@ class WarpSchedule(ThreadSchedule):
         count = floor_power_of_two(min(fitting, _MAX_GROUPED_ROWS))
         if not rows or not row.states or count == 1 or rows[-1].extent % count != 0:
             return rows, row
-        groups, widener = group_rows(row, rows[-1], count, count)
+        # The rows divide evenly, so every group is full.
+        groups, widener = group_rows(row, rows[-1], size=count, count=count)
         self.lane_reductions = {widener.buffers.get(x, x) for x in self.lane_reductions}
         return (*rows[:-1], groups), widener.widen_program(row)
 
     def functions(self) -> list[str]:
-        """Tell `across_lanes` if no row can branch, so that it may name the whole warp."""
+        """Return the line that tells `across_lanes` in group.cuh that no row branches, if so.
+
+        A shuffle takes a mask of the lanes that reach it. With no branch or inner loop that is all
+        32, a constant. Otherwise each lane must compute the mask of its own row.
+        """
         statements = self.row.before + self.row.loop.body + self.row.after
         if all(isinstance(statement, Assign) for statement in statements):
             return [f"template <> constexpr bool ROWS_KEEP_IN_STEP<{self.lanes}> = true;"]

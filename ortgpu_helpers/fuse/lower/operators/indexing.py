@@ -173,7 +173,9 @@ def _scatter(
         assign = Assign(axes, buffer, target, value, is_valid)
         if serial_shape:
             count = index(counter.extent)
-            builder.block.append(Loop(counter, count, expr.TRUE, (assign,), scatters=True))
+            builder.block.append(
+                Loop(counter, count, expr.TRUE, (assign,), is_within_operator=True)
+            )
         else:
             builder.block.append(assign)
 

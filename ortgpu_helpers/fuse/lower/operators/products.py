@@ -53,13 +53,13 @@ def contract(call: LowerContext, operands: Sequence[Labelled], result: Sequence[
             terms[0].shape, lambda at: reduce(add, (term.at(at) for term in terms))
         )
     if repeated := _repeated_axis(operands, result):
-        label, repeats = repeated
+        label, inner = repeated
         axis = result.index(label)
-        grouped = [_split_axis(x, labels, label, repeats) for x, labels in operands]
+        grouped = [_split_axis(x, labels, label, inner) for x, labels in operands]
         product = contract(call, grouped, splice(result, axis, label, _inner_label(label)))
         return product.view(
             [sizes[label] for label in result],
-            lambda at: splice(at, axis, at[axis] / repeats, at[axis] % repeats),
+            lambda at: splice(at, axis, at[axis] / inner, at[axis] % inner),
         )
     return _factored_product(call, operands, sizes, result)
 
@@ -149,39 +149,43 @@ def _split_axis(x: LazyTensor, labels: Sequence[str], label: str, inner: int) ->
     return split, splice(labels, axis, label, _inner_label(label))
 
 
-def _calls_in_indices(x: LazyTensor) -> Iterator[sym.Call]:
-    """Yield each division, remainder and the like in the indices at which `x` loads."""
+def _divisions_in_indices(x: LazyTensor) -> Iterator[tuple[Int, Int]]:
+    """Yield the dividend and the divisor of each `//` and `%` in the indices at which `x` loads."""
     for _, at in x.element.loads():
         for i in at:
             if isinstance(i.symbolic, sym.Polynomial):
                 for atoms, _ in i.symbolic.terms:
-                    yield from (atom for atom in atoms if isinstance(atom, sym.Call))
+                    for atom in atoms:
+                        if isinstance(atom, sym.Call) and atom.op in ("floordiv", "mod"):
+                            yield atom.a, atom.b
 
 
 def _repeated_axis(operands: Sequence[Labelled], result: Sequence[str]) -> tuple[str, int] | None:
-    """Return a batch label along which an operand repeats, and how often; or None.
+    """Return a batch label along which an operand repeats, with a divisor; or None.
 
     Grouped-query attention repeats each head of its keys. Cutting that axis in two makes the index
     regular again, so the repeated keys need not be stored:
 
         q[h] * keys[h // 4]    becomes    q[4 * g + r] * keys[g]
+
+    The same cut serves an operand that is tiled: `keys[h % 4]` becomes `keys[r]`. In either case
+    the number returned is the divisor, which is the size of the new inner axis.
     """
     all_labels = [result, *(labels for _, labels in operands)]
     for x, labels in operands:
-        for call in _calls_in_indices(x):
-            repeats = call.b
-            if not isinstance(repeats, int) or repeats <= 1 or call.a == 0:
+        for dividend, divisor in _divisions_in_indices(x):
+            if not isinstance(divisor, int) or divisor <= 1 or dividend == 0:
                 continue
             for label, i, size in zip(labels, space(x.shape)[1], x.shape, strict=True):
-                if call.a != i.symbolic or size % repeats != 0:
+                if dividend != i.symbolic or size % divisor != 0:
                     continue
                 is_batch = all(list(side).count(label) == 1 for side in all_labels)
                 if (
                     is_batch
                     and not _is_cheap_to_read(x)
-                    and _is_cheap_to_read(_split_axis(x, labels, label, repeats)[0])
+                    and _is_cheap_to_read(_split_axis(x, labels, label, divisor)[0])
                 ):
-                    return label, repeats
+                    return label, divisor
     return None
 
 

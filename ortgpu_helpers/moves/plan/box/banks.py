@@ -6,7 +6,19 @@ hit the same few banks, so the layout is padded. For a box of 32 x 32 floats:
     before   row i starts at 128 * i           a column lies in 1 bank
     after    row i starts at 128 * i + 4 * i   a column lies in 32 banks
 
-A *position* is an index along each axis of the move, counted from the box's corner.
+These terms are used here. `sides` says more of those from *side* on.
+
+- A *box* is the part of the array that one block carries, and an *edge* is one of its axes.
+- A *position* is an index along each axis of the move, counted from the box's corner.
+- The *width* is the bytes of one item. A *word* is 4 bytes, or one item if that is wider.
+- A *request* is one access of a warp to shared memory. It conflicts in n *ways* if its busiest bank
+  must serve n different words, and then takes n times as long.
+- A *side* is the box's loads from the source, or its stores to the output.
+- A *digit* is an axis that a side spreads over its threads. A *slot* is one of the accesses that
+  each thread makes in turn.
+- Items of 1 or 2 bytes may be *packed*, which is to move a word of them at once. The first
+  `packed_rank` digits then form a contiguous run; a `packed_rank` of 0 means no packing.
+  `loose_items` counts the items of each run that fill no aligned word, and so move singly.
 """
 
 from dataclasses import dataclass
@@ -79,8 +91,11 @@ def arrange(box: Box, width: int) -> BankLayout:
 
         load_ways = conflicts.mean_ways(layouts.offsets(loads), word)
         store_ways = conflicts.mean_ways(layouts.offsets(stores), word)
-        growth = layouts.nbytes / layouts.nbytes[0]
-        cost = load_ways * len(loads) / len(stores) + store_ways + growth
+        # The cost is in ways of one store request. A load counts for less, as there may be several
+        # store requests to each load request. Memory is a tie-breaker: doubling it costs one way.
+        load_cost = load_ways * len(loads) / len(stores)
+        memory_cost = layouts.nbytes / layouts.nbytes[0]
+        cost = load_cost + store_ways + memory_cost
         cost[1:][layouts.nbytes[1:] > _MAX_SHARED_BYTES] = np.inf
         best = int(cost.argmin())
         shifts, pads = shifts[best : best + 1], pads[best : best + 1]
@@ -95,7 +110,7 @@ def _paddings(box: Box, edge: Edge, width: int) -> list[tuple[int, int]]:
     min_shift = 0
     if any(digit.axis == edge.axis for digit in loads.digits[: loads.packed_rank]):
         # The axis lies within a packed run, so a pad must not fall inside a word of that run.
-        if loads.loose_items or edge.extent * edge.stride % WORD_BYTES:
+        if loads.loose_items or (edge.extent * edge.stride) % WORD_BYTES != 0:
             return []
         while (edge.stride << min_shift) % WORD_BYTES:
             min_shift += 1
@@ -143,7 +158,8 @@ def _sample_requests(side: Side, rank: int, width: int, accesses_per_word: int) 
         for digit in side.digits:
             strides[digit.axis] = digit.stride
         run_address = _positions(side, rank, item) @ strides
-        item += -run_address % WORD_BYTES // width
+        bytes_before_first_word = (-run_address) % WORD_BYTES
+        item += bytes_before_first_word // width
     item += word.clip(max=max(side.words - 1, 0)) * per_word
 
     requests = [item + i for i in range(min(accesses_per_word, per_word))]

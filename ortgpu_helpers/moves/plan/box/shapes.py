@@ -2,6 +2,9 @@
 
 It tries a few dozen shapes, and keeps the cheapest by a simple model of memory traffic and
 instructions.
+
+The package's docstring defines a box, and `sides` defines its edges, sides, digits and slots. The
+*width* is the bytes of one item.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,7 @@
 """Takes the edges of a box, and gives ways to divide its loads, or its stores, among threads.
 
+An *edge* is one axis of the box, with its extent. The *width* is the bytes of one item.
+
 The loads are one *side* of a box, and the stores are the other. A side has two kinds of axis:
 
 - A *digit* is an axis that is spread over threads. It is one digit of a thread's number.

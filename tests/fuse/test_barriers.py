@@ -47,3 +47,21 @@ def test_a_state_that_one_branch_reads_across_threads_is_not_overwritten_early(g
     model = parse(text, minus=[-1], least=[-(2**62)], zero=[0])
     inputs = np.int64(4), np.arange(200, dtype=np.int32)
     assert_same(run_on("block", gpu, model, inputs)[0], stock(model, *inputs))
+
+
+@pytest.mark.parametrize("reading", ["Mul({0}, {0})", "ReduceSum({0})"])
+@pytest.mark.parametrize(("schedule", "length"), [("block", 50), ("grid", "N")])
+def test_a_thread_reads_its_own_elements_anew_after_a_scatter(gpu, schedule, length, reading):
+    """No barrier parts the two reads. With a free length, the write between has a predicate."""
+    state = f"int32[{length}]"
+    text = f"""g (int64 n, {state} start, int32[40] x) => ({state} end, int32[?, ?] y) {{
+      end, y = Loop(n, "", start) <body = b (int64 t, bool go, {state} old)
+          => (bool go, {state} new, int32[?] change) {{
+        count = Size(x)  places = Range(zero, count, one)
+        a = Gather(old, places)  before = {reading.format("a")}
+        updates = Add(a, x)  new = ScatterElements(old, places, updates)
+        c = Gather(new, places)  after = {reading.format("c")}
+        change = Sub(after, before) }}> }}"""
+    model = parse(text, zero=np.int64(0), one=np.int64(1))
+    inputs = np.int64(3), np.arange(50, dtype=np.int32), np.arange(1, 41, dtype=np.int32)
+    assert_same(run_on(schedule, gpu, model, inputs)[0], stock(model, *inputs))

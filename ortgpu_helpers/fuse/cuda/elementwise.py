@@ -18,7 +18,7 @@ serially, by the thread that has its result. All other reductions are left to `r
 The package's docstring defines phases, tiles, passes and packs.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,6 +85,20 @@ class _Total(NamedTuple):
     serial_axes: Axes
 
 
+def _accumulator_keys(assigns: Sequence[Assign]) -> list[Hashable]:
+    """Return a key for each assignment. Reductions with equal keys can share an accumulator.
+
+    Two that look alike cannot, if a statement between them writes a buffer that their terms read.
+    """
+    writes_so_far = Counter[Buffer]()
+    keys: list[Hashable] = []
+    for assign in assigns:
+        versions = frozenset((buffer, writes_so_far[buffer]) for buffer, _ in assign.value.loads())
+        keys.append((Accumulator.key(assign), versions))
+        writes_so_far[assign.target] += 1
+    return keys
+
+
 class _Statement(NamedTuple):
     """One assignment of the phase."""
 
@@ -95,6 +109,7 @@ class _Statement(NamedTuple):
     """The name of the pack for its results, if it needs one."""
     is_forwarded: bool
     """Whether later statements of the phase read that pack in place of the target."""
+    accumulator_key: Hashable
 
 
 class Elementwise(Phase):
@@ -115,12 +130,13 @@ class Elementwise(Phase):
         self._totals: dict[Hashable, _Total] = {}
         self._statements: list[_Statement] = []
 
+        keyed = list(zip(assigns, _accumulator_keys(assigns), strict=True))
         siblings = defaultdict[Hashable, list[Assign]](list)
-        for assign in assigns:
-            siblings[Accumulator.key(assign)].append(assign)
+        for assign, key in keyed:
+            siblings[key].append(assign)
         written: set[Buffer] = set()
-        for assign in assigns:
-            self._add(assign, siblings[Accumulator.key(assign)], written)
+        for assign, key in keyed:
+            self._add(assign, key, siblings[key], written)
             written.add(assign.target)
 
         self._cooperative = [x for x in self._statements if self._is_cooperative(x.original)]
@@ -132,11 +148,13 @@ class Elementwise(Phase):
     def _is_cooperative(self, assign: Assign) -> bool:
         return is_cooperative(assign, self.context.threads)
 
-    def _total(self, assign: Assign) -> _Total:
-        return self._totals[Accumulator.key(assign)]
+    def _total(self, statement: _Statement) -> _Total:
+        return self._totals[statement.accumulator_key]
 
-    def _add(self, assign: Assign, siblings: list[Assign], written: Set[Buffer]) -> None:
-        """Plan the next statement. Its `siblings`, of which it is one, share an accumulator."""
+    def _add(
+        self, assign: Assign, key: Hashable, siblings: list[Assign], written: Set[Buffer]
+    ) -> None:
+        """Plan the next statement. Its `siblings`, itself included, share an accumulator `key`."""
         tile = self._thread_map.tile
         reduced = () if self._is_cooperative(assign) else assign.reduce_axes
         serial_axes = tuple(Axis.named(f"s{k}", axis.extent) for k, axis in enumerate(reduced))
@@ -153,9 +171,9 @@ class Elementwise(Phase):
         written = {*written, *(pack for x in self._forwarded.values() for pack, _ in x.loads())}
         if not assign.reduce_op:
             tiled = replace(tiled, value=self.with_packs(tiled.value, tile, written))
-        elif siblings[0] is assign:
+        elif key not in self._totals:
             term = self.with_packs(tiled.value, tile + serial_axes, written)
-            self._totals[Accumulator.key(assign)] = _Total(
+            self._totals[key] = _Total(
                 f"total{len(self._totals)}", Accumulator.of(siblings, term, places), serial_axes
             )
 
@@ -164,7 +182,7 @@ class Elementwise(Phase):
         if is_forwarded:
             results = Fetch(tiled.target[tiled.at], TRUE, tile, 1)
             self._forwarded[assign.target] = results.element_of(pack)
-        self._statements.append(_Statement(assign, tiled, pack, is_forwarded))
+        self._statements.append(_Statement(assign, tiled, pack, is_forwarded, key))
 
     def _can_forward(self, assign: Assign) -> bool:
         """Return whether each thread writes its whole tile of a local buffer that is in memory."""
@@ -174,7 +192,7 @@ class Elementwise(Phase):
         return bool(assign.axes) and writes_tile and in_memory
 
     def emit(self, code: Code) -> None:
-        block_totals = dict.fromkeys(self._total(x.original) for x in self._cooperative)
+        block_totals = dict.fromkeys(self._total(x) for x in self._cooperative)
         with code.braces():
             for name, accumulator, _ in block_totals:
                 accumulator.declare(code, name, 1)
@@ -183,8 +201,9 @@ class Elementwise(Phase):
             for name, accumulator, _ in block_totals:
                 fold = f"across_block<{self.context.threads}>"
                 code.line(f"{name}[0] = {fold}({name}[0], {accumulator.combiner}, turn);")
-            for assign, tiled, _, _ in self._cooperative:
-                name, accumulator, _ = self._total(assign)
+            for statement in self._cooperative:
+                assign, tiled = statement.original, statement.tiled
+                name, accumulator, _ = self._total(statement)
                 result = accumulator.result(assign, f"{name}[0]")
                 code.store(tiled, result, *self._store_conditions(assign))
 
@@ -196,20 +215,20 @@ class Elementwise(Phase):
             if not assign.reduce_op:
                 self._emit_store(code, statement, None)
                 continue
-            name, accumulator, _ = self._total(assign)
+            name, accumulator, _ = self._total(statement)
             is_cooperative = self._is_cooperative(assign)
             slot = "0" if is_cooperative else code.bare_text(position(self._thread_map.tile))
             cell = f"{name}[{slot}]"
             if name not in accumulated:
                 accumulated.add(name)
-                self._emit_accumulation(code, assign, cell)
+                self._emit_accumulation(code, statement, cell)
             if not is_cooperative:
                 self._emit_store(code, statement, accumulator.result(assign, cell))
 
-    def _emit_accumulation(self, code: Code, assign: Assign, cell: str) -> None:
+    def _emit_accumulation(self, code: Code, statement: _Statement, cell: str) -> None:
         """Fold a tile's terms into `cell`, and then across the lanes that share the reduction."""
-        tile, context = self._thread_map.tile, self.context
-        name, accumulator, serial_axes = self._total(assign)
+        assign, tile, context = statement.original, self._thread_map.tile, self.context
+        name, accumulator, serial_axes = self._total(statement)
         if not self._is_cooperative(assign):
             accumulator.declare(code, name, tile_volume(tile))
         with code.unrolled(tile + serial_axes):
@@ -221,7 +240,7 @@ class Elementwise(Phase):
 
     def _emit_store(self, code: Code, statement: _Statement, reduced: str | None) -> None:
         """Store a tile of results: the C++ in `reduced`, or else the statement's own value."""
-        assign, tiled, pack, is_forwarded = statement
+        assign, tiled, pack, is_forwarded, _ = statement
         tile, context, target = self._thread_map.tile, self.context, assign.target
         is_stored = target not in self._transient
         store = Fetch.of(tiled.target[tiled.at], tiled.predicate, tile)
@@ -257,8 +276,8 @@ class Elementwise(Phase):
         once = Cost(waits=_START_CYCLES if context.threads > 1 else 0)
         for _, accumulator, serial_axes in self._totals.values():
             per_pass += self.element_cost(accumulator.value) * (elements * tile_volume(serial_axes))
-        for assign, _, _, _ in self._statements:
-            target = assign.target
+        for statement in self._statements:
+            assign, target = statement.original, statement.original.target
             if self._is_cooperative(assign):
                 waits = _WARP_SHUFFLES * SHUFFLE_CYCLES + COST_PARAMS.block_barrier
                 once += Cost(_BLOCK_FOLD_INSTRUCTIONS, waits)

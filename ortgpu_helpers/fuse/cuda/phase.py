@@ -107,12 +107,14 @@ class Phase(Action):
     def with_packs(self, x: Expr, tile: Axes, written: Set[Buffer] = frozenset()) -> Expr:
         """Return `x` with packs in place of its loads.
 
-        Packs are filled at the start of a pass, so none is made for a load that depends on a buffer
-        that earlier statements of the phase have `written`.
+        Packs are filled at the start of a pass. So a load that depends on a buffer which earlier
+        statements of the phase have `written` gets none, even if one was made before that write.
         """
 
         def pack_element(fetch: Fetch) -> Expr | None:
-            if fetch not in self._pack_elements and written.isdisjoint(fetch.buffers_read):
+            if not written.isdisjoint(fetch.buffers_read):
+                return None
+            if fetch not in self._pack_elements:
                 name = f"a{len(self._pack_elements)}"
                 if planned := self._plan_fetch(name, fetch, tile):
                     self._pack_elements[fetch] = planned.element_of(name)

@@ -132,6 +132,7 @@ def against_stock(case: Case, device: str, seconds: float, check: bool) -> dict[
     sessions = {"stock": onnxruntime.InferenceSession(case.model, _options(), [provider])}
     for loops in "helpers", "auto":
         sessions[loops] = oh.InferenceSession(case.model, _options(), device=device, loops=loops)
+        sessions[loops].warm_up(case.feeds)
     runs = {name: partial(session.run, None, case.feeds) for name, session in sessions.items()}
     wanted, *others = (run() for run in runs.values())
     for found in others if check else ():
@@ -150,6 +151,8 @@ def against_stock(case: Case, device: str, seconds: float, check: bool) -> dict[
 def planning(device: str, loops: str, lengths: range) -> float:
     """The median microseconds by which the first run of a new length exceeds its second."""
     session = oh.InferenceSession(_model(_ALONE), _options(), device=device, loops=loops)
+    for steps in lengths[0], lengths[-1]:
+        session.warm_up(_scan_feeds(steps))
     runs = (partial(session.run, None, _scan_feeds(steps)) for steps in lengths)
     return statistics.median(_seconds(run) - _seconds(run) for run in runs) * 1e6
 

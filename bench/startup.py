@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["ORTGPU_HELPERS_MEASURE"] = "0"  # The first result is to come from the kernel.
 
 _ARCH = "sm_90"
 

@@ -1,4 +1,4 @@
-"""Spreads a batch job over Dask workers, one device each. Only one of them compiles the kernel.
+"""Spreads a batch job over Dask workers, one device each. Each kernel is compiled only once.
 
 It needs: pip install "dask[distributed]"
 """
@@ -47,6 +47,10 @@ def prices(seed: int) -> Any:
     return np.random.default_rng(seed).standard_normal((1000, 256), np.float32).cumsum(0)
 
 
+def warm_up(dask_worker: Any) -> None:
+    dask_worker.session.warm_up({"prices": prices(0)})
+
+
 def work(seed: int) -> Any:
     return get_worker().session.run(None, {"prices": prices(seed)})[0]
 
@@ -70,8 +74,9 @@ def run(devices: list[str], parts: int, caches: Path | None) -> tuple[Any, list[
     ):
         client.register_plugin(Sessions(model, devices, caches))
         if caches:  # As on several machines. One worker runs first, and the others get its files.
-            client.submit(work, 0, workers=[0]).result()
+            client.submit(lambda: warm_up(get_worker()), workers=[0]).result()
             client.run(write_cache, client.submit(read_cache, workers=[0]).result())
+        client.run(warm_up)
         results = client.gather(client.map(work, range(parts)))
         reports = client.run(lambda dask_worker: dask_worker.session.report())
     return np.concatenate(results), list(reports.values())

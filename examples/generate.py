@@ -135,7 +135,9 @@ def main() -> None:
         export(net, path := args.save or Path(folder, "model.onnx"))
         del net
         session = oh.InferenceSession(path, device=args.device)
-        (tokens,) = session.run(None, feeds(tokenizer, args.prompts, args.steps))
+        inputs = feeds(tokenizer, args.prompts, args.steps)
+        session.warm_up(inputs)  # Without this, a first run takes ORT's own kernels.
+        (tokens,) = session.run(None, inputs)
     print(*tokenizer.batch_decode(tokens, skip_special_tokens=True), session.report(), sep="\n\n")
 
 

@@ -105,6 +105,7 @@ def transform(
     backend: Backend | str | None = None,
     switches: Mode | None = None,
     ort_runs: Callable[[bytes], bool] = lambda _: True,
+    measures: bool = False,
 ) -> None:
     """Rewrite, fuse and repair the model in place, and note each edit in `staged`.
 
@@ -114,6 +115,7 @@ def transform(
         switches: the mode of the session that will run the model, or None for a model to be saved.
             In a session, a loop that some shapes leave unfused keeps both of its forms.
         ort_runs: tells whether ORT can run a stored loop. If not, it is fused whatever its speed.
+        measures: says that the session will choose between those forms by measuring.
     """
     check_loops(loops)
     if not staged.has_loops:
@@ -132,7 +134,7 @@ def transform(
         staged.unfused = dict.fromkeys(names, why_unfused)
     elif prepared is None or loops == "fused":
         judge = backend if isinstance(backend, Backend) else CudaBackend(aot.limits_of("sm_90"))
-        verdicts = wrap(model, loops == "fused", judge, ort_runs)
+        verdicts = wrap(model, loops == "fused", judge, ort_runs, remember=measures)
         staged.unfused = {v.name: v.reason for v in verdicts if not v.fused}
     else:
         staged.unfused = _read_reasons(prepared)
@@ -141,7 +143,9 @@ def transform(
         raise UnfusedError(f"loops='fused' was asked for, but not every loop can be: {reasons}")
     if switches and loops == "auto" and isinstance(backend, Backend):
         how = {"on_gpu": switches != "host", "standalone": switches == "standalone"}
-        staged.switches = add_switches(model, staged.folder, backend, ort_runs, **how)
+        staged.switches = add_switches(
+            model, staged.folder, backend, ort_runs, measures=measures, **how
+        )
     if optimize and prepared is None:
         staged.rewrites += rewrite_unfused(model)
     staged.repairs = repair(model)

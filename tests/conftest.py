@@ -4,6 +4,9 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["ORTGPU_HELPERS_VERIFY"] = "1"
+os.environ["ORTGPU_HELPERS_MEASURE"] = (
+    "0"  # A trial would hide a wrong kernel behind the plain loop.
+)
 
 import faulthandler
 import sys

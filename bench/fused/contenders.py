@@ -44,7 +44,9 @@ def open_ours(case: Case, on: str, loops: str, *, exact: bool) -> oh.InferenceSe
     """With `exact`, the CUDA provider does without TF32, which no check would pass."""
     guest = exact and on == "cuda" and CUDA in onnxruntime.get_available_providers()
     providers = [(CUDA, NO_TF32)] if guest else None
-    return oh.InferenceSession(case.model, providers=providers, device=on, loops=loops)
+    session = oh.InferenceSession(case.model, providers=providers, device=on, loops=loops)
+    session.warm_up(case.feeds)
+    return session
 
 
 def helpers(case: Case, exact: bool) -> Contender:

@@ -86,6 +86,7 @@ def _built_in(case: Case) -> Run | None:
 def _contenders(case: Case, threads: int) -> Iterator[tuple[str, Run]]:
     def ours(count: int, loops: str) -> Run:
         session = _session(oh.InferenceSession, case.model, count, device="cpu", loops=loops)
+        session.warm_up(case.feeds)
         return partial(session.run, None, case.feeds)
 
     yield "fused", ours(1, "auto")

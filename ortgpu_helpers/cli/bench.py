@@ -108,6 +108,7 @@ def main(args: Namespace) -> int:
         inputs = [str(data_set)]
     feeds = files.read_inputs(ours, inputs) if inputs else made_up_inputs(ours, args.dim)
     with busy("Checking the results"):
+        ours.warm_up(feeds)
         got, report = ours.run(None, feeds), ours.report()
         is_guest = report.mode == "guest"
         provider, usual_options = stock_provider(report)
@@ -116,6 +117,7 @@ def main(args: Namespace) -> int:
         if is_guest:  # Both are timed as a user would open them, which is with TF32.
             del ours
             ours = open_session(args, args.model)
+            ours.warm_up(feeds)
             ours.run(None, feeds)
             report = ours.report()
         stock = _open_stock(str(args.model), [(provider, usual_options)])

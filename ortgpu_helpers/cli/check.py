@@ -57,6 +57,7 @@ def _check_set(args: Namespace, session: InferenceSession, data: Path, result: _
     must_refuse = (data / "refuse.txt").exists()
     try:
         with busy(f"Running {data}"):
+            session.warm_up(feeds)
             got = session.run(None, feeds)
     except Exception as error:
         if not must_refuse:

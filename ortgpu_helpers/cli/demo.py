@@ -21,6 +21,7 @@ def try_sample(sample: samples.Sample, where: str, loops: str) -> tuple[str, Rep
     """Run a sample. Return what is wrong with the result, or "", and the session's report."""
     with busy(sample.title):
         session = InferenceSession(sample.model, device=where, loops=loops)
+        session.warm_up(sample.feeds)
         got = session.run(None, sample.feeds)
     names = [meta.name for meta in session.get_outputs()]
     return difference(names, got, sample.expected), session.report()

@@ -7,7 +7,7 @@ integers, and stream 0 is the default stream. Only `download` and the `synchroni
 import hashlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from . import counters
+from . import counters, system
 from .native import DriverTable
 
 Array = NDArray[Any]
@@ -24,6 +24,9 @@ Argument = np.generic  # A NumPy scalar or a `numpy.void` struct. Pointers are `
 
 ZEROS_BYTES = 256
 """The size of the block of zeros in a `DriverTable`, from which the shim clears small areas."""
+
+Compile = Callable[[str, Sequence[str], str], bytes]
+"""Takes a kernel's source, its options and its entry's name, and gives its machine code."""
 
 
 class DeviceError(RuntimeError):
@@ -105,6 +108,18 @@ class Device(ABC):
     def trace(self, name: str) -> AbstractContextManager[object]:
         """Name the work inside the block for a profiler, where the device has one."""
         return nullcontext()
+
+    @property
+    def hardware(self) -> str:
+        """Names the hardware and its driver, for the keys of what is measured on it."""
+        return f"{self.description}; {system.processor_name()}"
+
+    @abstractmethod
+    def compiler(self) -> Compile:
+        """Return a function that gives the code which `preload` takes.
+
+        It can be pickled, and works in a process that has not opened the device.
+        """
 
     def shared_word(self) -> Array:
         """Return one int32 of zero, which the host may write while a running kernel reads it."""

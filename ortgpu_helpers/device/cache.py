@@ -18,14 +18,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from . import counters, system
+from . import children, counters, system
 
 _FOLDER_VARIABLE = "ORTGPU_HELPERS_CACHE"
 _SIZE_VARIABLE = "ORTGPU_HELPERS_CACHE_MIB"
 _DEFAULT_MIB = 256  # Thousands of kernels fit, and listing them costs little beside one compile.
 _BLOCK_BYTES = 4096  # The least that a file is taken to occupy, so that tiny ones count too.
 _MAX_WAIT = 300.0  # Seconds to wait for another process's build, as that process may be stopped.
-_POLL_INTERVAL = 0.02  # Seconds between tries of a lock, which is small beside a compile.
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Entries, and what a killed process leaves of them. A named folder may hold the user's files too.
 _OUR_FILE = re.compile(r"[0-9a-f]{64}(\.lock|\.\w+\.part)?")
@@ -153,7 +152,7 @@ def _evict(directory: Path, max_bytes: int) -> None:
 def _locked(name: str) -> Iterator[None]:
     """Wait for whoever else builds this entry. Where no lock can be had, each builds its own."""
     with ExitStack() as stack:
-        with suppress(*_UNUSABLE):
+        try:
             path = prepared_folder() / f"{name}.lock"
             lock = stack.enter_context(path.open("ab"))
             stack.callback(_remove, path)
@@ -162,7 +161,11 @@ def _locked(name: str) -> Iterator[None]:
                 if system.try_lock(lock):
                     stack.callback(system.unlock, lock)
                     break
-                time.sleep(_POLL_INTERVAL)
+                children.pause()
+        except InterruptedError:
+            raise
+        except _UNUSABLE:
+            pass
         yield
 
 

@@ -10,20 +10,22 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from . import cache, counters, system
+from . import cache, children, counters, system
 from .base import DeviceError
 
 R = TypeVar("R")
 
 LIBRARIES = ["-nodefaultlibs", "-lm", "-lc", "-lgcc"]  # Not C++'s own, which takes long to link.
 HOW_TO_GET = "Install g++ or clang (apt install g++, or conda install gxx), or set CXX"
+
+MAX_SECONDS = 600.0
+"""A compiler's time limit. A large transformer's kernel needs under a minute."""
 
 _COMMON = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-exceptions", "-fno-strict-aliasing"]
 _PROBE_SOURCE = "template <int N> int f() { if constexpr (N) return 1; }"
@@ -65,15 +67,19 @@ def problem() -> str:
 
 def library(source: str, flags: Sequence[str], mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     """Build a shared library unless it is cached, and load it. Raises `DeviceError`."""
-    binary = _binary(source, flags)
+    return load(binary(source, flags), mode)
+
+
+def load(code: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    """Load a shared library from its bytes. Raises `DeviceError`."""
     try:
-        return system.load_from_memory(binary, mode)
+        return system.load_from_memory(code, mode)
     except OSError:
         pass  # Some systems forbid executing memory that no file backs.
 
     def load_from(folder: Path) -> ctypes.CDLL:
         path = folder / "kernel.so"
-        path.write_bytes(binary)
+        path.write_bytes(code)
         return ctypes.CDLL(str(path), mode)
 
     return _in_some_folder(load_from, "loaded")
@@ -86,10 +92,10 @@ def _find(command_line: str, search_path: str | None) -> _Compiler:
         is_program = shutil.which(command_line, path=search_path)  # Its path may hold spaces.
         words = (command_line,) if is_program else tuple(shlex.split(command_line))
         if words:
-            version = subprocess.run(
-                [*words, "--version"], input=b"", capture_output=True, env=_environment()
-            )
-            return _Compiler(words, repr((words, version.stdout)))
+            _, version, _ = children.run([*words, "--version"], b"", _environment(), MAX_SECONDS)
+            return _Compiler(words, repr((words, version)))
+    except InterruptedError:
+        raise
     except (ValueError, OSError):
         pass
     return _Compiler((), "")
@@ -122,7 +128,7 @@ def _problem(command_line: str, search_path: str | None) -> str:
         return _missing()
     try:
         with counters.counting():  # It is no compile of the caller's.
-            _binary(_PROBE_SOURCE, LIBRARIES)
+            binary(_PROBE_SOURCE, LIBRARIES)
     except _NoFolderError:
         raise
     except DeviceError:
@@ -130,7 +136,7 @@ def _problem(command_line: str, search_path: str | None) -> str:
     return ""
 
 
-def _binary(source: str, flags: Sequence[str]) -> bytes:
+def binary(source: str, flags: Sequence[str]) -> bytes:
     """Return the bytes of the library, from the cache or from the compiler."""
     compiler, inherited = _current(), _inherited_identity()
 
@@ -139,9 +145,9 @@ def _binary(source: str, flags: Sequence[str]) -> bytes:
             if inherited:
                 warnings.warn(f"A kernel is not in the cache, and {_missing()}", stacklevel=1)
             raise DeviceError(_missing())
-        binary = _in_some_folder(functools.partial(_compile, compiler, source, flags), "built")
+        code = _in_some_folder(functools.partial(_compile, compiler, source, flags), "built")
         cache.write(_LAST_COMPILER, compiler.identity.encode())
-        return binary
+        return code
 
     host = platform.machine(), platform.libc_ver()
     key = compiler.identity or inherited, host, source, _COMMON, flags
@@ -154,22 +160,19 @@ def _compile(compiler: _Compiler, source: str, flags: Sequence[str], folder: Pat
         # A compiler tells of a full disk only in its text, so the space is tried first.
         os.posix_fallocate(file.fileno(), 0, _BUILD_BYTES)
     output = folder / "kernel.so"
+    words = [*compiler.words, "-x", "c++", "-", "-o", str(output), *_COMMON, *flags]
     try:
-        subprocess.run(
-            [*compiler.words, "-x", "c++", "-", "-o", str(output), *_COMMON, *flags],
-            input=source,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            check=True,
-            env=_environment(TMPDIR=str(folder)),
+        status, _, log = children.run(
+            words, source.encode(), _environment(TMPDIR=str(folder)), MAX_SECONDS
         )
-        return output.read_bytes()
-    except subprocess.CalledProcessError as error:
-        log = error.stderr[:_MAX_LOG_LENGTH]
-        raise DeviceError(f"{command()!r} could not compile a kernel:\n{log}") from None
+    except InterruptedError:
+        raise
     except OSError as error:
-        raise DeviceError(f"{command()!r} does not run ({error.strerror}). {HOW_TO_GET}") from None
+        cause = error.strerror or error
+        raise DeviceError(f"{command()!r} does not run ({cause}). {HOW_TO_GET}") from None
+    if status or not output.exists():
+        raise DeviceError(f"{command()!r} could not compile a kernel:\n{log[:_MAX_LOG_LENGTH]}")
+    return output.read_bytes()
 
 
 def _in_some_folder(action: Callable[[Path], R], verb: str) -> R:
@@ -184,7 +187,7 @@ def _in_some_folder(action: Callable[[Path], R], verb: str) -> R:
             parent = place()
             with tempfile.TemporaryDirectory(prefix="ortgpu-", dir=parent) as folder:
                 result = action(Path(folder).absolute())
-        except DeviceError:
+        except (DeviceError, InterruptedError):
             raise
         except (OSError, RuntimeError) as error:  # The latter is for a user with no home folder.
             first_cause = first_cause or getattr(error, "strerror", None) or str(error)

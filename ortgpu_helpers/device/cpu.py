@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import compiler, host, native
-from .base import ZEROS_BYTES, Argument, Device, Kernel, Memory
+from .base import ZEROS_BYTES, Argument, Compile, Device, Kernel, Memory
 
 _ALIGNMENT = 256  # Bytes, as `Device.allocate` promises.
 _ZEROS = ctypes.create_string_buffer(ZEROS_BYTES)
@@ -53,6 +53,10 @@ class _HostKernel:
         return 1
 
 
+def _compile(source: str, options: Sequence[str], entry: str) -> bytes:
+    return compiler.binary(source, [*options, *compiler.LIBRARIES])
+
+
 class Cpu(Device):
     """The host, whose kernels are C++ that the machine's compiler builds."""
 
@@ -61,6 +65,9 @@ class Cpu(Device):
     def __init__(self) -> None:
         super().__init__()
         self.description = f"native code, with {host.instruction_set()} moves"
+
+    def compiler(self) -> Compile:
+        return _compile
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
         return _HostMemory(nbytes)
@@ -86,4 +93,4 @@ class Cpu(Device):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _HostKernel(compiler.library(source, [*options, *compiler.LIBRARIES])[entry])
+        return _HostKernel(compiler.load(binary or _compile(source, options, entry))[entry])

@@ -8,7 +8,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from math import prod
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
@@ -24,8 +24,8 @@ from cupy.cuda.compiler import CompileException
 from cupy_backends.cuda.libs import nvrtc
 
 from . import counters, native
-from .base import Argument, Array, DeviceError, Event, Gpu, Kernel, Limits, Memory
-from .driver import current, library, primary_context
+from .base import Argument, Array, Compile, DeviceError, Event, Gpu, Kernel, Limits, Memory
+from .driver import current, library, primary_context, probe
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -160,6 +160,16 @@ class _CudaKernel:
         return int(per_multiprocessor) * self._multiprocessors
 
 
+def _compile_for(
+    compile: Callable[[str, Sequence[str], str], bytes],
+    arch: str,
+    source: str,
+    options: Sequence[str],
+    entry: str,
+) -> bytes:
+    return compile(source, options, arch)
+
+
 class Cuda(Gpu):
     """One NVIDIA GPU. `compile(source, options, arch)` gives the machine code of fused loops."""
 
@@ -187,6 +197,13 @@ class Cuda(Gpu):
             bandwidth=_TRANSFERS_PER_CYCLE * memory_hertz * card["memoryBusWidth"] / 8,
             cache_bytes=card["l2CacheSize"],
         )
+
+    @property
+    def hardware(self) -> str:
+        return f"{super().hardware}; {self.limits}; CUDA {probe().cuda_version}"
+
+    def compiler(self) -> Compile:
+        return partial(_compile_for, self._compile, self.limits.arch)
 
     @_on_device
     def allocate(self, nbytes: int, stream: int) -> Memory:

@@ -61,8 +61,10 @@ class PlanCache(Generic[T]):
                 self._entries.move_to_end(key)
                 spared += 1
 
-    def __contains__(self, key: tuple[int, ...]) -> bool:
-        return key in self._entries
+    def note_for(self, key: tuple[int, ...]) -> T | None:
+        """Return the note of the present plan with this key, or None if there is none."""
+        with self._lock:
+            return self._notes.get(self._entries.get(key, 0))
 
     def note(self, entry: int) -> T:
         """Return the note of the entry at this address."""

@@ -5,6 +5,7 @@ A port to another system starts here.
 
 import ctypes
 import fcntl
+import functools
 import itertools
 import os
 import stat
@@ -31,6 +32,56 @@ _loads = itertools.count(1)
 def after_fork(function: Callable[[], object]) -> None:
     """Have each forked child call a function first."""
     os.register_at_fork(after_in_child=function)
+
+
+@functools.cache
+def processor_name() -> str:
+    """Return the first processor's make and model."""
+    with Path("/proc/cpuinfo").open(encoding="utf-8") as file:
+        lines = itertools.takewhile(str.strip, file)
+        return " ".join(x.strip() for x in lines if x.startswith(("model", "CPU part", "cache")))
+
+
+def memory_file() -> IO[bytes]:
+    """Return an empty file that is on no disk. Raises `OSError` where that is forbidden."""
+    libc = ctypes.CDLL(None, use_errno=True)  # Some builds of Python lack `os.memfd_create`.
+    if not hasattr(libc, "memfd_create"):
+        raise OSError("the C library has no memfd_create")
+    descriptor = libc.memfd_create(b"ortgpu", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "w+b")
+
+
+def duplicate(file: IO[bytes], least: int) -> int:
+    """Return another descriptor of a file, numbered `least` or higher, which no child inherits."""
+    return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, least)
+
+
+def sleep(seconds: float) -> None:
+    """Block this thread. Under gevent, `time.sleep` would switch to another greenlet instead."""
+    ctypes.CDLL(None).usleep(int(seconds * 1e6))
+
+
+@contextmanager
+def on_new_thread(function: Callable[[], object]) -> Iterator[None]:
+    """Call a function on a thread of the system's own, even under gevent, during the block.
+
+    The block's end waits for it. The function must not raise.
+    """
+
+    def call(_argument: int) -> None:
+        function()
+
+    libc, thread = ctypes.CDLL(None), ctypes.c_void_p()
+    start = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(call)
+    error = libc.pthread_create(ctypes.byref(thread), None, start, None)
+    if error:
+        raise OSError(error, os.strerror(error))
+    try:
+        yield
+    finally:
+        libc.pthread_join(thread, None)
 
 
 def user_cache_folder() -> Path:
@@ -67,13 +118,7 @@ def path_of(file: IO[bytes]) -> Path:
 
 def load_from_memory(binary: bytes, mode: int) -> ctypes.CDLL:
     """Load a shared library that is on no disk. Raises `OSError` where that is forbidden."""
-    libc = ctypes.CDLL(None, use_errno=True)  # Some builds of Python lack `os.memfd_create`.
-    if not hasattr(libc, "memfd_create"):
-        raise OSError("the C library has no memfd_create")
-    descriptor = libc.memfd_create(b"ortgpu-kernel", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    with os.fdopen(descriptor, "wb") as file:
+    with memory_file() as file:
         file.write(binary)
         file.flush()
         # Given a path that it has seen, the loader returns the earlier library, and descriptors are

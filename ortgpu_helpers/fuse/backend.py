@@ -166,6 +166,11 @@ class Backend(ABC):
     alignment: int
     """The alignment, in bytes, that its kernels need of each input and output."""
 
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """All the settings on which its candidates and its estimates depend, for a cache's keys."""
+
     @abstractmethod
     def candidates(
         self, lowered: Lowered, values: Values, constants: Set[int]

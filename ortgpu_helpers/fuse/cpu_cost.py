@@ -49,7 +49,12 @@ def ort_step_seconds(
         for statement, times in work.execution_counts(body)
         if isinstance(statement, Assign)
     )
-    return _ITERATION_SECONDS + nodes * NODE_SECONDS + cycles / HERTZ
+    return overhead_seconds(nodes) + cycles / HERTZ
+
+
+def overhead_seconds(nodes: int) -> float:
+    """Return the time that ORT needs for a step of so many nodes, however little they do."""
+    return _ITERATION_SECONDS + nodes * NODE_SECONDS
 
 
 def _ort_cycles(assign: Assign, values: Values, lanes: int) -> float:

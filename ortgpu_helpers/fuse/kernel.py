@@ -5,11 +5,11 @@ has a `Role`, from which the runtime knows what to pass, so the runtime never re
 functions here list the parameters that a program needs.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -71,6 +71,16 @@ class Geometry(NamedTuple):
     """The values of further symbols, which the amounts of this kernel's parameters may use."""
 
 
+class GeometryRule(Protocol):
+    """Gives a kernel's grid for any sizes. It is plain data, so that it can be pickled."""
+
+    def check(self, values: Values) -> None:
+        """Raise `NotFusable` if the kernel does not take a run of these sizes."""
+
+    def __call__(self, values: Values, resident: int) -> Geometry:
+        """Return the grid for a span, on a device that holds `resident` blocks at once."""
+
+
 @dataclass(frozen=True, eq=False)
 class KernelSource:
     """A kernel's source, with all that is needed to compile it and to launch it."""
@@ -81,8 +91,7 @@ class KernelSource:
     parameters: tuple[Parameter, ...]
     scope: str
     """The unit that runs one row, such as "thread" or "block", as reports name it."""
-    geometry: Callable[[Values, int], Geometry]
-    """Returns the grid, given a span's values and how many blocks the device can hold at once."""
+    geometry: GeometryRule
     threads: int = 1
     """The number of threads in each block."""
     shared_bytes: int = 0

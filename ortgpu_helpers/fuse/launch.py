@@ -8,14 +8,10 @@ Later launches go by the clock.
 SPAN = 1 << 14
 """The most steps of a first launch whose time is hard to foresee.
 
-That is so if the loop may stop early, if its steps differ in size, or on the emulator. Any other
-first launch takes up to the square of this.
+That is so if the loop may stop early, if its steps differ in size, or on the emulator.
 """
 FUEL = 1 << 14
-"""The most inner iterations of an emulated launch that nobody watches, as it has no estimate.
-
-On a real device the estimate decides, up to the square of this.
-"""
+"""The most inner iterations of an emulated launch that nobody watches, as it has no estimate."""
 ROOM = 1 << 24
 """The bytes first set aside for outputs of unknown length: ample for most runs, yet cheap.
 
@@ -26,3 +22,16 @@ BLOCK_WORK = 1 << 13
 
 A step of up to 8 times as many operations stays in a single block.
 """
+
+
+def max_span() -> int:
+    """Return the most steps of any first launch, in case its estimate is far too low.
+
+    The fastest loops take 2^28 steps in `SECONDS`. That is `SPAN` squared, and shrinks with it.
+    """
+    return SPAN**2
+
+
+def max_fuel() -> int:
+    """Return the same limit for the iterations of inner loops."""
+    return FUEL**2

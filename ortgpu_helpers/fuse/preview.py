@@ -18,7 +18,8 @@ from .cuda.cards import resident_blocks
 from .ir.program import NotFusable
 from .ir.shapes import Values
 from .kernel import KernelSource
-from .runtime.job import Job, first_pace
+from .outline import Executable
+from .runtime.job import Job, estimated_pace
 from .runtime.loaded import LoadedCandidate
 
 _MAX_VARIED_SIZES = 4  # Each adds about 20 samples, and every sample estimates all candidates.
@@ -89,8 +90,8 @@ def launches(
         return SimpleNamespace(handle=position, resident_blocks=partial(resident_blocks, limits))
 
     stand_in_device: Any = SimpleNamespace(load=load, is_emulated=False)
-    loaded = LoadedCandidate(stand_in_device, lowered, chosen, chosen.kernels, backend.alignment)
-    plan = Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan
+    loaded = LoadedCandidate(stand_in_device, Executable.of(chosen, lowered, backend.alignment))
+    plan = Job(loaded, sizes, estimated_pace(loaded, chosen, lowered, sizes), c_uint64()).first_plan
     return [
         LaunchShape(chosen.kernels[launch.kernel].scope, launch.blocks, launch.threads)
         for launch in plan.launches

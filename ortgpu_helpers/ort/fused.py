@@ -5,7 +5,8 @@ native/run/node.c. A warm run stays there. The shim comes back here for the plan
 to hand over a run that it cannot finish. `fuse.runtime` does the work of both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_bool, c_int64
 from functools import partial
 from typing import ClassVar
@@ -13,10 +14,13 @@ from typing import ClassVar
 import onnx
 
 from ..fuse import aot, runtime
+from ..fuse.backend import Backend
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
-from ..graph import ops
-from . import compat
+from ..fuse.runtime.planned_loop import Answer
+from ..fuse.runtime.replay import AllocateOutput, Input
+from ..fuse.tuning.tuned_loop import TunedLoop
+from . import compat, tuning
 from .capi import api, fields, values
 from .capi.native import Struct, hook, slot
 from .fallback import FallbackSession
@@ -52,13 +56,13 @@ def _positions(function: str, node: int, fused_node: int) -> list[int]:
     return [positions.get(name, _UNUSED) for name in values.names_of(function, node)]
 
 
-def _constant_inputs(node: int) -> set[int]:
+def _constant_inputs(node: int) -> frozenset[int]:
     """Return the positions of the inputs that are the same in every run."""
-    return {
+    return frozenset(
         position
         for position, value in enumerate(api.get_list("Node_GetInputs", node))
         if api.get("ValueInfo_IsConstantInitializer", value, kind=c_bool)
-    }
+    )
 
 
 def _check_signature(name: str, node: int, graph: onnx.GraphProto) -> None:
@@ -80,7 +84,7 @@ def _check_signature(name: str, node: int, graph: onnx.GraphProto) -> None:
 def _update_outcomes(
     outcomes: list[Outcome],
     label: str,
-    loop: runtime.FusedLoop,
+    loop: runtime.PlannedLoop,
     branch: Branch | None,
     fallback_provider: str,
 ) -> None:
@@ -88,12 +92,16 @@ def _update_outcomes(
 
     That run was fused, or a switch led it to the plain `branch`, or it went to the second session.
     """
-    scope, refusal = loop.scope, loop.refusal
-    branch_outcomes = branch.outcomes if branch and loop.refused_at_once else {}
+    latest = loop.latest or Answer(())
+    refusal, took_branch = latest.refusal, loop.refused_at_once
+    if latest.pending and refusal is None:
+        refusal, took_branch = "its kernel has not been tried yet", True
+    branch_outcomes = branch.outcomes if branch and took_branch else {}
     for index, outcome in enumerate(outcomes):
         # A loop that a rewrite has replaced in the branch is listed there with no name.
         plain = branch_outcomes.get(outcome.name) or branch_outcomes.get("")
-        outcome.scope = scope
+        outcome.scope, outcome.pending = latest.scope, latest.pending
+        outcome.times = {} if index else dict(latest.times)
         if refusal is None:
             outcome.path = "fused"
             outcome.reason = f"inside {label}" if index else "one kernel runs every step"
@@ -130,9 +138,11 @@ class FusedNode(Struct):
         input_positions = _positions("Node_GetInputs", node, fused_node)
         self._input_positions = [k for k in input_positions if k != _UNUSED]
         self._output_positions = _positions("Node_GetOutputs", node, fused_node)
-        self._fallback = FallbackSession(context.loop, provider.target, provider.state)
-        self._loop = self._make_loop(name, context, node, graph)
-        self._label = self._add_to_report(name, graph)
+        outcomes = [Outcome(loop.name, loop.op_type, "fused", "") for loop in _loops(graph)]
+        self._label = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"
+        self._tuning: tuning.Tuning | None = None
+        self._loop = self._make_loop(name, context, _constant_inputs(node), graph)
+        self._add_to_report(name, outcomes)
 
         super().__init__(ReleaseState=0)
         positions = self._input_positions + self._output_positions
@@ -150,37 +160,52 @@ class FusedNode(Struct):
         )
 
     def _make_loop(
-        self, name: str, context: stored.Context, node: int, graph: onnx.GraphProto
-    ) -> runtime.FusedLoop:
+        self, name: str, context: stored.Context, constants: frozenset[int], graph: onnx.GraphProto
+    ) -> runtime.PlannedLoop:
         """Return the planner of this node's runs, and offer the GPU any stored machine code."""
         state, target = self._provider.state, self._provider.target
+        device = target.device
         if target.gpu:
             target.gpu.preload(aot.matching(context.binaries, target.gpu.limits.arch))
-        is_standalone = target.mode == "standalone"
-        fallback = self._fallback  # The lambda below must not hold `self`, which would be a cycle.
-        has_switch = name in state.branches
-        draws_numbers = any(inner.op_type in ops.RANDOM for inner in _nodes(graph))
+        is_standalone, has_switch = target.mode == "standalone", name in state.branches
+        backend = backend_for(device, state.threads, state.config, standalone=is_standalone)
+        traits = tuning.traits_of(graph, list(_nodes(graph)))
+        seed = first_seed(name) if traits.draws_numbers else 0
+        # The lambda below holds this and not `self`, which would be a cycle.
+        fallback = self._fallback = FallbackSession(
+            context.loop, target, state, constants, times_copies=is_standalone or not has_switch
+        )
+        if name in state.plain_models:
+            fallback.open_ahead(state.plain_models[name])
+
+        if state.measures and not context.force and isinstance(backend, Backend):
+            store = tuning.verdict_store(context.loop, device, state.threads)
+            if has_switch or store.kernels_always_won() or fallback.is_possible:
+                store = store.with_setting(tuning.setting_of(backend, constants, state))
+                loop = TunedLoop(
+                    self._label, context.loop, device, backend, constants, store, traits, seed
+                )
+                self._tuning = tuning.Tuning(loop, fallback, has_switch)
+                state.tunings.append(self._tuning)
+                return loop
         return runtime.FusedLoop(
             context.loop,
-            target.device,
-            backend_for(target.device, state.threads, state.config, standalone=is_standalone),
+            device,
+            backend,
             force=context.force or state.loops == "fused",
-            constants=_constant_inputs(node),
+            constants=constants,
             has_alternative=lambda: has_switch or fallback.is_possible,
-            seed=first_seed(name) if draws_numbers else 0,
+            seed=seed,
         )
 
-    def _add_to_report(self, name: str, graph: onnx.GraphProto) -> str:
-        """Give the session an outcome for each loop in this node. Return its label for errors."""
-        state = self._provider.state
-        outcomes = [Outcome(loop.name, loop.op_type, "fused", "") for loop in _loops(graph)]
-        label = f"{outcomes[0].op_type if outcomes else 'node'} {name!r}"
+    def _add_to_report(self, name: str, outcomes: list[Outcome]) -> None:
+        """Give the session the outcomes of the loops in this node, and keep them up to date."""
+        state, label = self._provider.state, self._label
         state.outcomes.update({outcome.name: outcome for outcome in outcomes})
         branch, fallback_provider = state.branches.get(name), self._fallback.provider
         state.reporters.append(
             partial(_update_outcomes, outcomes, label, self._loop, branch, fallback_provider)
         )
-        return label
 
     @slot("CreateState")
     def create_state(self, _context: int, out: int) -> None:
@@ -188,43 +213,64 @@ class FusedNode(Struct):
 
     @hook()
     def plan(self, key: int, key_words: int) -> None:
-        """Add the plan, or a refusal, for input shapes that the shim did not find in the cache."""
-        try:
-            self._loop.plan(tuple(api.words_at(key, key_words)))
-        except (ValueError, IndexError) as error:
-            raise ValueError(f"{self._label}: {error}") from error
+        """Answer for input shapes that are not in the shim's cache, or whose answer has expired."""
+        with self._naming_errors():
+            self._loop.plan(tuple(api.words_at(key, key_words)), self._provider.should_stop)
 
     @hook()
     def take_over(self, run_address: int, context: int) -> None:
         """Finish a run that the shim could not, in the second session if the kernel refuses it."""
         provider, run = self._provider, runtime.Executor.from_address(run_address)
+        allocate_output = partial(self._allocate_output, context)
         try:
-            with provider.target.device.trace(self._label):
-                self._loop.take_over(run, provider.should_stop)
-            return
+            with self._naming_errors(), provider.target.device.trace(self._label):
+                if self._tuning is None or not self._tuning.loop.is_handed_over(run):
+                    self._loop.take_over(run, provider.should_stop)
+                    return
+                self._tuning.note_use()
+                with provider.using_stream(run.stream):
+                    self._tuning.loop.hold_trial(
+                        run,
+                        self._inputs(context),
+                        allocate_output,
+                        self._run_plain,
+                        provider.should_stop,
+                    )
+                return
         except runtime.NotFusable as refusal:
             if provider.state.loops == "fused":
                 raise ValueError(f"{self._label} cannot be fused: {refusal}") from None
+        with provider.using_stream(run.stream):
+            self._run_plain(self._inputs(context), allocate_output, run.stream)
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        """Put the node's name into the errors that the caller will see."""
+        try:
+            yield
         except InterruptedError:
             raise InterruptedError(f"{self._label}: exiting due to {compat.TERMINATED}") from None
         except (ValueError, IndexError) as error:
             raise ValueError(f"{self._label}: {error}") from error
-        self._run_fallback(context, run.stream)
 
-    def _run_fallback(self, context: int, stream: int) -> None:
-        """Run the node in the second session, given its OrtKernelContext."""
-
-        def allocate_output(number: int, shape: tuple[int, ...]) -> int:
-            position = self._output_positions[number]
-            tensor = None if position == _UNUSED else values.output_of(context, position, shape)
-            return tensor.address if tensor else 0
-
-        inputs = [
+    def _inputs(self, context: int) -> list[Input]:
+        """Return the node's inputs, given its OrtKernelContext."""
+        tensors = (
             values.tensor(api.get("KernelContext_GetInput", context, position))
             for position in self._input_positions
-        ]
+        )
+        return [Input(tensor.address, tensor.shape) for tensor in tensors]
+
+    def _allocate_output(self, context: int, number: int, shape: tuple[int, ...]) -> int:
+        position = self._output_positions[number]
+        tensor = None if position == _UNUSED else values.output_of(context, position, shape)
+        return tensor.address if tensor else 0
+
+    def _run_plain(
+        self, inputs: Sequence[Input], allocate_output: AllocateOutput, stream: int
+    ) -> float:
+        """Run the loop in the second session, and return the seconds that this took."""
         # The outer run's options can stop the inner one, if we know which run that is.
-        candidates = self._provider.possible_runs()
-        outer_run = candidates[0] if len(candidates) == 1 else None
-        with self._provider.using_stream(stream):
-            self._fallback.run(inputs, allocate_output, stream, outer_run)
+        outer_runs = self._provider.possible_runs()
+        options = outer_runs[0].options if len(outer_runs) == 1 else None
+        return self._fallback.run(inputs, allocate_output, stream, options)

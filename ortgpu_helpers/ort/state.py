@@ -9,12 +9,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..device import Device, Gpu, counters
 from ..fuse.context.stored import SideFiles
 from ..fuse.context.switch import ShapeSource
+from ..graph.io import OrtModel
 from .capi.runs import OrtCall
+
+if TYPE_CHECKING:
+    from .tuning import Tuning
 
 Mode = Literal["guest", "standalone", "host"]
 """Who manages the device's memory and streams.
@@ -59,6 +63,10 @@ class Outcome:
     path: Literal["fused", "helpers", "declined"]
     reason: str
     scope: str | None = None
+    pending: bool = False
+    """Whether the choice for the last run's shapes is still to be made."""
+    times: Mapping[str, float] = field(default_factory=dict)
+    """The seconds that each way was measured to need, for a run of about those shapes."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,15 @@ class Branch:
     """How those loops run, by their names in the report."""
 
 
+@dataclass(frozen=True)
+class PlainModel:
+    """A fused node's loop, ready for a second session to open."""
+
+    model: OrtModel
+    weights: frozenset[int]
+    """The inputs of the fused node that are initializers in it."""
+
+
 @dataclass(eq=False)
 class State:
     """The settings and results of one session. The defaults are for a session that is not ours."""
@@ -84,6 +101,14 @@ class State:
     """The session's `loops` argument."""
     threads: int = 0
     """The session's `intra_op_num_threads`. With 0, the choice is ours."""
+    measures: bool = False
+    """Whether fused nodes choose their way by measuring, and not by estimates."""
+    optimize: bool = False
+    session_options: Mapping[str, object] = field(default_factory=dict)
+    """The properties of the caller's options that a second session takes over."""
+    disabled_optimizers: object = None
+    plain_models: Mapping[str, PlainModel] = field(default_factory=dict)
+    """What to open at once as a fused node's second session, by that node's name."""
     cuda_options: Mapping[str, str] = field(default_factory=dict)
     """The caller's options for the CUDA provider."""
     folder: Path | None = None
@@ -110,6 +135,8 @@ class State:
     """The calls that are under way."""
     reporters: list[Callable[[], None]] = field(default_factory=list)
     """For each fused node, a function that updates its outcomes to describe its last run."""
+    tunings: list["Tuning"] = field(default_factory=list)
+    """The fused nodes that measure."""
 
     def record(self, outcome: Outcome) -> None:
         """Keep the outcome of a loop. That of a loop inside a `Branch` goes to that branch."""

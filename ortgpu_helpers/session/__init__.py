@@ -14,9 +14,9 @@ from numpy import ndarray
 from .. import FallbackWarning, options, pipeline, plugin
 from ..device import driver, signals
 from ..graph.io.source import snapshot
-from ..ort import compat, interrupts, loader
+from ..ort import compat, interrupts, loader, tuning
 from ..ort.custom import CustomOp
-from . import background, gpu_feeds, ml_dtypes_feeds, opening, pickling, probes
+from . import background, gpu_feeds, ml_dtypes_feeds, opening, pickling, probes, warming
 from .binding import Binding
 from .report import Report
 from .staging import Recipe
@@ -56,6 +56,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         pipeline.check_loops(loops)
+        tuning.check_variable()
         if not isinstance(sess_options, onnxruntime.SessionOptions | None):
             raise TypeError(f"sess_options must be SessionOptions, not {sess_options!r}")
         model, ops = snapshot(path_or_bytes), options.checked_ops(custom_ops)
@@ -192,6 +193,10 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         vector = binding.get_outputs_as_ortvaluevector()  # `get_outputs` crashes on an empty value.
         outputs = dict(zip(dict.fromkeys(names), vector, strict=True))
         return [ml_dtypes_feeds.from_binding(self, x, outputs[x], x in dtypes) for x in names]
+
+    def warm_up(self, input_feed: Mapping[str, Any]) -> None:
+        """Run these inputs until the way for their shapes is settled: built, checked and timed."""
+        warming.warm_up(lambda: self.run(None, input_feed), self._opened.state.tunings)
 
     def io_binding(self) -> Any:
         """Return an IOBinding, in which an output may be bound onto the memory of an input."""

@@ -238,7 +238,7 @@ class _Opener:
             self.target,
             self.why,
             session_state,
-            replace(plan, model=b""),
+            replace(plan, model=b"", plain_models={}),
             has_ops=bool(outline.ops),
             changed_options=bool(plan.entries or outline.ops or properties),
         )
@@ -249,6 +249,12 @@ class _Opener:
         session_state.folder = self.recipe.folder
         session_state.unfused = plan.unfused
         session_state.branches = plan.switches
+        session_state.measures, session_state.plain_models = plan.measures, plan.plain_models
+        session_state.optimize = self.recipe.optimize
+        session_state.disabled_optimizers = self.recipe.keywords.get("disabled_optimizers")
+        if settings is not None:
+            copied = {name: getattr(settings, name) for name in fallback.COPIED_OPTIONS}
+            session_state.session_options = copied
         session_state.cuda_options = providers.get(CUDA_PROVIDER, {})
         # ORT's own fallback would drop our provider too.
         keywords = {**self.recipe.keywords, "enable_fallback": False}
@@ -262,4 +268,5 @@ class _Opener:
             )
         finally:
             state.pending.reset(token)
+            session_state.plain_models = {}
         return session_state

@@ -9,6 +9,10 @@ from ..ort.state import Outcome
 from ..tables import Rows, printable, table
 
 
+def _path_of(node: Outcome) -> str:
+    return f"{node.path} (pending)" if node.pending else node.path
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """A snapshot of a session."""
@@ -35,8 +39,11 @@ class Report:
 
     def _tables(self) -> Iterator[tuple[Sequence[str], Rows]]:
         """Yield the header and the rows of each table."""
-        rows = [(n.name, n.op_type, n.path, n.scope or "", n.reason) for n in self.nodes]
+        rows = [(n.name, n.op_type, _path_of(n), n.scope or "", n.reason) for n in self.nodes]
         yield ("node", "op", "path", "scope", "reason"), rows or [("no Loop or Scan",)]
+        times = [(n.name, way, f"{1e3 * t:.3g}") for n in self.nodes for way, t in n.times.items()]
+        if times:
+            yield ("node", "way", "measured ms"), times
         if changes := self.rewrites + self.repairs:
             yield ("node", "rewrite", "detail"), [(r.node, r.rule, r.detail) for r in changes]
         yield list(self.counts), [list(self.counts.values())]

@@ -7,6 +7,7 @@ whether there is work for us. If so, `edited` rewrites, fuses and repairs the mo
 
 import gc
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -23,15 +24,16 @@ from ..device import signals
 from ..fuse import aot
 from ..fuse.backends import backend_for
 from ..fuse.context import stored
+from ..fuse.context.unwrap import plain_model
 from ..graph import io, ops
 from ..graph.io import given, outermost, protos
 from ..graph.io.source import MAX_MODEL_BYTES
 from ..graph.records import Rewrite
 from ..graph.repair import repair
-from ..ort import loader
+from ..ort import loader, tuning
 from ..ort.custom import CustomOp
 from ..ort.fallback import FallbackSession
-from ..ort.state import Branch, State, Target
+from ..ort.state import Branch, PlainModel, State, Target
 from . import probes
 
 _CONTEXT_PATH = "ep.context_file_path"
@@ -187,6 +189,8 @@ class Loading:
     repairs: list[Rewrite] = field(default_factory=list)
     unfused: dict[str, str] = field(default_factory=dict)  # why not, by node name
     switches: dict[str, Branch] = field(default_factory=dict)
+    measures: bool = False  # Its fused nodes choose their way by measuring.
+    plain_models: dict[str, PlainModel] = field(default_factory=dict)  # by the fused node's name
 
 
 def untouched(recipe: Recipe, model_outline: Outline) -> Loading:
@@ -244,6 +248,11 @@ def _edit(
     if target.gpu:
         kernels = stored.read_kernels(model, staged.folder)
         target.gpu.preload(aot.matching(kernels, target.gpu.limits.arch))
+    measures = (
+        not saved
+        and _allows_switches(recipe)
+        and tuning.measures(target.device, recipe.loops, recipe.settings)
+    )
     transform = partial(
         pipeline.transform,
         staged,
@@ -254,8 +263,12 @@ def _edit(
         ort_runs=lambda loop: (
             not recipe.tries_loops or FallbackSession(loop, target, State()).is_possible
         ),
+        measures=measures,
     )
     signals.interruptible(transform)
+    plain_models = {}
+    if measures and not from_options.holds_external:
+        plain_models = _plain_models(recipe, staged, target, stack)
     given.release(model, from_options)
     if target.gpu and not saved and not staged.has_loops:  # A custom op may need a repair too.
         staged.repairs = repair(model)
@@ -276,11 +289,41 @@ def _edit(
         rewrites=staged.rewrites,
         repairs=staged.repairs,
         unfused=staged.unfused,
+        measures=measures,
+        plain_models=plain_models,
         switches={
             name: Branch(switch.sources, switch.choice.name or "", switch.loops())
             for name, switch in staged.switches.items()
         },
     )
+
+
+def _plain_models(
+    recipe: Recipe, staged: pipeline.Staged, target: Target, stack: ExitStack
+) -> dict[str, PlainModel]:
+    """Return, by name, the plain form of each fused node whose first run is likely to need it.
+
+    Such a node has no switch, so it needs a second session, which a run should not wait for.
+    """
+    plain_models = {}
+    threads = recipe.settings.intra_op_num_threads if recipe.settings else 0
+    nodes = list(filter(stored.is_ours, staged.model.graph.all_nodes()))
+    name_counts = Counter(map(stored.name_of, nodes))
+    for node in nodes:
+        name, context = stored.name_of(node), stored.read_node(node, staged.folder)
+        if name in staged.switches or name_counts[name] > 1 or context.force:
+            continue
+        if tuning.verdict_store(context.loop, target.device, threads).kernels_always_won():
+            continue
+        tensors = (None if value is None else ops.fixed_tensor(value) for value in node.inputs)
+        weights = {k: tensor for k, tensor in enumerate(tensors) if tensor is not None}
+        if target.mode == "guest":  # Both sessions read the one copy on the GPU.
+            weights = {}
+        model = plain_model(context.loop, weights, recipe.optimize)
+        model.meta.update(staged.model.meta)  # It says where the weights' bytes are.
+        for_ort = io.for_ort(model, folder_serves_paths=_folder_serves_paths())
+        plain_models[name] = PlainModel(stack.enter_context(for_ort), frozenset(weights))
+    return plain_models
 
 
 def _entries(recipe: Recipe, for_ort: io.OrtModel) -> dict[str, str]:

@@ -141,7 +141,7 @@ class Fused:
 
     @property
     def scopes(self):
-        return [loop.scope for loop in self.loops.values()]
+        return [loop.latest and loop.latest.scope for loop in self.loops.values()]
 
 
 def on_every_candidate(model, device, *inputs):

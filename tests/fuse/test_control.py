@@ -18,9 +18,9 @@ from ortgpu_helpers.fuse.backend import choose
 from ortgpu_helpers.fuse.backends import backend_for
 from ortgpu_helpers.fuse.cuda.backend import CudaBackend
 from ortgpu_helpers.fuse.loop import StoredLoop
+from ortgpu_helpers.fuse.outline import Executable
 from ortgpu_helpers.fuse.runtime import FusedLoop, NotFusable
-from ortgpu_helpers.fuse.runtime.fused_loop import key_of
-from ortgpu_helpers.fuse.runtime.job import Job, first_pace
+from ortgpu_helpers.fuse.runtime.job import Job, estimated_pace
 from ortgpu_helpers.fuse.runtime.loaded import LoadedCandidate
 from tests import support
 from tests.fuse import models
@@ -267,11 +267,17 @@ def test_terminate_stops_a_nested_endless_loop(device):
         session.run(None, feeds | {"m": np.array(-1)}, options)
 
 
-def test_other_runs_go_on_while_a_plan_is_pending(emulator, monkeypatch):
-    text = """g (float[N] s, float[T, N] x) => (float[N] y) {
-      y = Scan(s, x) <num_scan_inputs=1, body=b (float[N] h, float[N] v) => (float[N] w) {
+def test_other_shapes_are_planned_while_one_compiles(emulator, monkeypatch):
+    text = """g (float[N] s, float[T, M] x) => (float[N] y) {
+      y = Scan(s, x) <num_scan_inputs=1, body=b (float[N] h, float[M] v) => (float[N] w) {
         w = Add(h, v) }> }"""
     loop = FusedLoop(wrapped(parse(text))[2][0], emulator, backend_for(emulator), force=True)
+
+    def check(steps, width):
+        h, x = normal(3), normal(steps, width)
+        assert_same(launch_loop(loop, emulator, ["f4"], [h, x]), [h + x.sum(0)], atol=1e-3)
+
+    check(5, 3)
     compiling, may_finish, load = threading.Event(), threading.Event(), emulator.load
 
     def slow_load(*args):
@@ -280,19 +286,12 @@ def test_other_runs_go_on_while_a_plan_is_pending(emulator, monkeypatch):
         return load(*args)
 
     monkeypatch.setattr(emulator, "load", slow_load)
-    inputs = [normal(3), normal(5, 3)]
-    pending = loop.choose(key_of([x.shape for x in inputs]))
-    assert not compiling.is_set()
-    loop.defer(pending)
     with ThreadPoolExecutor(1) as pool:
-        building = pool.submit(loop.build, pending)
-        assert compiling.wait(60)
-        with pytest.raises(NotFusable, match="not compiled yet"):
-            launch_loop(loop, emulator, ["f4"], inputs)
-        assert loop.choose(key_of([(4,), (9, 4)]))
+        broadcasting = pool.submit(check, 2, 1)
+        assert compiling.wait(20)
+        check(6, 3)
         may_finish.set()
-        building.result()
-    assert_same(launch_loop(loop, emulator, ["f4"], inputs), [inputs[0] + inputs[1].sum(0)])
+        broadcasting.result()
 
 
 def test_runs_on_many_threads_do_not_meet(emulator):
@@ -353,8 +352,10 @@ def test_the_first_launch_is_short_where_a_step_is_long():
             load=lambda *_: SimpleNamespace(handle=0, resident_blocks=lambda *_: 132),
         )
         chosen = choose(backend, lowered, sizes, force=True)
-        loaded = LoadedCandidate(unloaded, lowered, chosen, chosen.kernels, backend.alignment)
-        return Job(loaded, sizes, first_pace(loaded, sizes), c_uint64()).first_plan.last
+        loaded = LoadedCandidate(unloaded, Executable.of(chosen, lowered, backend.alignment))
+        return Job(
+            loaded, sizes, estimated_pace(loaded, chosen, lowered, sizes), c_uint64()
+        ).first_plan.last
 
     assert first_span(4) > 10_000 > 2000 > first_span(16384)
 

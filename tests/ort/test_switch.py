@@ -10,8 +10,8 @@ import pytest
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
 from ortgpu_helpers.device import DeviceError
-from ortgpu_helpers.fuse import backend, runtime
-from ortgpu_helpers.fuse.context import switch, wrap
+from ortgpu_helpers.fuse import backend, runtime, survey
+from ortgpu_helpers.fuse.context import switch
 from ortgpu_helpers.ort.capi import native
 from tests.fuse.support import assert_same, normal, parse, stock
 from tests.ort.support import warm
@@ -293,7 +293,7 @@ def test_a_loop_that_ort_cannot_run_is_fused_at_any_size(refusing, monkeypatch, 
     if refused_when == "running":
         monkeypatch.setattr(switch, "_may_refuse", lambda *_: False)
     elif refused_when == "wrapping":
-        monkeypatch.setattr(wrap, "require_fit", always_slower)
+        monkeypatch.setattr(survey, "require_fit", always_slower)
     session, x = oh.InferenceSession(lacking_a_kernel(node), device="cpu"), normal(3, 7, 1, 2)
     assert_same(session.run(None, {"x": x}), [np.tanh(x), -x], atol=0.01)
     other = "declined" if refused_when == "running" else "helpers"

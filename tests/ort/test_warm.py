@@ -111,7 +111,7 @@ def test_both_transposes_are_warm(any_place):
 def test_the_cache_keeps_what_is_in_use(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 4)
     made, real = [], runtime.FusedLoop.plan
-    monkeypatch.setattr(runtime.FusedLoop, "plan", lambda s, k: made.append(s) or real(s, k))
+    monkeypatch.setattr(runtime.FusedLoop, "plan", lambda s, *k: made.append(s) or real(s, *k))
     session = oh.InferenceSession(running_sum(), device="cpu")
     for length in range(2, 30):
         check_running_sum(session, length=1)

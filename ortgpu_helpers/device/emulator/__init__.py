@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import native, signals
-from ..base import Argument, DeviceError, Event, Gpu, Kernel, Limits, Memory
+from .. import compiler, native, signals
+from ..base import Argument, Compile, DeviceError, Event, Gpu, Kernel, Limits, Memory
 from ..views import host_view
 from . import build
 
@@ -157,6 +157,9 @@ class Emulator(Gpu):
         super().__init__()
         self.memory = EmulatedMemory()
 
+    def compiler(self) -> Compile:
+        return build.kernel
+
     def allocate(self, nbytes: int, stream: int) -> Memory:
         self.record(stream)  # This raises if there is no such stream.
         return _Allocation(self.malloc(nbytes), stream)
@@ -210,7 +213,8 @@ class Emulator(Gpu):
     def _load(
         self, source: str, options: tuple[str, ...], entry: str, binary: bytes | None
     ) -> Kernel:
-        return _EmulatedKernel(self, build.kernel(source, options, entry), entry)
+        library = compiler.load(binary or build.kernel(source, options, entry))
+        return _EmulatedKernel(self, library, entry)
 
     def _synchronize(self, stream: int | None) -> None:
         if stream is None:

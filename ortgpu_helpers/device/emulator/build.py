@@ -38,11 +38,10 @@ def scheduler() -> ctypes.CDLL:
     return compiler.library(source, ["-O2", "-pthread"], ctypes.RTLD_GLOBAL)
 
 
-def kernel(source: str, options: Sequence[str], entry: str) -> ctypes.CDLL:
-    """Build and load one kernel. Of NVRTC's options, only the definitions apply."""
-    scheduler()
+def kernel(source: str, options: Sequence[str], entry: str) -> bytes:
+    """Build one kernel's library. Of NVRTC's options, only the definitions apply."""
     source = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)emu_state.dynamic_shared", source)
     source = _GRID_CONSTANT.sub(r"const \1& \2", source)
     program = f'{_text("prelude.h")}\n#line 1 "kernel.cu"\n{source}\nEMU_ENTRY({entry})\n'
     defines = [option for option in options if option.startswith("-D")]
-    return compiler.library(program, [*defines, *_KERNEL_FLAGS], ctypes.RTLD_LOCAL)
+    return compiler.binary(program, [*defines, *_KERNEL_FLAGS])

@@ -20,10 +20,10 @@ import onnx_ir as ir
 
 from ...graph import ops
 from ...graph.edit import names
-from .. import loop
-from ..backend import Backend, choose
+from .. import loop, survey
+from ..backend import Backend, Lowered, choose
 from ..ir.program import NotFusable
-from ..runtime.loaded import may_be_unfit
+from ..outline import Outline
 from . import stored
 from .unwrap import inline
 
@@ -38,8 +38,8 @@ HOST_POSITIONS = range(1, 2 * _MAX_INPUTS, 2)
 It reads only shapes, so each value goes to a position that needs no copy.
 """
 
-# ORT packs only the weights that lie close to a body, and a small batch then takes as little as
-# half the time. So on the CPU the plain loop gets copies of its weights, up to this many bytes.
+# ORT packs only the weights that lie close to a body, and unpacked ones can be 40 times slower. So
+# on the host the plain loop gets copies of its weights. More than these bytes would be felt.
 _MAX_COPIED_BYTES = 16 << 20
 
 _MAX_BODY_NODES = 1000  # ORT would take long to open a larger body, which few runs may need.
@@ -75,11 +75,15 @@ def add_switches(
     *,
     on_gpu: bool,
     standalone: bool,
+    measures: bool,
 ) -> dict[str, Switch]:
     """Give a switch to each fused node that may need one, and return them by that node's name.
 
     `folder` holds any side files. `ort_runs` says whether ORT can run a stored loop, and one that
-    it cannot gets no switch.
+    it cannot gets no switch. If the session `measures`, any shapes may be refused.
+
+    A loop with a large body, or with large weights on the host, gets no switch either. A second
+    session, which is opened only where it is needed, then stands for its plain form.
     """
     fused_nodes = [node for node in model.graph.all_nodes() if stored.is_ours(node)]
     name_counts = Counter(map(stored.name_of, fused_nodes))
@@ -96,11 +100,19 @@ def add_switches(
             continue
         if not 0 < len(node.inputs) - len(constants) <= _MAX_INPUTS:
             continue
-        if not (_may_refuse(context, backend, set(constants), on_gpu) and ort_runs(context.loop)):
-            continue
         # In standalone mode all nodes but ours work on the host, so they need weights of their own.
-        weight_bytes = sum(tensor.nbytes for tensor in constants.values())
-        copies_weights = standalone or (not on_gpu and weight_bytes <= _MAX_COPIED_BYTES)
+        copies_weights = standalone or not on_gpu
+        if copies_weights and sum(x.nbytes for x in constants.values()) > _MAX_COPIED_BYTES:
+            continue
+        remember = measures and not context.force
+        outline = survey.declared(context.loop, remember=remember)
+        if isinstance(outline, Outline):
+            if outline.lowered.nodes > _MAX_BODY_NODES:
+                continue
+            if not remember and not _may_refuse(context, backend, set(constants), on_gpu):
+                continue
+        if not ort_runs(context.loop):
+            continue
         loop_model = ir.from_proto(stored.model_of(name, context))
         plain = _plain_branch(model, node, loop_model, constants if copies_weights else {})
         switches[name] = _replace_by_if(node, plain, constants, on_host)
@@ -122,12 +134,9 @@ def _is_on_host(value: ir.Value) -> bool:
 def _may_refuse(
     context: stored.Context, backend: Backend, constants: Set[int], on_gpu: bool
 ) -> bool:
-    """Return whether the fused node may refuse some shapes, and its plain loop is worth keeping."""
+    """Return whether the estimates refuse some sampled sizes, or a run may prove unfit."""
     lowered = loop.parse(context.loop).declared
-    if lowered is None or isinstance(lowered, NotFusable):
-        return True
-    if lowered.nodes > _MAX_BODY_NODES:
-        return False
+    assert isinstance(lowered, Lowered)
     samples = [*lowered.samples(), lowered.usual(1)]
     if not on_gpu:
         # On the CPU each size has a schedule of its own to work out, and only large sizes are
@@ -138,7 +147,7 @@ def _may_refuse(
             choose(backend, lowered, sizes, constants, force=context.force)
     except NotFusable:
         return True
-    return may_be_unfit(lowered.program)
+    return Outline.of(lowered).may_be_unfit
 
 
 def _branch_with_copy(node: ir.Node, name: str) -> ir.Graph:

@@ -7,13 +7,16 @@ The stored model suits our compiler, so it is adjusted on the way for ORT's own 
 Identity nodes at the end of each subgraph go, and constants move to the graphs that read them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from ...graph import ops
 from ...graph.edit import names
+from ...graph.repair import repair
+from ...graph.rewrite import rewrite_unfused
 from . import stored
 
 
@@ -47,6 +50,25 @@ def inline(model: ir.Model, node: ir.Node, loop_model: ir.Model) -> None:
         ops.home(node), node, [node], nodes, node.outputs, results
     )
     localise_quantised_weights(nested for new in nodes for nested in ops.nodes_within(new))
+
+
+def plain_model(loop: bytes, weights: Mapping[int, ir.TensorProtocol], optimize: bool) -> ir.Model:
+    """Return a stored loop as a model for ORT alone, with `weights` in place of those inputs."""
+    model = ir.from_proto(onnx.load_model_from_string(loop))
+    graph = model.graph
+    for position in sorted(weights, reverse=True):
+        value = graph.inputs.pop(position)
+        value.const_value = weights[position]
+        graph.register_initializer(value)
+    for subgraph in list(graph.subgraphs()):
+        _remove_output_copies(subgraph)
+        _localise_constants(subgraph, graph)
+    localise_quantised_weights(graph.all_nodes())
+    names.make_unique(model)
+    if optimize:
+        rewrite_unfused(model)
+    repair(model)
+    return model
 
 
 def take_apart(

@@ -7,7 +7,7 @@
 extracts the loop (see `extract`, which explains carriers) and lowers it. That needs no device.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -17,11 +17,11 @@ import onnx_ir as ir
 from ...graph import ops
 from ...graph.analysis import Analysis
 from ...graph.edit import names
-from .. import loop
-from ..backend import Backend, Lowered, Slower, require_fit
+from .. import survey
+from ..backend import Backend
 from ..ir.program import NotFusable
 from ..lower import functions
-from ..lower.blockers import Undecided, accept, unknown_operators
+from ..lower.blockers import accept, unknown_operators
 from ..refusal import Kind, Name, Refusal, format_refusals, invalid
 from . import consumers, stored
 from .extract import Extract, extract
@@ -46,15 +46,17 @@ def wrap(
     force: bool = False,
     backend: Backend | None = None,
     ort_runs: Callable[[bytes], bool] = lambda _: True,
+    remember: bool = False,
 ) -> list[Verdict]:
     """Wrap a model's loops in place, outermost first, and return a verdict for each.
 
     Without `force`, a loop is left alone if `backend` expects ORT to be faster at every size.
     `ort_runs` says whether ORT can run a stored loop at all. One that it cannot is fused anyway.
+    With `remember`, what lowering shows is kept on disk for later processes.
     """
     if not any(map(_is_looping, model.graph.all_nodes())):
         return []
-    wrapper = _Wrapper(model, Analysis.of(model), force, backend, ort_runs)
+    wrapper = _Wrapper(model, Analysis.of(model), force, backend, ort_runs, remember)
     verdicts = list(wrapper.visit(model.graph))
     if any(verdict.fused for verdict in verdicts):
         model.opset_imports.setdefault("com.microsoft", 1)  # the domain of EPContext
@@ -75,6 +77,7 @@ class _Wrapper:
     force: bool
     backend: Backend | None
     ort_runs: Callable[[bytes], bool]
+    remember: bool
 
     def visit(self, nodes: Iterable[ir.Node]) -> Iterator[Verdict]:
         """Wrap the loops among these nodes, and look for further ones inside those that remain."""
@@ -149,24 +152,22 @@ class _Wrapper:
         accept(node, opset)
         extracted = extract(node, self.analysis, opset, self.model.ir_version, chains)
         data = ir.to_proto(extracted.model).SerializeToString()
-        lowered = loop.parse(data).declared
-        if isinstance(lowered, Undecided):
-            lowered = None  # Only a run's actual shapes can tell.
-        if isinstance(lowered, NotFusable):
-            reports = [format_refusals(extracted.refusals), *lowered.args]
+        outline = survey.declared(data, remember=self.remember)
+        if isinstance(outline, str):
+            reports = [format_refusals(extracted.refusals), outline]
             raise NotFusable("; ".join(filter(None, reports)))
         refusals = extracted.refusals + unknown_operators(node, opset)
         if refusals:
             raise NotFusable(format_refusals(refusals))
-        if chains and not lowered:
+        if chains and not outline:
             raise NotFusable("only lowering can tell whether the nodes after it fit")
-        if lowered and self.backend:
+        if outline and self.backend:
             weights = {k for k, value in enumerate(extracted.inputs) if ops.is_constant(value)}
-            try:
-                _require_fit_at_some_size(self.backend, lowered, weights, force=self.force)
-            except Slower:
-                if self.ort_runs(data):
-                    raise
+            misfit = survey.misfit(
+                data, self.backend, weights, force=self.force, remember=self.remember
+            )
+            if misfit and (not misfit.is_only_slower or self.ort_runs(data)):
+                raise NotFusable(misfit.reason)
         return extracted, data
 
 
@@ -181,21 +182,6 @@ def _refuse_nested_loops(node: ir.Node) -> list[Verdict]:
     refusal = Refusal(Kind.INSIDE_FUNCTION, "it is inside {}, which ORT expands", (Name.of(node),))
     reason = format_refusals([refusal])
     return [Verdict(inner.name or "", inner.op_type, False, reason) for inner in loops]
-
-
-def _require_fit_at_some_size(
-    backend: Backend, lowered: Lowered, weights: Set[int], *, force: bool
-) -> None:
-    """Raise the back end's refusal of the smallest sample sizes, unless it accepts some sample."""
-    *larger, smallest = lowered.samples()
-    try:
-        require_fit(backend, lowered, smallest, weights, force=force)
-    except NotFusable:
-        for sizes in larger:
-            with suppress(NotFusable):
-                require_fit(backend, lowered, sizes, weights, force=force)
-                return
-        raise
 
 
 def _replace_loop(

@@ -96,6 +96,14 @@ class CpuBackend(Backend):
         self._config = config
         self._prepared = WeakKeyDictionary[Lowered, _PreparedLoop]()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle only the settings, and not what has been worked out from them."""
+        return type(self), (self._processor, self._threads, self._config)
+
+    @property
+    def identity(self) -> str:
+        return repr((self._processor, self._threads, self._config))
+
     def candidates(
         self, lowered: Lowered, values: Values, constants: Set[int]
     ) -> dict[str, Candidate | str]:

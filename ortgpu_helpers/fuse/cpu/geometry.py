@@ -158,6 +158,10 @@ class CpuGeometry:
     threads: int
     packs: bool
 
+    def check(self, values: Values) -> None:
+        """Raise `NotFusable` for a run that has no rows."""
+        self.sizer.choose(values, threads=1)
+
     def __call__(self, values: Values, resident: int) -> Geometry:
         """Return the geometry of one launch. Only a GPU has a use for `resident`."""
         launch_cycles = self.sizer.cycles(values) * (values["last"] - values["first"])

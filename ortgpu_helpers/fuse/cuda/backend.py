@@ -44,6 +44,10 @@ class CudaBackend(Backend):
             self.card = replace(limits_of("sm_90"), shared_bytes=limits.shared_bytes)
         self._parallel_scan, self._cpu_alternative = parallel_scan, cpu_alternative
 
+    @property
+    def identity(self) -> str:
+        return repr((self.limits, self._parallel_scan, self._cpu_alternative))
+
     def candidates(self, lowered: Lowered, values: Values, constants: Set[int]) -> _Offered:
         by_device = _offered.setdefault(lowered, {})
         key = self.limits, self._parallel_scan

@@ -38,7 +38,7 @@ def drive(job: Job, plan: LaunchPlan, run: Executor, should_stop: Callable[[], b
         return False
     if time.perf_counter() - started < launch.SECONDS:
         fuel = job.pace.fuel * _GROWTH if driver.has_starved else job.pace.fuel
-        job.learn_short_run(steps, min(fuel, launch.FUEL**2))
+        job.learn_short_run(steps, min(fuel, launch.max_fuel()))
         return True
     if driver.has_starved:
         job.learn_long_inner_loops()

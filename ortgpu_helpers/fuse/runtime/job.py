@@ -2,6 +2,10 @@
 
 A `Job` takes the sizes of a run, and gives the `LaunchPlan` for any span of its steps. It keeps
 the first span's plan, which is all that a short run needs, and improves it from the runs it sees.
+
+A *span* is the steps of one launch. `plan.py` defines a plan's flags and the *areas* of a run's
+memory, and `launch.py` the limits. A run is *unfit* if one of its steps shows that the program does
+not hold for it, as when a slice is cut short. It is then done again step by step.
 """
 
 from collections.abc import Sequence
@@ -14,6 +18,7 @@ import numpy as np
 
 from ...magnitude import MAX_STEPS
 from .. import launch
+from ..backend import Candidate, Lowered
 from ..ir.program import STEP, NotFusable
 from ..ir.shapes import FUEL, INNER, STOP, Values, evaluate_on_arrays, value
 from ..kernel import STATUS, Parameter, Role
@@ -24,6 +29,10 @@ _UNREACHABLE_BYTES = 1 << 40
 """No machine has a terabyte for scan outputs, so a trip count that implies more is only a limit."""
 _FEARED_INNER = 1024
 """The iterations that an inner loop of unknown length is taken to make. Erring high is safe."""
+_MAX_WORK_ROOMS = 16
+"""A span's own scratch may be this many times `launch.ROOM`, beyond twice that of one step."""
+_SPECULATIVE_ROOMS, _SPECULATIVE_STEPS = 2, 4
+"""Steps that may never be taken get twice `launch.ROOM`, and four times the memory of one step."""
 
 
 class Pace(NamedTuple):
@@ -37,17 +46,38 @@ class Pace(NamedTuple):
     """The address of the word through which the host stops a watched launch, or else 0."""
 
 
-def first_pace(loaded: LoadedCandidate, sizes: Values) -> Pace:
-    """Return the pace at which, by the estimate, a launch lasts `launch.SECONDS`."""
+def estimated_pace(
+    loaded: LoadedCandidate, candidate: Candidate, lowered: Lowered, sizes: Values
+) -> Pace:
+    """Return the pace at which, by the candidate's estimate, a launch lasts `launch.SECONDS`."""
+    values = {**lowered.for_estimates(sizes), str(INNER): _FEARED_INNER}
+    return _pace(loaded, values, candidate.seconds(values))
+
+
+def measured_pace(loaded: LoadedCandidate, sizes: Values, seconds_per_operation: float) -> Pace:
+    """Return the pace at which a launch of a known speed lasts `launch.SECONDS`.
+
+    Raises `NotFusable` if the kernels do not take these sizes.
+    """
+    steps = loaded.lowered.likely_steps(sizes)
+    values = {**loaded.lowered.for_span(sizes, 0, steps, steps // 2), str(INNER): _FEARED_INNER}
+    for kernel in loaded.executable.kernels:
+        kernel.geometry.check(values)
+    operations = max(value(loaded.executable.outline.operations, values), 1)
+    return _pace(loaded, values, operations * seconds_per_operation)
+
+
+def _pace(loaded: LoadedCandidate, values: Values, step_seconds: float) -> Pace:
     program, emulated = loaded.lowered.program, loaded.device.is_emulated
-    values = {**loaded.lowered.for_estimates(sizes), str(INNER): _FEARED_INNER}
-    steps = launch.SECONDS / max(loaded.candidate.seconds(values), 1e-12)
+    steps = launch.SECONDS / max(step_seconds, 1e-12)
     steps_differ = program.loop.growing or program.conditions
-    max_span = launch.SPAN if loaded.stops or emulated or steps_differ else launch.SPAN**2
+    is_foreseeable = not (loaded.stops or emulated or steps_differ)
+    max_span = launch.max_span() if is_foreseeable else launch.SPAN
     if emulated:
         fuel = launch.FUEL
     else:
-        fuel = min(int(steps * value(loaded.fuel_needed, values)), launch.FUEL**2)
+        fuel_needed = value(loaded.executable.outline.fuel_needed, values)
+        fuel = min(int(steps * fuel_needed), launch.max_fuel())
     return Pace(span=max(min(int(steps), max_span), 1), fuel=max(fuel, 1))
 
 
@@ -59,13 +89,13 @@ class Job:
     ) -> None:
         self.loaded, self.sizes = loaded, sizes
         self._program = loaded.lowered.program
-        self._trip_count = value(self._program.loop.counter.extent, sizes)
+        self.trip_count = value(self._program.loop.counter.extent, sizes)
         self._input_bytes = loaded.input_bytes(sizes)
         self._next_seed = next_seed
         self._steps_seen = 0
 
         step_bytes = {number: value(nbytes, sizes) for number, nbytes in loaded.step_bytes.items()}
-        endless = self._trip_count * sum(step_bytes.values()) > _UNREACHABLE_BYTES
+        endless = self.trip_count * sum(step_bytes.values()) > _UNREACHABLE_BYTES
         self.step_bytes = step_bytes if loaded.stops or endless else {}
         """The bytes that a step adds to each scan output of unknown length, by its number.
 
@@ -78,7 +108,7 @@ class Job:
     def learn_short_run(self, steps: int, fuel: int) -> None:
         """Let the next run be one plain launch, as a run that needed more was short after all."""
         self._steps_seen = steps
-        self.pace = Pace(span=max(self.pace.span, min(2 * steps, launch.SPAN**2)), fuel=fuel)
+        self.pace = Pace(span=max(self.pace.span, min(2 * steps, launch.max_span())), fuel=fuel)
         self.first_plan = self.plan(0, self.pace, launch.ROOM)
 
     def learn_long_inner_loops(self) -> None:
@@ -93,7 +123,7 @@ class Job:
         if first >= MAX_STEPS:
             raise ValueError(f"a fused loop takes at most {MAX_STEPS:,} steps")
         steps_in_piece = max(piece_bytes // max(sum(self.step_bytes.values()), 1), 1)
-        last = min(first + pace.span, first + steps_in_piece, self._trip_count, MAX_STEPS)
+        last = min(first + pace.span, first + steps_in_piece, self.trip_count, MAX_STEPS)
         last = self._end_of_valid_steps(first, last)
         plan = self._plan(first, last, pace)
         if last > first + 1 and sum(plan.scratch.values()) > launch.ROOM:
@@ -120,12 +150,14 @@ class Job:
     def _takes_too_much(self, plan: LaunchPlan, one_step: LaunchPlan) -> bool:
         """Return whether a plan's memory is out of proportion to that of its first step alone."""
         work_bytes = plan.scratch.get(Area.WORK, 0)
-        if work_bytes > 16 * launch.ROOM + 2 * one_step.scratch.get(Area.WORK, 0):
+        if work_bytes > _MAX_WORK_ROOMS * launch.ROOM + 2 * one_step.scratch.get(Area.WORK, 0):
             return True
         # A loop that can stop may never take these steps, so its memory follows those it has taken.
         if not self.loaded.stops or plan.last <= 2 * max(plan.first, self._steps_seen):
             return False
-        return sum(plan.scratch.values()) > 2 * launch.ROOM + 4 * sum(one_step.scratch.values())
+        allowed = _SPECULATIVE_ROOMS * launch.ROOM
+        allowed += _SPECULATIVE_STEPS * sum(one_step.scratch.values())
+        return sum(plan.scratch.values()) > allowed
 
     def _end_of_valid_steps(self, first: int, last: int) -> int:
         """Shorten a span so that it ends before any step whose sizes the program does not take.
@@ -151,8 +183,8 @@ class Job:
     def _values(self, first: int, last: int, pace: Pace) -> Values:
         """Return the value of every symbol that a launch's parameters can hold."""
         return {
-            **self.loaded.lowered.for_span(self.sizes, first, last, last),
-            "keep": int(last < self._trip_count),
+            **self.loaded.lowered.for_span(self.sizes, first, last, step=last),
+            "keep": int(last < self.trip_count),
             str(FUEL): pace.fuel,
             str(STOP): pace.stop_word,
         }
@@ -171,13 +203,13 @@ class Job:
         return LaunchPlan(
             first=first,
             last=last,
-            complete=last == self._trip_count,
+            complete=last == self.trip_count,
             reports=loaded.reports,
             stops=loaded.stops,
             foresees=loaded.foresees,
             watched=bool(pace.stop_word),
             next_seed=addressof(self._next_seed) if loaded.draws_numbers else 0,
-            alignment=loaded.alignment,
+            alignment=loaded.executable.alignment,
             packed=addressof(loaded.packed_address) if loaded.packers else 0,
             scratch=layout.sizes,
             status=status,
@@ -202,7 +234,7 @@ class Job:
             growth = tuple(map(sub, after_two, after_one))
             shape = tuple(map(sub, after_one, growth))
         else:
-            shape = after_none = self._output_shape(number, self._trip_count)
+            shape = after_none = self._output_shape(number, self.trip_count)
             growth = (0,) * len(shape)
 
         if output.passed_input:
@@ -233,7 +265,7 @@ class Job:
             geometry = source.geometry(values, kernel.resident_blocks)
             amounts = kernel.amounts({**values, **geometry.values})
             arguments = kernel.argument_template.copy()
-            arguments[1::2] = amounts
+            arguments[1::2] = amounts  # Each argument is a base and then an offset.
             for position, parameter in kernel.unplaced:
                 place = self._place(parameter, amounts[position], values, layout, outputs)
                 arguments[2 * position : 2 * position + 2] = place

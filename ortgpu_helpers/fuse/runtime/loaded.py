@@ -4,18 +4,16 @@ Nothing here depends on a run's sizes. Each size is kept as a compiled formula, 
 new shapes only evaluates those.
 """
 
-from collections.abc import Sequence
 from ctypes import c_size_t
 
 from ... import symbolic as sym
 from ...device.base import Device, Memory
-from ..analysis import work
-from ..backend import Candidate, Lowered
-from ..ir.expr import TRUE, Buffer
+from ..ir.expr import Buffer
 from ..ir.formulas import compiled
-from ..ir.program import Assign, Block, If, NotFusable, Program, loads
+from ..ir.program import Program
 from ..ir.shapes import capacity_bytes, varies
 from ..kernel import ENTRY, KernelSource, Parameter, Role
+from ..outline import Executable
 from .plan import FIRST_INPUT, Area, AreaLayout, Place
 
 _ROLES_WITH_AMOUNT = Role.NUMBER, Role.WORK, Role.PACKED
@@ -74,21 +72,15 @@ class LoadedOutput:
 
 
 class LoadedCandidate:
-    """A candidate whose kernels are ready to launch. Making one compiles `sources`."""
+    """A candidate whose kernels are ready to launch. Making one compiles any that are new."""
 
-    def __init__(
-        self,
-        device: Device,
-        lowered: Lowered,
-        candidate: Candidate,
-        sources: Sequence[KernelSource],
-        alignment: int,
-    ) -> None:
-        program = lowered.program
-        self.device, self.lowered, self.candidate = device, lowered, candidate
-        self.alignment = alignment
+    def __init__(self, device: Device, executable: Executable) -> None:
+        self.device, self.executable = device, executable
+        outline = executable.outline
+        self.lowered = outline.lowered
+        program = self.lowered.program
 
-        kernels = [LoadedKernel(device, source) for source in sources]
+        kernels = [LoadedKernel(device, source) for source in executable.kernels]
         self.kernels = [kernel for kernel in kernels if not kernel.source.once]
         roles = {p.role for kernel in self.kernels for p in kernel.source.parameters}
         self.has_status = Role.STATUS in roles
@@ -113,29 +105,13 @@ class LoadedCandidate:
         """The bytes that one step adds to each scan output, by the output's number."""
 
         self.faults = list(program.faults.values())
-        self.stops = program.loop.go != TRUE
-        """Whether the loop may end before its trip count."""
-        self.fuel_needed = work.fuel_needed(program.loop.body)
-        self.reports = bool(self.stops or self.fuel_needed != 0 or self.faults)
+        self.stops, self.may_be_unfit = outline.stops, outline.may_be_unfit
+        self.reports = bool(self.stops or outline.fuel_needed != 0 or self.faults)
         """Whether the host must read the status after a launch."""
-        self.may_be_unfit = may_be_unfit(program)
-        self.fit_follows_from_shapes = not self.stops and _fit_ignores_data(program)
-        """Whether a run that proves unfit shows that every run at its shapes would."""
         self.foresees = not self.stops or all(
             _is_linear_in_steps(size) for buffer in program.outputs for size in buffer.shape
         )
         """Whether the shim can work out the outputs' shapes from the number of steps taken."""
-
-
-def may_be_unfit(program: Program) -> bool:
-    """Return whether some step of a run may show that the program does not hold for that run.
-
-    A slice that the program takes to have a fixed length may run off the end of its tensor, say.
-    Such a run is "unfit", and goes step by step.
-    """
-    if program.conditions:
-        return True
-    return any(fault.error is NotFusable for fault in program.faults.values())
 
 
 def _is_linear_in_steps(size: sym.Int) -> bool:
@@ -147,23 +123,3 @@ def _is_linear_in_steps(size: sym.Int) -> bool:
         if len(varying) > 1 or not all(isinstance(atom, sym.Symbol) for atom in varying):
             return False
     return True
-
-
-def _fit_ignores_data(program: Program) -> bool:
-    """Return whether no tensor's value has a say in any check that can make a run unfit."""
-
-    def ignores_data(block: Block, under_data: bool) -> bool:
-        for statement in block:
-            reads_data = under_data or any(loads(statement))
-            if isinstance(statement, Assign):
-                fault = program.faults.get(statement.target)
-                if reads_data and fault and fault.error is NotFusable:
-                    return False
-            elif isinstance(statement, If):
-                if not ignores_data(statement.then + statement.otherwise, reads_data):
-                    return False
-            elif not ignores_data(statement.body, reads_data):
-                return False
-        return True
-
-    return ignores_data(program.block, under_data=False)

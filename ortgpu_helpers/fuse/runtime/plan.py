@@ -6,6 +6,7 @@ It holds no address of a run's memory, so it serves every run of the same shapes
 """
 
 import ctypes
+from array import array
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -30,8 +31,6 @@ FIRST_INPUT = len(Area)
 """The position of the first input in the table of addresses."""
 SCRATCH = (Area.WORK, Area.HELD, Area.PIECE, Area.SAVED)
 """The areas that the shim allocates for a span."""
-REFUSED = (True,)
-"""The words of a plan for shapes that are not fused: `Plan.refused`, and nothing after it."""
 
 _ALIGNMENT = 256  # bytes. CUDA's own allocations have this, and it suits any vector load.
 
@@ -69,7 +68,7 @@ class PlanHeader(ctypes.Structure):
     """The fixed part of `struct Plan` in native/run/run.h."""
 
     _fields_ = (
-        *_word_fields("refused watched last complete reports stops foresees alignment"),
+        *_word_fields("refused expires watched last complete reports stops foresees alignment"),
         *_word_fields("next_seed packed"),
         ("scratch", ctypes.c_size_t * len(SCRATCH)),
         ("status", ctypes.c_size_t * len(Place._fields)),
@@ -102,6 +101,19 @@ def _as_words(struct: type[ctypes.Structure], **fields: int | tuple[int, ...]) -
         else:
             words.append(field)
     return words
+
+
+def refusal_words(expires: int = 0) -> list[int]:
+    """Return the plan for shapes that are not fused.
+
+    If `expires` is given, the shim asks again once the monotonic clock has so many nanoseconds.
+    """
+    return array("Q", bytes(PlanHeader(refused=True, expires=expires))).tolist()
+
+
+def hand_over_words() -> list[int]:
+    """Return a plan with nothing in it, for which the shim hands every run over to Python."""
+    return array("Q", bytes(PlanHeader(watched=True))).tolist()
 
 
 class PlannedLaunch(NamedTuple):
@@ -192,6 +204,7 @@ class LaunchPlan:
         header = _as_words(
             PlanHeader,
             refused=False,
+            expires=0,
             watched=self.watched,
             last=self.last,
             complete=self.complete,

@@ -5,6 +5,8 @@ candidate can be checked or timed by itself.
 """
 
 import ctypes
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, addressof, c_int64, c_size_t
 from typing import Any, NamedTuple
@@ -12,8 +14,8 @@ from typing import Any, NamedTuple
 from ...device import counters, native
 from ...device.base import Device, Memory
 from .executor import Executor, GiveBack
-from .fused_loop import FusedLoop, key_of
 from .plan import FIRST_INPUT
+from .planned_loop import PlannedLoop, key_of
 
 AllocateOutput = Callable[[int, tuple[int, ...]], int]
 """Takes an output's number and its shape, and returns the address to which it is written."""
@@ -30,48 +32,78 @@ class Input(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Replayed(NamedTuple):
+    """How a run went."""
+
+    steps: int
+    seconds: float
+    """Its time, up to the end of the device's work, without planning or allocating."""
+
+
+class MemoryPool:
+    """Scratch that lasts from one run to the next, as that of ORT's arena does."""
+
+    def __init__(self, device: Device, stream: int) -> None:
+        self._device, self._stream = device, stream
+        self._spare: dict[int, list[Memory]] = defaultdict(list)
+        self.in_use: dict[int, tuple[Memory, int]] = {}
+
+    def take(self, nbytes: int) -> int:
+        spare = self._spare[nbytes]
+        memory = spare.pop() if spare else self._device.allocate(nbytes, self._stream)
+        self.in_use[memory.ptr] = memory, nbytes
+        return memory.ptr
+
+    def give(self, address: int) -> None:
+        memory, nbytes = self.in_use.pop(address)
+        self._spare[nbytes].append(memory)
+
+
 class _Allocator:
     """The three functions through which the executor gets its memory, which ORT usually gives."""
 
-    def __init__(self, device: Device, stream: int, allocate_output: AllocateOutput) -> None:
-        self._device, self._stream, self._allocate_output = device, stream, allocate_output
-        self.scratch: dict[int, Memory] = {}
+    def __init__(self, pool: MemoryPool, allocate_output: AllocateOutput) -> None:
+        self._pool, self._allocate_output = pool, allocate_output
         self.errors: list[BaseException] = []
+        self.seconds = 0.0
 
     def output(self, _run: int, number: int, sizes: Any, rank: int, address: Any) -> int:
         return self._answer(address, lambda: self._allocate_output(number, tuple(sizes[:rank])))
 
     def take(self, _run: int, nbytes: int, address: Any) -> int:
-        def allocate() -> int:
-            memory = self._device.allocate(nbytes, self._stream)
-            self.scratch[memory.ptr] = memory
-            return memory.ptr
-
-        return self._answer(address, allocate)
+        return self._answer(address, lambda: self._pool.take(nbytes))
 
     def give(self, _run: int, address: int) -> None:
-        del self.scratch[address]
+        self._pool.give(address)
 
     def _answer(self, address: Any, allocate: Callable[[], int]) -> int:
         """Store an allocation's address. No exception can pass through C, so one is kept."""
+        began = time.perf_counter()
         try:
             address[0] = allocate()
         except BaseException as error:
             self.errors.append(error)
             return addressof(_CALLBACK_FAILED)
+        finally:
+            self.seconds += time.perf_counter() - began
         return 0
 
 
 def replay(
-    loop: FusedLoop,
+    loop: PlannedLoop,
     stream: int,
     inputs: Sequence[Input],
     output_count: int,
     allocate_output: AllocateOutput,
     should_stop: Callable[[], bool] = lambda: False,
-) -> None:
-    """Queue one run of a loop on a stream. It raises `NotFusable` for shapes that are refused."""
-    allocator = _Allocator(loop.device, stream, allocate_output)
+    pool: MemoryPool | None = None,
+) -> Replayed:
+    """Run a loop on a stream. It raises `NotFusable` for shapes that are refused.
+
+    With a `pool`, the run is for timing, and this also waits for the device.
+    """
+    is_timed, pool = pool is not None, pool or MemoryPool(loop.device, stream)
+    allocator = _Allocator(pool, allocate_output)
     output, take = _Output(allocator.output), _Take(allocator.take)
     counts = counters.NativeCounts()
     link = native.link(loop.device.table, counts)
@@ -92,14 +124,15 @@ def replay(
         give=GiveBack(allocator.give),
     )
 
-    key = key_of([shape for _, shape in inputs])
-    key_words = (c_size_t * len(key))(*key)
-    while not run.entry:  # Another thread's plans may push this one out before it is held.
-        loop.plan(key)
-        run.entry = native.function("hold_entry", 3)(loop.plans.address, key_words, len(key))
+    loop.hold_plan(run, key_of([shape for _, shape in inputs]), should_stop)
+    job = loop.plans.note(run.entry).job
+    began = time.perf_counter()
     try:
         if not run.replay():
             loop.take_over(run, should_stop)
+        if is_timed:
+            loop.device.synchronize(stream)
+        seconds = time.perf_counter() - began - allocator.seconds
     finally:
         run.end()
         callers_counts = counters.current.get()
@@ -107,4 +140,5 @@ def replay(
             callers_counts.update(counts.plus(callers_counts))
         if allocator.errors:
             raise allocator.errors[0]
-    assert not allocator.scratch, "the executor kept some scratch"
+    assert job is not None and not pool.in_use, "the executor kept some scratch"
+    return Replayed(run.status.steps if job.loaded.stops else job.trip_count, seconds)

@@ -5,14 +5,14 @@ as it takes. Its kernel reads a word of host memory now and then, and gives up o
 The launch blocks a thread of its own, because only the caller's thread can run signal handlers.
 """
 
-import threading
 from collections.abc import Callable
 
+from ...device import system
 from ...device.base import Device
 from .executor import Executor
 from .plan import LaunchPlan
 
-_POLL_SECONDS = 0.01  # between two questions to the caller; far below what a person notices
+_POLL_SECONDS = 0.002  # between two questions to the caller: 1% of a launch that needs watching
 
 
 class Watch:
@@ -29,26 +29,26 @@ class Watch:
 
     def launch(self, run: Executor, plan: LaunchPlan, should_stop: Callable[[], bool]) -> None:
         """Launch a plan, and wait for it. Its status says `starved` only if it was stopped."""
-        errors: list[Exception] = []
+        outcome: list[Exception | None] = []
 
         def launch_and_wait() -> None:
             try:
                 run.span(plan)
             except Exception as error:
-                errors.append(error)
+                outcome.append(error)
+            else:
+                outcome.append(None)
 
         # CUDA's per-thread stream is another one on the new thread, so earlier work must be over.
         self._device.synchronize(run.stream)
-        thread = threading.Thread(target=launch_and_wait, name="ortgpu-launch", daemon=True)
-        thread.start()
-        try:
-            while True:
-                thread.join(_POLL_SECONDS)
-                if not thread.is_alive() or should_stop():
-                    break
-        finally:
-            if thread.is_alive():
-                self._word[0] = 1
-                thread.join()
-        if errors:
-            raise errors.pop()
+        with system.on_new_thread(launch_and_wait):
+            try:
+                while True:
+                    system.sleep(_POLL_SECONDS)
+                    if outcome or should_stop():
+                        break
+            finally:
+                if not outcome:
+                    self._word[0] = 1
+        if outcome[0] is not None:
+            raise outcome[0]

@@ -60,7 +60,7 @@ static size_t output_bytes(const struct Output* output, const int64_t* shape) {
 
 static word address_of(const struct Run* run, struct Place place) { return run->addresses[place.base] + place.offset; }
 
-static uint64_t nanoseconds_now(void) {
+uint64_t nanoseconds_now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * 1000000000ull + time.tv_nsec;

@@ -78,12 +78,21 @@ static void* append_input(struct Key* key, void* context, size_t position, word*
   return append_shape(key, tensor.shape, tensor.rank);
 }
 
-// Holds a fused node's entry for this key. On a miss, Python makes the plan. Another thread may evict that plan
-// before we hold it, hence the loop.
+static bool has_expired(const struct Plan* plan) { return plan->expires && nanoseconds_now() >= plan->expires; }
+
+// Holds a fused node's entry for this key. On a miss, or if the entry has expired, Python makes the plan.
+// Another thread may evict that plan before we hold it, hence the loop.
 static void* hold_plan(void* fused_node, const struct Key* key, struct Entry** entry) {
   const struct Node* node = fields_of(fused_node);
-  while (!(*entry = ortgpu_hold_entry(node->cache, key->words, key->length)))
+  *entry = ortgpu_hold_entry(node->cache, key->words, key->length);
+  if (*entry && has_expired(plan_of(*entry))) {
+    release_entry(*entry);
+    *entry = NULL;
+  }
+  while (!*entry) {
     TRY(node->plan(fused_node, key->words, key->length));
+    *entry = ortgpu_hold_entry(node->cache, key->words, key->length);
+  }
   return NULL;
 }
 

@@ -101,8 +101,11 @@ struct Place {
   word base, offset;
 };
 
+uint64_t nanoseconds_now(void);  // on the clock of Python's `time.monotonic_ns`
+
 struct Plan {
-  word refused;   // The loop is not fused for these shapes. Such a plan ends after this word.
+  word refused;   // The loop is not fused for these shapes.
+  word expires;   // If it is not 0: the time, by `nanoseconds_now`, from which Python must be asked again.
   word watched;   // Only Python may launch it, as Python has to be ready to stop the kernel.
   word last;      // the step before which the span ends
   word complete;  // The trip count ends at `last`, so no other span follows.

@@ -23,7 +23,7 @@ import time
 import warnings
 from pathlib import Path
 
-os.environ.update(ORT_DISABLE_TELEMETRY="1", ORTGPU_HELPERS_VERIFY="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", ORTGPU_HELPERS_VERIFY="1", ORTGPU_HELPERS_MEASURE="0")
 
 import onnx
 import onnxruntime as ort
@@ -31,7 +31,10 @@ from onnx import numpy_helper
 
 import ortgpu_helpers as oh
 from ortgpu_helpers import device as devices
-from ortgpu_helpers.fuse import backend, launch
+from ortgpu_helpers.fuse import backend, launch, records
+from ortgpu_helpers.fuse.tuning import builds, trial, tuned_loop
+from ortgpu_helpers.fuse.tuning.short_list import build_short_list
+from ortgpu_helpers.fuse.tuning.verdicts import PLAIN
 from tests.unmapped import between_unmapped_pages
 
 from .generate import generate
@@ -99,6 +102,8 @@ def product_fault(model, runs, options, result):
         for k, (feeds, wanted) in enumerate(runs):
             if options.unmapped:
                 feeds = {name: between_unmapped_pages(x, at_end=k % 2) for name, x in feeds.items()}
+            if options.measure:
+                session.warm_up(feeds)
             outputs = session.run(None, feeds)
             if failed_builds:
                 raise failed_builds.pop()
@@ -180,6 +185,17 @@ def stress():
     backend.offers = shuffled
 
 
+def measure():
+    """Check each kernel against the plain loop before its first use, to look for false alarms."""
+    os.environ["ORTGPU_HELPERS_MEASURE"] = "1"
+    records.write = lambda key, value: None
+    trial.clock = lambda name, steps, seconds: steps * (1e-3 if name == PLAIN else 1e-6)
+    trial._MIN_CPU_SHARE = tuned_loop._RETRIAL_SECONDS = 0
+    builds.Build._start = lambda build: build._accept(
+        builds.Delivery(build_short_list(build._order, max_candidates=1))
+    )
+
+
 def work(seeds, options, pipe):
     def tell(**line):
         print(json.dumps(line), file=pipe, flush=True)
@@ -190,6 +206,8 @@ def work(seeds, options, pipe):
     watch_builds(devices.get(options.device))
     if options.stress:
         stress()
+    if options.measure:
+        measure()
     for seed in seeds:
         if time.time() > options.deadline:
             break
@@ -211,6 +229,7 @@ def main():
     parser.add_argument("--hang", type=int, default=90, help="seconds for one model")
     parser.add_argument("--shapes", default="any", choices=["any", "rows", "fixed"])
     parser.add_argument("--stress", action="store_true", help=stress.__doc__)
+    parser.add_argument("--measure", action="store_true", help=measure.__doc__)
     parser.add_argument("--unmapped", action="store_true", help="put inputs between unmapped pages")
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()

@@ -1,0 +1,1 @@
+"""Measures that no loop is slower, stalls longer or takes more memory than on stock ORT."""

@@ -7,6 +7,7 @@ use, so importing the package needs neither CuPy nor ONNX Runtime.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import imports
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -67,7 +68,9 @@ if not TYPE_CHECKING:
             return import_module(".raw", __name__)
         for home, names in _HOMES.items():
             if name in names.split():
-                globals()[name] = getattr(import_module(f".{home}", __name__), name)
+                is_light = home == "arrays"
+                module = import_module(".arrays", __name__) if is_light else imports.load(home)
+                globals()[name] = getattr(module, name)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

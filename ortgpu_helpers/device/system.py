@@ -58,6 +58,13 @@ def duplicate(file: IO[bytes], least: int) -> int:
     return fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, least)
 
 
+def return_free_memory() -> None:
+    """Have the C library give back to the system what has been freed, if it can do that."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def sleep(seconds: float) -> None:
     """Block this thread. Under gevent, `time.sleep` would switch to another greenlet instead."""
     ctypes.CDLL(None).usleep(int(seconds * 1e6))

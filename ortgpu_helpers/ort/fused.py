@@ -115,6 +115,24 @@ def _update_outcomes(
             outcome.reason = f"runs step by step on {fallback_provider}: {refusal}"
 
 
+class _Inputs(Sequence[Input]):
+    """A running node's inputs, given its OrtKernelContext.
+
+    Each is fetched from ORT only when it is wanted, as most are weights that a second session has.
+    """
+
+    def __init__(self, context: int, positions: list[int]) -> None:
+        self._context, self._positions = context, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, number: int) -> Input:  # type: ignore[override]
+        value = api.get("KernelContext_GetInput", self._context, self._positions[number])
+        tensor = values.tensor(value)
+        return Input(tensor.address, tensor.shape)
+
+
 class FusedNode(Struct):
     """The `OrtNodeComputeInfo` of one fused loop."""
 
@@ -221,6 +239,7 @@ class FusedNode(Struct):
     def take_over(self, run_address: int, context: int) -> None:
         """Finish a run that the shim could not, in the second session if the kernel refuses it."""
         provider, run = self._provider, runtime.Executor.from_address(run_address)
+        inputs = _Inputs(context, self._input_positions)
         allocate_output = partial(self._allocate_output, context)
         try:
             with self._naming_errors(), provider.target.device.trace(self._label):
@@ -231,7 +250,7 @@ class FusedNode(Struct):
                 with provider.using_stream(run.stream):
                     self._tuning.loop.hold_trial(
                         run,
-                        self._inputs(context),
+                        list(inputs),
                         allocate_output,
                         self._run_plain,
                         provider.should_stop,
@@ -241,7 +260,7 @@ class FusedNode(Struct):
             if provider.state.loops == "fused":
                 raise ValueError(f"{self._label} cannot be fused: {refusal}") from None
         with provider.using_stream(run.stream):
-            self._run_plain(self._inputs(context), allocate_output, run.stream)
+            self._run_plain(inputs, allocate_output, run.stream)
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -252,14 +271,6 @@ class FusedNode(Struct):
             raise InterruptedError(f"{self._label}: exiting due to {compat.TERMINATED}") from None
         except (ValueError, IndexError) as error:
             raise ValueError(f"{self._label}: {error}") from error
-
-    def _inputs(self, context: int) -> list[Input]:
-        """Return the node's inputs, given its OrtKernelContext."""
-        tensors = (
-            values.tensor(api.get("KernelContext_GetInput", context, position))
-            for position in self._input_positions
-        )
-        return [Input(tensor.address, tensor.shape) for tensor in tensors]
 
     def _allocate_output(self, context: int, number: int, shape: tuple[int, ...]) -> int:
         position = self._output_positions[number]

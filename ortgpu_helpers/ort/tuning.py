@@ -13,7 +13,7 @@ from typing import Any
 
 import onnx
 
-from ..device import Device
+from ..device import Device, system
 from ..fuse import records
 from ..fuse.backend import Backend
 from ..fuse.tuning import builds
@@ -94,6 +94,7 @@ class Tuning:
         """Close the second session, unless the shapes that have been seen still need it."""
         if not self.loop.is_pending and (self._has_switch or not self.loop.has_plain_verdict):
             self._fallback.close()
+        system.return_free_memory()  # A trial's buffers would otherwise stay in the heap.
 
     def note_use(self) -> None:
         """Have `close_if_unneeded` called once the second session has been idle for a while."""

@@ -211,3 +211,19 @@ def test_pip_s_cuda_libraries_are_loaded_only_if_needed(failures, preloads, monk
     monkeypatch.setattr(plugin.loader, "runtime", lambda: runtime)
     assert plugin.cuda_provider_starts.__wrapped__(0) == (failures < 2)
     assert runtime.preload_dlls.call_count == preloads
+
+
+def test_a_session_does_not_import_sympy_but_onnx_ir_still_can():
+    succeeds(
+        """
+        import ortgpu_helpers as oh
+        open_session = oh.InferenceSession
+        from ortgpu_helpers.cli import samples
+        open_session(samples.loop().model, device="cpu").run(None, samples.loop().feeds)
+        assert "sympy" not in sys.modules
+        import onnx_ir
+        assert (onnx_ir.SymbolicDim("max(n, 3)") + 1).evaluate({"n": 5}) == 6
+        import sympy
+        assert sympy.Max(1, 2) == 2
+        """
+    )

@@ -1,5 +1,6 @@
 """Choosing by measuring: builds beside the caller, trials, verdicts, and what the user sees."""
 
+import gc
 import io
 import os
 import sys
@@ -156,6 +157,22 @@ def test_a_later_session_neither_lowers_nor_tries(winner, short_lists, monkeypat
     options.intra_op_num_threads = 3
     monkeypatch.setattr(builds.Build, "_start", lambda _: None)
     assert run_sums(oh.InferenceSession(parse(SUMS), options, device="cpu")).pending
+
+
+@pytest.mark.parametrize("steps", [2, 5000])
+@pytest.mark.parametrize("plain_seconds", [1e-9, 1e-3])
+def test_the_run_that_holds_a_trial_is_right(
+    device, steps, plain_seconds, short_lists, monkeypatch
+):
+    """A short run gets the trial's own outputs, and the emulator poisons what has been freed."""
+    asked = script(monkeypatch, {PLAIN: plain_seconds * 100}, others=1e-5)
+    session = oh.InferenceSession(parse(SUMS), providers=["CPUExecutionProvider"], device=device)
+    deliver = tuned_loop.TunedLoop._deliver
+    monkeypatch.setattr(tuned_loop.TunedLoop, "_deliver", lambda *x: (gc.collect(), deliver(*x)))
+    while not asked:
+        time.sleep(tuned_loop.RECHECK_SECONDS)
+        node = run_sums(session, feeds(steps))
+    assert (node.path == "fused", node.pending) == (plain_seconds == 1e-3, False)
 
 
 def test_a_disturbed_trial_is_repeated_and_not_stored(short_lists, monkeypatch):

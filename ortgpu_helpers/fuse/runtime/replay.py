@@ -22,6 +22,7 @@ AllocateOutput = Callable[[int, tuple[int, ...]], int]
 
 _Output = CFUNCTYPE(c_size_t, c_size_t, c_size_t, POINTER(c_int64), c_size_t, POINTER(c_size_t))
 _Take = CFUNCTYPE(c_size_t, c_size_t, c_size_t, POINTER(c_size_t))
+_MAX_TOUCHED_BYTES = 32 << 20  # A short run writes only the start of a larger block.
 _CALLBACK_FAILED = ctypes.create_string_buffer(b"a callback failed")
 
 
@@ -43,14 +44,21 @@ class Replayed(NamedTuple):
 class MemoryPool:
     """Scratch that lasts from one run to the next, as that of ORT's arena does."""
 
-    def __init__(self, device: Device, stream: int) -> None:
-        self._device, self._stream = device, stream
+    def __init__(self, device: Device, stream: int, is_for_timing: bool = True) -> None:
+        self._device, self._stream, self._is_for_timing = device, stream, is_for_timing
         self._spare: dict[int, list[Memory]] = defaultdict(list)
         self.in_use: dict[int, tuple[Memory, int]] = {}
 
+    def new_block(self, nbytes: int) -> Memory:
+        """Allocate memory and touch it, so that no run is timed on its first page faults."""
+        memory = self._device.allocate(nbytes, self._stream)
+        if self._is_for_timing:
+            self._device.fill(memory.ptr, 0xFF, min(nbytes, _MAX_TOUCHED_BYTES), self._stream)
+        return memory
+
     def take(self, nbytes: int) -> int:
         spare = self._spare[nbytes]
-        memory = spare.pop() if spare else self._device.allocate(nbytes, self._stream)
+        memory = spare.pop() if spare else self.new_block(nbytes)
         self.in_use[memory.ptr] = memory, nbytes
         return memory.ptr
 
@@ -102,7 +110,7 @@ def replay(
 
     With a `pool`, the run is for timing, and this also waits for the device.
     """
-    is_timed, pool = pool is not None, pool or MemoryPool(loop.device, stream)
+    is_timed, pool = pool is not None, pool or MemoryPool(loop.device, stream, is_for_timing=False)
     allocator = _Allocator(pool, allocate_output)
     output, take = _Output(allocator.output), _Take(allocator.take)
     counts = counters.NativeCounts()

@@ -31,6 +31,7 @@ from .verdicts import PLAIN, Built, Verdict
 BUDGET_SECONDS = 0.1
 """A trial starts no further round after this long, plus half of the run's own time step by step."""
 _LONG_ENOUGH_SECONDS = 0.003  # A run of this length is timed well, whatever its fixed cost.
+_MAX_REPEATED_SECONDS = 0.04  # A first sample meets cold caches, so a short one is taken again.
 _MAX_ROUNDS = 7  # The least of so many samples is steady on a quiet machine.
 _CHECKED_STEPS = 3  # The first step is often special, and the third shows how a state grows.
 _GROWTH = 4
@@ -141,6 +142,7 @@ class Trial:
         self._outline = candidates[0].executable.outline
         self._whole = self._length_of(inputs)
         self._plain = _Contender(PLAIN, None)
+        self._kernels: list[_Contender] = []  # They own the outputs that a result points to.
         self._scratch = MemoryPool(device, stream)
         self._stopped_early = False
         self._refusals: list[str] = []
@@ -150,7 +152,7 @@ class Trial:
         started = time.perf_counter()
         lengths = self._find_lengths()
         timed = lengths[-2:] if lengths[-1] is not self._whole else lengths[-1:]
-        kernels = self._load_kernels()
+        kernels = self._kernels = self._load_kernels()
         self._time_all(kernels, timed, started)
         times = {x.name: self._predict(x, timed) for x in (self._plain, *kernels) if x.best}
 
@@ -205,7 +207,7 @@ class Trial:
             length = self._length_of([Input(x.address, shape) for x, shape in pairs])
             try:
                 seconds = self._sample(self._plain, length)
-                if _LONG_ENOUGH_SECONDS <= seconds < BUDGET_SECONDS / 8:
+                if _LONG_ENOUGH_SECONDS <= seconds < _MAX_REPEATED_SECONDS:
                     seconds = self._sample(self._plain, length)  # ORT's first run is slow.
             except Inconclusive:  # An index may lie past the end of a shortened tensor.
                 continue
@@ -251,7 +253,7 @@ class Trial:
             for length in timed:
                 plain_seconds = self._plain.best[length]
                 seconds = self._sample(contender, length)
-                if is_first and seconds < BUDGET_SECONDS / 8:
+                if is_first and seconds < _MAX_REPEATED_SECONDS:
                     seconds = self._sample(contender, length)  # The first met cold caches.
                 if seconds > _HOPELESS_AT_FIRST * max(plain_seconds, _LONG_ENOUGH_SECONDS):
                     return False
@@ -307,7 +309,7 @@ class Trial:
         def allocate(number: int, shape: tuple[int, ...]) -> int:
             nbytes = max(math.prod(shape) * int(buffers[number].dtype.itemsize), 1)
             if number not in contender.memory or contender.memory[number][1] < nbytes:
-                contender.memory[number] = self._device.allocate(nbytes, self._stream), nbytes
+                contender.memory[number] = self._scratch.new_block(nbytes), nbytes
             outputs[number] = Input(contender.memory[number][0].ptr, shape)
             return outputs[number].address
 

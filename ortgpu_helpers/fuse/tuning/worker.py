@@ -10,6 +10,7 @@ import pickle
 import sys
 import warnings
 
+from ... import imports
 from ...device import children
 
 
@@ -18,6 +19,7 @@ def main() -> None:
     result = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Stray prints must not spoil the result.
 
+    imports.load("fuse.tuning.builds")
     from ...device import counters
     from ...device.base import DeviceError
     from .builds import Delivery

@@ -11,6 +11,7 @@ from ortgpu_helpers import symbolic as sym
 from ortgpu_helpers.fuse.ir import expr, program
 from ortgpu_helpers.fuse.ir.expr import FLOAT, INT64, TRUE, Buffer
 from ortgpu_helpers.fuse.ir.program import Assign, Axis, Loop, Program
+from ortgpu_helpers.fuse.ir.shapes import evaluate_on_arrays
 from ortgpu_helpers.fuse.ir.verify import MalformedProgramError, checked, verify
 from tests.fuse.support import Fused, assert_same, normal, on_every_candidate, parse, stock
 
@@ -232,3 +233,23 @@ def test_each_pass_is_verified_in_the_tests():
 
     with pytest.raises(MalformedProgramError, match="after hoist_everything: t is not bound"):
         hoist_everything(around(body=(PREFIX_COPY,)))
+
+
+def test_a_condition_past_int64_is_worked_out_exactly():
+    step = sym.symbol("t")
+    steps = np.arange(3)
+    exact = [(6364136223846793005**2 * t) // 7 for t in range(3)]
+    assert evaluate_on_arrays(6364136223846793005**2 * step // 7, {"t": steps}).tolist() == exact
+    assert evaluate_on_arrays(2**62 * step, {"t": steps}).tolist() == [0, 2**62, 2**63]
+
+
+def test_a_branch_that_no_step_can_take_does_not_keep_ort_from_opening_the_model():
+    nodes = """none = Sub(t, t)  from = Mul(none, one)  to = Add(from, one)
+      first = Greater(t, none)
+      w = If(first) <then_branch=p () => (float[3] a) { a = Identity(row) },
+        else_branch=q () => (float[3] c) {
+          part = Slice(x, from, to, zero)  c = Squeeze(part, zero) }>"""
+    model = counted("float[0, 3] x, float[3] row", "float[T, 3]", nodes)
+    inputs = {"n": np.array(0), "x": normal(0, 3), "row": normal(3)}
+    session = oh.InferenceSession(model, device="cpu", optimize=False)
+    assert session.run(None, inputs)[0].size == 0 and not session.report().untouched

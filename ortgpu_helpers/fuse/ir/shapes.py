@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import symbolic as sym
+from ...magnitude import fits_int64
 from ...symbolic import Int, Shape
 from .expr import Buffer
 from .formulas import Formulas, compiled
@@ -190,16 +191,21 @@ _CALLS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def evaluate_on_arrays(x: Int, values: Mapping[str, Any]) -> Any:
-    """Return the value of a formula whose symbols may be NumPy arrays, which broadcast."""
+    """Return the exact value of a formula whose symbols may be NumPy arrays, which broadcast."""
+    # Python's own integers are slow, so only a formula that could overflow gets them.
+    return _evaluate_as(np.int64 if fits_int64(x) else object, x, values)
 
+
+def _evaluate_as(dtype: type, x: Int, values: Mapping[str, Any]) -> Any:
     def atom_value(atom: sym.Atom) -> Any:
         if isinstance(atom, sym.Symbol):
-            return np.asarray(values[atom.name], np.int64)
-        with np.errstate(divide="ignore"):
-            return _CALLS[atom.op](
-                evaluate_on_arrays(atom.a, values), evaluate_on_arrays(atom.b, values)
-            )
+            return np.asarray(values[atom.name]).astype(dtype)
+        a, b = (_evaluate_as(dtype, operand, values) for operand in (atom.a, atom.b))
+        if atom.op in ("floordiv", "mod"):
+            # As NumPy's own integers do, a division by 0 gives 0.
+            return np.where(b == 0, 0, _CALLS[atom.op](a, np.where(b == 0, 1, b)))
+        return _CALLS[atom.op](a, b)
 
     if isinstance(x, int):
-        return np.int64(x)
+        return np.asarray(x, dtype)
     return sum(coefficient * math.prod(map(atom_value, atoms)) for atoms, coefficient in x.terms)

@@ -32,13 +32,14 @@ BUDGET_SECONDS = 0.1
 """A trial starts no further round after this long, plus half of the run's own time step by step."""
 _LONG_ENOUGH_SECONDS = 0.003  # A run of this length is timed well, whatever its fixed cost.
 _MAX_REPEATED_SECONDS = 0.04  # A first sample meets cold caches, so a short one is taken again.
+_MAX_WHOLE_SECONDS = 0.012  # A run that is shorter than this is timed whole, which is more exact.
 _MAX_ROUNDS = 7  # The least of so many samples is steady on a quiet machine.
 _CHECKED_STEPS = 3  # The first step is often special, and the third shows how a state grows.
 _GROWTH = 4
 _MAX_LIMIT = 1 << 16  # steps. No loop on ORT takes so many in a few milliseconds.
 _USUAL_STEPS = 256  # of a loop that did not stop within the trial, and may stop at any time
 _HOPELESS_AT_FIRST, _HOPELESS = 5.0, 1.5  # times the best, after the first round and later ones
-_MIN_GAIN_OVER_PLAIN = 1.02  # A tie goes to the plain loop, whose results are ORT's own.
+_MIN_GAIN_OVER_PLAIN = 1.05  # A near tie goes to the plain loop, whose results are ORT's own.
 _MIN_GAIN_OVER_FAVOURITE = 1.1  # A smaller gain over the estimates' choice may be noise.
 _CLEAR_RATIO = 2.0  # Once the time without a core is taken off, other load does less than this.
 _MIN_CPU_SHARE = 0.8  # of a sample's time. With less, other load kept its thread waiting.
@@ -213,8 +214,14 @@ class Trial:
                 continue
             lengths.append(length)
             if len(lengths) > 1 and seconds >= _LONG_ENOUGH_SECONDS:
-                return lengths
-        if len(lengths) > 1 and limit >= _MAX_LIMIT and not self._outline.stops:
+                if seconds * whole.steps / length.steps > _MAX_WHOLE_SECONDS:
+                    return lengths
+                break
+        if (
+            len(lengths) > 1
+            and lengths[-1].steps * _GROWTH >= _MAX_LIMIT
+            and not self._outline.stops
+        ):
             return lengths
         self._sample(self._plain, whole)
         return [*lengths, whole]
@@ -235,7 +242,7 @@ class Trial:
         racing = list(kernels)
         for round_number in range(_MAX_ROUNDS):
             for contender in list(racing):
-                if not self._race(contender, timed, is_first=round_number == 0):
+                if not self._race(contender, timed):
                     racing.remove(contender)
             if round_number == 0:
                 racing.append(self._plain)  # Finding the lengths was its first round.
@@ -247,14 +254,14 @@ class Trial:
             if is_over_budget or (len(racing) == 1 and round_number):
                 return
 
-    def _race(self, contender: _Contender, timed: list[_Length], is_first: bool) -> bool:
-        """Take one sample at each length, and return whether the contender is still in the race."""
+    def _race(self, contender: _Contender, timed: list[_Length]) -> bool:
+        """Sample each length, and return whether the contender is still in the race."""
         try:
             for length in timed:
                 plain_seconds = self._plain.best[length]
                 seconds = self._sample(contender, length)
-                if is_first and seconds < _MAX_REPEATED_SECONDS:
-                    seconds = self._sample(contender, length)  # The first met cold caches.
+                if seconds < _MAX_REPEATED_SECONDS:
+                    seconds = self._sample(contender, length)  # The first met another's caches.
                 if seconds > _HOPELESS_AT_FIRST * max(plain_seconds, _LONG_ENOUGH_SECONDS):
                     return False
         except _Overtaken:

@@ -151,6 +151,9 @@ def _declare_proved_shape(
             sizes[axis] = declared  # No node could be misled by it.
         else:
             is_stale = True
+    if not value.is_graph_output():
+        # ORT would refuse the model for a node that fails on an empty tensor, even if none runs it.
+        sizes = [None if size == 0 else size for size in sizes]
     if fact.dtype is not None:
         value.type, value.shape = value.type or ir.TensorType(fact.dtype), ir.Shape(sizes)
     return is_stale

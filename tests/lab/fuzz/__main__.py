@@ -82,11 +82,12 @@ class WrongValue(Exception):
 
 
 def is_ort_s_own(model, feeds, name, got, report):
-    """Whether a loop was left to ORT, whose optimisations give this wrong value on stock too.
+    """Whether nodes were left to ORT, whose optimisations give this wrong value on stock too.
 
     They move a scale behind a product, for one, where it can overflow.
     """
-    if all(node.path == "fused" for node in report.nodes):
+    hoists = any(rewrite.rule == "hoist" for rewrite in report.rewrites)
+    if not hoists and all(node.path == "fused" for node in report.nodes):
         return False
     optimised = ort.InferenceSession(
         model.SerializeToString(), settings(False), providers=["CPUExecutionProvider"]

@@ -12,6 +12,7 @@ import atexit
 import os
 import posix
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,13 +45,13 @@ class Child:
         *,
         low_priority: bool = False,
     ) -> None:
-        self._output, self._errors = system.memory_file(), system.memory_file()
+        self._output, self._errors = _scratch_file(), _scratch_file()
         self.status: int | None = None
         """Its exit status once it has ended, unless another part of the program took that."""
         self._has_ended = False
         childs_end, own_end = map(_unbuffered, os.pipe(), ("rb", "wb"))
         self._lifeline = own_end
-        with system.memory_file() as source, childs_end:
+        with _scratch_file() as source, childs_end:
             source.write(given_input)
             source.seek(0)
             # Copies from number 4 on, so that setting 0 to 3 cannot overwrite a later one's source.
@@ -171,6 +172,13 @@ def serve_parent() -> None:
 
     signal.signal(signal.SIGTERM, leave)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _scratch_file() -> IO[bytes]:
+    try:
+        return system.memory_file()
+    except OSError:
+        return tempfile.TemporaryFile()
 
 
 def _unbuffered(descriptor: int, mode: str) -> IO[bytes]:

@@ -1,16 +1,22 @@
 """Keeps what the compiler has worked out about a loop in the disk cache, for later processes.
 
 A record is a pickled value. It lies beside machine code that we execute anyway, so it needs no more
-trust than that. Every key includes a hash of the compiler's own source, so no record outlives the
-code that wrote it. No record holds a run's data, or any tensor that is not part of a stored loop.
+trust than that. Every key includes a hash of the compiler's own source and of its libraries'
+versions, so no record outlives the code that wrote it.
+ No record holds a run's data, or any tensor that is not part of a stored loop.
 """
 
 import hashlib
 import pickle
+import platform
+import sys
 from collections.abc import Callable
 from functools import cache as once
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
 
 from ..device import cache
 
@@ -23,7 +29,8 @@ _SOURCE_SUFFIXES = ".py", ".h", ".cuh"
 def _source_hash() -> str:
     package = Path(__file__).parents[1]
     paths = [*package.glob("*.py"), *package.glob("fuse/**/*"), *package.glob("graph/**/*")]
-    digest = hashlib.sha256()
+    versions = sys.version, platform.libc_ver(), np.__version__, ir.__version__
+    digest = hashlib.sha256(repr(versions).encode())
     for path in sorted(paths):
         if path.suffix in _SOURCE_SUFFIXES:
             digest.update(path.read_bytes())

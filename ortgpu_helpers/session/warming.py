@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from ..fuse.tuning import builds
 from ..fuse.tuning.tuned_loop import RECHECK_SECONDS
 from ..ort.tuning import Tuning
 
@@ -15,6 +16,7 @@ def warm_up(run: Callable[[], object], nodes: Sequence[Tuning]) -> None:
     """Call `run` until none of these nodes is left with a choice to make for it."""
     began = time.monotonic()
     shows_progress = False
+    token = builds.is_awaited.set(True)
     try:
         while True:
             if any(node.loop.is_pending for node in nodes):
@@ -31,6 +33,7 @@ def warm_up(run: Callable[[], object], nodes: Sequence[Tuning]) -> None:
                     print(line, end="", file=sys.stderr, flush=True)
                 time.sleep(RECHECK_SECONDS)
     finally:
+        builds.is_awaited.reset(token)
         if shows_progress:
             print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
     for node in nodes:

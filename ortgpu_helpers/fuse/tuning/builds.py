@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from ...device import children, counters, system
@@ -25,6 +26,9 @@ MAX_SECONDS = 600.0
 _MAX_ATTEMPTS = 3
 """How often a build is tried before its failure is taken to be no accident."""
 _WORKER = f"{__package__}.worker"
+
+is_awaited = ContextVar("is_awaited", default=False)
+"""It is set while the caller waits for builds. They then start at once, at the usual priority."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Build:
         self._order = order
         self._worker: children.Child | None = None
         self._deadline = 0.0
+        self._has_low_priority = False
         self._failures: list[str] = []
         self._delivery: Delivery | None = None
         self._hurry = threading.Lock()
@@ -65,8 +70,10 @@ class Build:
             _workshop.collect()
             if self._delivery is not None:
                 self._accept(self._delivery)
+            if is_awaited.get() and self._worker is not None and self._has_low_priority:
+                self._end_worker()  # A process cannot get its priority back.
             is_due = self.short_list is None and self._worker is None and not self._hurry.locked()
-            if is_due and not _workshop.under_way:
+            if is_due and (is_awaited.get() or not _workshop.under_way):
                 self._start()
         return self.short_list
 
@@ -88,10 +95,7 @@ class Build:
             if self.poll() is not None:
                 return
             with _workshop.lock:
-                if self._worker is not None:
-                    self._worker.close()
-                    self._worker = None
-                    _workshop.under_way.remove(self)
+                self._end_worker()
             try:
                 self._accept(Delivery(build_short_list(self._order, max_candidates=1)))
             except DeviceError as error:
@@ -99,16 +103,26 @@ class Build:
         finally:
             self._hurry.release()
 
+    def _end_worker(self) -> None:
+        if self._worker is not None:
+            self._worker.close()
+            self._worker = None
+            _workshop.under_way.remove(self)
+
     def _start(self) -> None:
         _log.debug("Starting a worker to build a loop for the shapes %s", self._order.shapes)
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for each core.
+        self._has_low_priority = not is_awaited.get()
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(str(folder or os.curdir) for folder in sys.path),
+            "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for each core.
+        }
         try:
             self._worker = children.Child(
                 [sys.executable, "-P", "-m", _WORKER],
                 pickle.dumps(self._order),
                 environment,
-                low_priority=True,
+                low_priority=self._has_low_priority,
             )
         except OSError as error:
             self._accept(Delivery(f"no process could be started to build it ({error})"))

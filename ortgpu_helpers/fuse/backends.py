@@ -14,12 +14,18 @@ PARALLEL_SCAN = "ortgpu_helpers.parallel_scan"
 
 
 def backend_for(
-    device: Device, threads: int = 0, config: Mapping[str, str] = {}, *, standalone: bool = False
+    device: Device,
+    threads: int = 0,
+    config: Mapping[str, str] = {},
+    *,
+    standalone: bool = False,
+    measures: bool = False,
 ) -> Backend | str:
     """Return a device's back end, or the reason why it has none, such as a missing compiler.
 
     With 0 `threads`, the CPU takes as many as the process may use. `config` has the session's
     config entries. In `standalone` mode, a loop that a GPU does not fuse runs on the CPU.
+    `measures` says that the session will time the candidates against ORT.
     """
     if isinstance(device, Gpu):
         scan = config.get(PARALLEL_SCAN, "1")
@@ -30,4 +36,6 @@ def backend_for(
     absence = compiler.absence()
     if absence:
         return absence
-    return CpuBackend(processor.best(), threads or len(os.sched_getaffinity(0)))
+    return CpuBackend(
+        processor.best(), threads or len(os.sched_getaffinity(0)), is_hopeful=measures
+    )

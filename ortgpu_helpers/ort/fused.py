@@ -186,7 +186,9 @@ class FusedNode(Struct):
         if target.gpu:
             target.gpu.preload(aot.matching(context.binaries, target.gpu.limits.arch))
         is_standalone, has_switch = target.mode == "standalone", name in state.branches
-        backend = backend_for(device, state.threads, state.config, standalone=is_standalone)
+        backend = backend_for(
+            device, state.threads, state.config, standalone=is_standalone, measures=state.measures
+        )
         traits = tuning.traits_of(graph, list(_nodes(graph)))
         seed = first_seed(name) if traits.draws_numbers else 0
         # The lambda below holds this and not `self`, which would be a cycle.

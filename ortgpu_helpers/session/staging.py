@@ -258,7 +258,9 @@ def _edit(
         staged,
         optimize=recipe.optimize,
         loops="helpers" if saved else recipe.loops,
-        backend=backend_for(target.device, standalone=target.mode == "standalone"),
+        backend=backend_for(
+            target.device, standalone=target.mode == "standalone", measures=measures
+        ),
         switches=target.mode if _allows_switches(recipe) else None,
         ort_runs=lambda loop: (
             not recipe.tries_loops or FallbackSession(loop, target, State()).is_possible

@@ -386,3 +386,22 @@ def test_a_wait_for_a_program_can_be_stopped_and_has_a_limit():
         children.run(["sleep", "600"], b"", os.environ, 0.01)
     assert children.run(["cat"], b"x" * 10**6, os.environ, 600) == (0, b"x" * 10**6, "")
     assert not children._running
+
+
+LEFT_TO_ORT = {
+    "sort": ("float", "8, 2048", "next, places = TopK(h, k)"),
+    "running sum down columns": ("float", "512, 512", "next = CumSum(h, zero)"),
+}
+
+
+@pytest.mark.parametrize("kind", LEFT_TO_ORT)
+def test_the_estimates_leave_to_ort_what_our_kernels_do_with_more_work(kind, monkeypatch):
+    dtype, shape, node = LEFT_TO_ORT[kind]
+    text = f"""g ({dtype}[{shape}] s, int64 n) => ({dtype}[{shape}] y) {{
+      y = Loop(n, "", s) <body=b (int64 t, bool go, {dtype}[{shape}] h)
+          => (bool go, {dtype}[{shape}] next) {{ {node} }}> }}"""
+    model = parse(text, **({"k": [2048]} if kind == "sort" else {"zero": 0}))
+    monkeypatch.setenv("ORTGPU_HELPERS_MEASURE", "0")
+    session = oh.InferenceSession(model, device="cpu")
+    session.run(None, {"s": normal(*map(int, shape.split(","))), "n": np.array(2)})
+    assert "should be faster" in session.report().nodes[0].reason

@@ -84,25 +84,33 @@ class _PreparedLoop:
 
 
 class CpuBackend(Backend):
-    """Writes C++ for one kind of `processor`, to run on up to so many `threads`."""
+    """Writes C++ for one kind of `processor`, to run on up to so many `threads`.
+
+    One that `is_hopeful` prices ORT at its worst, which suits a session that goes on to measure.
+    """
 
     alignment = 1
 
     def __init__(
-        self, processor: Processor, threads: int, config: TileConfig = DEFAULT_CONFIG
+        self,
+        processor: Processor,
+        threads: int,
+        config: TileConfig = DEFAULT_CONFIG,
+        is_hopeful: bool = False,
     ) -> None:
         self._processor = processor
         self._threads = threads
         self._config = config
+        self._is_hopeful = is_hopeful
         self._prepared = WeakKeyDictionary[Lowered, _PreparedLoop]()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle only the settings, and not what has been worked out from them."""
-        return type(self), (self._processor, self._threads, self._config)
+        return type(self), (self._processor, self._threads, self._config, self._is_hopeful)
 
     @property
     def identity(self) -> str:
-        return repr((self._processor, self._threads, self._config))
+        return repr(self.__reduce__()[1])
 
     def candidates(
         self, lowered: Lowered, values: Values, constants: Set[int]
@@ -151,8 +159,10 @@ class CpuBackend(Backend):
 
     def step_by_step(self, lowered: Lowered, values: Values) -> tuple[float, str]:
         body, vector_bytes = lowered.program.loop.body, self._processor.vector_bytes
-        seconds = cpu_cost.ort_step_seconds(body, lowered.nodes, values, vector_bytes)
-        why = "its products or convolutions are large, so ORT's own kernels should be faster"
+        seconds = cpu_cost.ort_step_seconds(
+            body, lowered.nodes, values, vector_bytes, at_worst=self._is_hopeful
+        )
+        why = "its tensors or its products are large, so ORT's own kernels should be faster"
         return seconds, why
 
     def surely_wins(self, lowered: Lowered, values: Values) -> bool:

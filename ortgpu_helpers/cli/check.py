@@ -13,7 +13,7 @@ from ..tables import printable
 from . import files
 from .compare import difference
 from .output import busy, describe, show
-from .run import open_session
+from .run import open_session, run_settled
 
 
 @dataclass
@@ -57,8 +57,7 @@ def _check_set(args: Namespace, session: InferenceSession, data: Path, result: _
     must_refuse = (data / "refuse.txt").exists()
     try:
         with busy(f"Running {data}"):
-            session.warm_up(feeds)
-            got = session.run(None, feeds)
+            got = run_settled(session, feeds)
     except Exception as error:
         if not must_refuse:
             raise

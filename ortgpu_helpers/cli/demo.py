@@ -12,7 +12,7 @@ from ..session.report import Report
 from . import samples
 from .compare import difference
 from .output import busy, show
-from .run import stock_provider
+from .run import run_settled, stock_provider
 
 _TIMED_STEPS = 2000  # They make a run's fixed cost small beside the loop's.
 
@@ -21,8 +21,7 @@ def try_sample(sample: samples.Sample, where: str, loops: str) -> tuple[str, Rep
     """Run a sample. Return what is wrong with the result, or "", and the session's report."""
     with busy(sample.title):
         session = InferenceSession(sample.model, device=where, loops=loops)
-        session.warm_up(sample.feeds)
-        got = session.run(None, sample.feeds)
+        got = run_settled(session, sample.feeds)
     names = [meta.name for meta in session.get_outputs()]
     return difference(names, got, sample.expected), session.report()
 

@@ -1,7 +1,9 @@
 """`run`: takes a model and inputs from files, prints the report, and saves the outputs."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from .. import device, pipeline, plugin
 from ..graph import io
@@ -27,6 +29,15 @@ def open_session(args: Namespace, model: Path, *, exact: bool = False) -> Infere
             loops=args.loops,
             optimize=args.optimize,
         )
+
+
+def run_settled(session: InferenceSession, feeds: Mapping[str, Any]) -> Any:
+    """Return the outputs of the way that the session settles on for these inputs."""
+    outputs = session.run(None, feeds)
+    if any(node.pending for node in session.report().nodes):
+        session.warm_up(feeds)
+        outputs = session.run(None, feeds)
+    return outputs
 
 
 def stock_provider(report: Report) -> tuple[str, dict[str, str]]:

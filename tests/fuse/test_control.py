@@ -205,8 +205,11 @@ def test_a_long_inner_loop_is_started_again_only_once(machine, monkeypatch):
 
 def test_an_endless_loop_stops_when_asked(machine):
     polls = itertools.count()
-    fused = Fused(support.endless_loop(), machine, should_stop=lambda: next(polls) == 3)
-    with pytest.raises(InterruptedError):
+    fused = Fused(support.endless_loop(), machine, should_stop=lambda: next(polls) == stop_at)
+    stop_at = -1
+    fused(False, normal(2))  # The wait for the compiler polls too.
+    polls, stop_at = itertools.count(), 3
+    with pytest.raises(InterruptedError, match="stopped after"):
         fused(True, normal(2))
 
 
@@ -225,11 +228,13 @@ def test_an_endless_inner_loop_stops_inside_its_launch(inner, width, only, gpu, 
     monkeypatch.setattr(launch, "BLOCK_WORK", 32)
     polls = itertools.count()
     model = parse(NESTED.format(inner).replace("[N]", f"[{width}]"))
-    fused = Fused(model, gpu, only, should_stop=lambda: next(polls) == 8)
+    fused = Fused(model, gpu, only, should_stop=lambda: next(polls) == stop_at)
+    x, stop_at = np.arange(width), -1
+    fused(1, 1, x)  # The wait for the compiler polls too.
+    polls, stop_at = itertools.count(), 8
     with counters.counting() as counts, pytest.raises(InterruptedError):
-        fused(2, -1, np.arange(width))
+        fused(2, -1, x)
     assert counts["launches"] == 2
-    x = np.arange(width)
     assert_same(fused(1, 55, x), stock(model, np.array(1), np.array(55), x))
 
 

@@ -226,13 +226,7 @@ FUNCTION void grid_barrier(Status* status) {
 template <int LANES> FUNCTION bool lanes_must_stop(i64 word) {
   return across_lanes<LANES, true>(int(must_stop(word)), [](int a, int b) { return a | b; });
 }
-FUNCTION bool block_must_stop(i64 word) {
-  __shared__ int seen;
-  __syncthreads();
-  if (threadIdx.x == 0) seen = must_stop(word);
-  __syncthreads();
-  return seen;
-}
+FUNCTION bool block_must_stop(i64 word) { return __syncthreads_or(threadIdx.x == 0 && must_stop(word)); }
 FUNCTION bool grid_must_stop(i64 word, Status* status) {
   grid_barrier(status);
   if (blockIdx.x == 0 && threadIdx.x == 0 && must_stop(word)) status->starved = 1;

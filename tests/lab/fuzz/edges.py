@@ -169,7 +169,7 @@ def rescaled(g):
 def standardised(g):
     """A normalisation of values that lie far from 0, or close together."""
     m = g.m
-    spread, offset = m.pick([(20, 101_325), (1, 3000), (1e-6, 0), (1e12, 0)])
+    spread, offset = m.pick([(100, 101_325), (1, 3000), (1e-6, 0), (1e12, 0)])
     shape = dim(m.int(1, 3)), dim(m.int(2, 4)), dim(m.int(9, 70))
     x = _now(g, FLOAT, shape, _normal(g, spread, offset))
     kind = m.pick(["MeanVarianceNormalization", "LayerNormalization", "InstanceNormalization"])

@@ -97,6 +97,10 @@ class FallbackSession:
                 self._is_possible = False
         return self._is_possible
 
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None
+
     def open_ahead(self, plain: PlainModel) -> None:
         """Open the loop's `plain_model` now, so that no run has to wait for that."""
         try:

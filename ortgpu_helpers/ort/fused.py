@@ -249,6 +249,8 @@ class FusedNode(Struct):
                     self._loop.take_over(run, provider.should_stop)
                     return
                 self._tuning.note_use()
+                if not self._fallback.is_open:
+                    self._tuning.loop.put_off_trial(run)
                 with provider.using_stream(run.stream):
                     self._tuning.loop.hold_trial(
                         run,

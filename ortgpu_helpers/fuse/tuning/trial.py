@@ -33,6 +33,7 @@ BUDGET_SECONDS = 0.1
 _LONG_ENOUGH_SECONDS = 0.003  # A run of this length is timed well, whatever its fixed cost.
 _MAX_REPEATED_SECONDS = 0.04  # A first sample meets cold caches, so a short one is taken again.
 _MAX_WHOLE_SECONDS = 0.012  # A run that is shorter than this is timed whole, which is more exact.
+_WARMING_SECONDS, _MAX_SAMPLES_IN_A_ROW = 0.008, 16  # After either, times have stopped falling.
 _MAX_ROUNDS = 7  # The least of so many samples is steady on a quiet machine.
 _CHECKED_STEPS = 3  # The first step is often special, and the third shows how a state grows.
 _GROWTH = 4
@@ -239,13 +240,15 @@ class Trial:
 
     def _time_all(self, kernels: list[_Contender], timed: list[_Length], started: float) -> None:
         """Sample each contender in turn, for as many rounds as the budget and the gaps call for."""
-        racing = list(kernels)
+        racing = [self._plain, *kernels]
         for round_number in range(_MAX_ROUNDS):
             for contender in list(racing):
+                # Finding the lengths was the plain loop's first round, which will do if it is slow.
+                is_slow = self._plain.best[timed[-1]] > _WARMING_SECONDS
+                if contender is self._plain and is_slow and round_number == 0:
+                    continue
                 if not self._race(contender, timed):
                     racing.remove(contender)
-            if round_number == 0:
-                racing.append(self._plain)  # Finding the lengths was its first round.
             times = {contender: self._predict(contender, timed) for contender in racing}
             ratio = _HOPELESS if round_number else _HOPELESS_AT_FIRST
             racing = [x for x in racing if times[x] <= ratio * min(times.values())]
@@ -259,9 +262,7 @@ class Trial:
         try:
             for length in timed:
                 plain_seconds = self._plain.best[length]
-                seconds = self._sample(contender, length)
-                if seconds < _MAX_REPEATED_SECONDS:
-                    seconds = self._sample(contender, length)  # The first met another's caches.
+                seconds = self._sample_until_warm(contender, length)
                 if seconds > _HOPELESS_AT_FIRST * max(plain_seconds, _LONG_ENOUGH_SECONDS):
                     return False
         except _Overtaken:
@@ -271,6 +272,17 @@ class Trial:
             contender.best.clear()
             return False
         return True
+
+    def _sample_until_warm(self, contender: _Contender, length: _Length) -> float:
+        """Take samples in a row, as the first few find another contender's data in the caches."""
+        warm_at = time.perf_counter() + _WARMING_SECONDS
+        seconds = self._sample(contender, length)
+        if seconds < _MAX_REPEATED_SECONDS:
+            for _ in range(_MAX_SAMPLES_IN_A_ROW - 1):
+                seconds = self._sample(contender, length)
+                if time.perf_counter() > warm_at:
+                    break
+        return seconds
 
     def _predict(self, contender: _Contender, timed: list[_Length]) -> float:
         """Return the seconds that a contender should need for the whole run."""

@@ -141,6 +141,16 @@ class TunedLoop(PlannedLoop):
         answer = self.plans.note(run.entry)
         return answer.job is None and answer.refusal is None
 
+    def put_off_trial(self, run: Executor) -> None:
+        """Leave a run to the plain loop, by raising `NotFusable`, unless it is a long one.
+
+        Opening the plain loop and holding a trial each take a moment. This gives them to two runs.
+        """
+        key = self.plans.note(run.entry).key
+        if not self._patience(shapes_in(key)):
+            self.unsettled_runs += 1
+            self._leave_to_plain_loop(key, "its kernel has not been tried yet")
+
     def hold_trial(
         self,
         run: Executor,
@@ -157,7 +167,7 @@ class TunedLoop(PlannedLoop):
         shapes = shapes_in(key)
         self.unsettled_runs += 1
         if not self._trial_lock.acquire(blocking=False):
-            self._leave_to_plain_loop(key, "another run is holding a trial", pending=True)
+            self._leave_to_plain_loop(key, "another run is holding a trial")
         try:
             short_list = self._short_list_for(shapes)
             if short_list is not None:
@@ -187,8 +197,8 @@ class TunedLoop(PlannedLoop):
         if not run.replay():
             self.take_over(run, should_stop)
 
-    def _leave_to_plain_loop(self, key: Key, reason: str, pending: bool) -> None:
-        self._note_unplanned_run(Answer(key, refusal=reason, pending=pending))
+    def _leave_to_plain_loop(self, key: Key, reason: str) -> None:
+        self._note_unplanned_run(Answer(key, refusal=reason, pending=True))
         raise NotFusable(reason)
 
     def _state_of(self, shapes: Shapes) -> _SizeClassState:

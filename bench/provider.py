@@ -172,6 +172,7 @@ def main() -> None:
     args = parser.parse_args()
     steps, seconds, lengths = (64, 0.1, 20) if args.quick else (256, 3.0, 300)
     if args.no_launches:
+        os.environ["ORTGPU_HELPERS_MEASURE"] = "0"  # No trial could pass without launches.
         _skip_launches(args.device)
     kind = "host us, driver left out" if args.no_launches else "us"
     found = {

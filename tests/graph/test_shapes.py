@@ -90,7 +90,7 @@ def test_no_steps_give_the_shape_that_one_step_does(kind, step):
     assert ours.run(None, {"x": data(0, 0, 2, 0), "w": data(3, 5)})[0].size == 0
 
 
-def test_a_trial_is_not_made_where_the_data_choose_an_index():
+def test_a_dry_run_is_not_made_where_the_data_choose_an_index():
     step = """u = ArgMax<axis = 2>(v) k = Gather(w, u) r = NonZero(k) f = Cast<to = 1>(r)
         out = Unsqueeze(f, a0)"""
     model, _ = optimized(stacking("Loop", step))

@@ -65,9 +65,14 @@ def return_free_memory() -> None:
         libc.malloc_trim(0)
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def sleep(seconds: float) -> None:
     """Block this thread. Under gevent, `time.sleep` would switch to another greenlet instead."""
-    ctypes.CDLL(None).usleep(int(seconds * 1e6))
+    _libc().usleep(int(seconds * 1e6))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Trip counts, early stops, faults, and loops that do not end."""
 
+import gc
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -236,6 +237,22 @@ def test_an_endless_inner_loop_stops_inside_its_launch(inner, width, only, gpu, 
         fused(2, -1, x)
     assert counts["launches"] == 2
     assert_same(fused(1, 55, x), stock(model, np.array(1), np.array(55), x))
+
+
+def test_no_finalizer_runs_on_the_thread_that_must_stop_a_launch(machine, monkeypatch):
+    monkeypatch.setattr(launch, "FUEL", 16)
+    collecting, stops = [], False
+
+    def should_stop():
+        collecting.append(gc.isenabled())
+        return stops and len(collecting) > 20
+
+    fused = Fused(parse(NESTED.format(OWN_COUNT)), machine, should_stop=should_stop)
+    fused(1, 1, [0])
+    collecting, stops = [], True
+    with pytest.raises(InterruptedError):
+        fused(2, -1, [0])
+    assert not collecting[-1] and gc.isenabled()
 
 
 def test_a_loop_that_can_stop_takes_memory_for_the_steps_that_it_takes(machine, monkeypatch):

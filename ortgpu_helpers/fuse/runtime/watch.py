@@ -5,6 +5,7 @@ as it takes. Its kernel reads a word of host memory now and then, and gives up o
 The launch blocks a thread of its own, because only the caller's thread can run signal handlers.
 """
 
+import gc
 from collections.abc import Callable
 
 from ...device import system
@@ -13,6 +14,20 @@ from .executor import Executor
 from .plan import LaunchPlan
 
 _POLL_SECONDS = 0.002  # between two questions to the caller: 1% of a launch that needs watching
+
+
+def _without_collections(should_stop: Callable[[], bool]) -> bool:
+    """Ask whether to stop, without letting the garbage collector run on this thread.
+
+    A finalizer that frees device memory waits for the launch, which only this thread can end.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return should_stop()
+    finally:
+        if collects:
+            gc.enable()
 
 
 class Watch:
@@ -45,7 +60,7 @@ class Watch:
             try:
                 while True:
                     system.sleep(_POLL_SECONDS)
-                    if outcome or should_stop():
+                    if outcome or _without_collections(should_stop):
                         break
             finally:
                 if not outcome:

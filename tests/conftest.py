@@ -36,6 +36,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="fail, and do not skip, tests that need a GPU"
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption(
         "--sizes",
         choices=["small", "full"],
@@ -95,6 +96,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    wants_all = item.config.getoption("--slow") or item.config.getoption("--gpu")
+    if item.get_closest_marker("slow") and not wants_all:
+        pytest.skip("it is slow: pass --slow")
     for need in ("gpu", "guest", "nvrtc"):
         if item.get_closest_marker(need) and lack_of(need):
             pytest.skip(lack_of(need))

@@ -129,6 +129,7 @@ def check_repeat(session):
     ("made", "check"), [(running_sum(), check_running_sum), (repeat_loop(op="Neg"), check_repeat)]
 )
 @LOOPS
+@pytest.mark.slow
 def test_a_failure_at_any_point_is_an_error_and_leaks_nothing(made, check, loops, seam):
     check(oh.InferenceSession(made, device="emulator", loops=loops))
     before = holdings()
